@@ -1,0 +1,49 @@
+"""Knowledge distillation for image classifiers that runs the teacher once.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `logitcache --help` and loader workers do not pay for torch.
+_HOMES = {
+    "reader": ["Cache"],
+    "replay.batch": ["Batch"],
+    "models.model": ["Teacher"],
+    "errors": ["LogitcacheError", "ConfigError", "CacheError"],
+    "config.commands": ["SaveConfig", "CheckConfig", "DistillConfig", "TrainConfig", "EvalConfig"],
+    "stages.save": ["save", "SaveResult"],
+    "stages.check": ["check", "CheckResult"],
+    "stages.distill": ["distill"],
+    "stages.train": ["train"],
+    "stages.evaluate": ["evaluate", "EvalResult"],
+    "training.fitting": ["TrainResult"],
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+if TYPE_CHECKING:
+    from logitcache.config.commands import CheckConfig, DistillConfig, EvalConfig, SaveConfig, TrainConfig
+    from logitcache.errors import CacheError, ConfigError, LogitcacheError
+    from logitcache.models.model import Teacher
+    from logitcache.reader import Cache
+    from logitcache.replay.batch import Batch
+    from logitcache.stages.check import CheckResult, check
+    from logitcache.stages.distill import distill
+    from logitcache.stages.evaluate import EvalResult, evaluate
+    from logitcache.stages.save import SaveResult, save
+    from logitcache.stages.train import train
+    from logitcache.training.fitting import TrainResult
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,71 @@
+"""What a cache remembers about its surroundings. None of it is identity, and all of it can be given again."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field
+
+from logitcache import files
+from logitcache.errors import CacheError
+
+NAME = "local.msgpack"
+
+
+class Place(BaseModel):
+    """A path kept in two ways, so that it is found after the cache moves alone or together with it."""
+
+    absolute: str
+    relative: str
+
+    @classmethod
+    def of(cls, path: str | Path, folder: Path) -> Self:
+        absolute = os.path.abspath(path)
+        same_drive = os.path.splitdrive(absolute)[0] == os.path.splitdrive(os.path.abspath(folder))[0]
+        return cls(absolute=absolute, relative=os.path.relpath(absolute, folder) if same_drive else absolute)
+
+    def find(self, folder: Path) -> Path:
+        beside = os.path.abspath(folder / self.relative)
+        return Path(beside if os.path.exists(beside) else self.absolute)
+
+
+class RememberedModel(BaseModel):
+    prefix: str  # the whole MODEL if it holds no path
+    place: Place | None = None
+
+    def find(self, folder: Path) -> str:
+        return self.prefix + (str(self.place.find(folder)) if self.place else "")
+
+
+class Local(BaseModel):
+    data: Place | None = None
+    unlabelled: list[Place] = []
+    teachers: list[RememberedModel] = []
+    teacher_settings: dict[str, Any] = {}  # teacher_kwargs, teacher_mean and teacher_std
+    epochs: Annotated[int, Field(ge=0, le=99_999)] = 0  # how many were asked for
+    finished: int = 0  # how many were once complete: a shard that these lack has been lost
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate(files.unseal((folder / NAME).read_bytes()))
+        except FileNotFoundError:
+            return cls()
+        except ValueError as error:
+            raise CacheError(
+                f"{folder / NAME} is damaged. It holds only paths: run `logitcache check --repair`, "
+                "then give --data (and --teacher) again.",
+                "local",
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        files.write_atomic(folder / NAME, files.seal(self.model_dump()))
+
+    def sources(self, folder: Path, data: Path | None, unlabelled: Sequence[Path]) -> tuple[Path | None, list[Path]]:
+        """The paths that were given, and the remembered ones for the rest."""
+        remembered = [place.find(folder) for place in self.unlabelled]
+        if data or unlabelled:
+            remembered = [path for path in remembered if path.exists()]
+        extra = dict.fromkeys(Path(os.path.abspath(path)) for path in (*remembered, *unlabelled))
+        return data or (self.data.find(folder) if self.data else None), list(extra)

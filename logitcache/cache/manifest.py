@@ -1,0 +1,127 @@
+"""What a cache is: written once, and the same for every job that adds to the cache."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from logitcache import files
+from logitcache.cache.codec import MAX_CHUNK_BYTES, Column, record_bytes
+from logitcache.config.commands import Count, Fraction, Seed, Size
+from logitcache.config.recipe import Recipe
+from logitcache.errors import CacheError, ConfigError
+
+FORMAT = 1
+NAME = "manifest.msgpack"
+MAX_CLASSES = 1 << 20
+MAX_MANIFEST_BYTES = 1 << 27
+CHUNK_ROWS = 4096
+SHARD_ROWS = 65536
+SHARD_BYTES = 1 << 25
+
+
+class TeacherInfo(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    weights: str  # a checksum
+    size: Size
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    projection: list[int] | None  # for each output, the cache's class or -1; None if they are the same
+    response: list[float]  # its first outputs for a built-in picture: the same weights can sit in other code
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FORMAT
+    id: str = ""  # a checksum of the identity; each shard holds it
+    samples: str  # the digest of the first sample list
+    seed: Seed
+    topk: Annotated[int, Field(ge=0)]
+    recipe: Recipe
+    val_fraction: Fraction
+    teachers: Annotated[list[TeacherInfo], Field(min_length=1)]
+    classes: Annotated[list[str], Field(max_length=MAX_CLASSES)]
+    class_source: str  # "data" or "teacher"
+    aliases: dict[str, int]  # the data's canonical class names: places in `classes`
+    absent: list[int]  # classes that no teacher knows
+    columns: list[Column]
+    chunk_rows: Count
+    shard_rows: Count
+    head: str | None  # the checksum of head.bin
+    precision: str
+    versions: dict[str, str]
+    probes: bytes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        places = [*self.aliases.values(), *self.absent]
+        if any(not 0 <= place < len(self.classes) for place in places) or self.topk > len(self.classes):
+            raise ValueError("it refers to classes that it does not have")
+        if self.chunk_rows * record_bytes(self.columns) > MAX_CHUNK_BYTES:
+            raise ValueError(f"its chunks are larger than the limit of {MAX_CHUNK_BYTES:,} bytes")
+        if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > SHARD_ROWS * 16:
+            raise ValueError("its grid of shards is impossible")
+        widths = {column.name: column.width for column in self.columns}
+        needed = {"seed": 1} | ({"indices": self.topk, "probs": self.topk, "log_tail": 1} if self.topk else {})
+        if any(widths.get(name) != width for name, width in needed.items()):
+            raise ValueError("its columns do not fit its settings")
+        return self
+
+    @classmethod
+    def new(cls, **fields: Any) -> Self:
+        width = record_bytes(fields["columns"])
+        chunk_rows = max(8, min(CHUNK_ROWS, SHARD_BYTES // width // 8 * 8))
+        shard_rows = max(1, min(SHARD_ROWS, SHARD_BYTES // width) // chunk_rows) * chunk_rows
+        draft = cls(**fields, chunk_rows=chunk_rows, shard_rows=shard_rows)
+        identity = draft.model_dump(
+            exclude={"teachers": {"__all__": {"name", "response"}}}
+            | dict.fromkeys(("val_fraction", "aliases", "head", "precision", "versions", "probes"), True)
+        )
+        return draft.model_copy(update={"id": files.checksum(files.pack(identity))})
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.teachers[0].size
+
+    def write(self, folder: Path) -> None:
+        """Does nothing if another writer was first."""
+        files.write_atomic(folder / NAME, files.seal(self.model_dump()), overwrite=False)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / NAME
+        remedy = "Restore it from a copy, or run `logitcache check --repair` and then the original `save` command."
+        if not path.is_file():
+            if any((folder / part).is_dir() for part in ("shards", "samples")):
+                raise CacheError(f"{path} is missing. Restore it, or run the original `save` command.", "manifest")
+            raise ConfigError(f"There is no cache at {folder}. Make one with `logitcache save`, or pass --cache.")
+        try:
+            if path.stat().st_size > MAX_MANIFEST_BYTES:
+                raise ValueError(f"it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
+            fields = files.unseal(path.read_bytes())
+            if isinstance(version := fields.get("format"), int) and version > FORMAT:
+                raise CacheError(
+                    f"{path} has format {version}, and this logitcache reads up to {FORMAT}. Upgrade logitcache.",
+                    "newer_format",
+                )
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = f"{'.'.join(map(str, first['loc']))} {first['msg'].removeprefix('Value error, ')}".strip()
+            raise CacheError(f"{path} is damaged: {reason}. {remedy}", "manifest") from error
+        except (ValueError, ConfigError) as error:
+            raise CacheError(f"{path} is damaged: {error}. {remedy}", "manifest") from error
+
+
+def logit_columns(topk: int, classes: int) -> list[Column]:
+    return [
+        Column(name="indices", dtype="int16" if classes <= 32768 else "int32", width=topk),
+        Column(name="probs", dtype="float16", width=topk, descending=True),
+        Column(name="log_tail", dtype="float16", width=1),
+    ]
+
+
+SEED_COLUMN = Column(name="seed", dtype="int32", width=1)

@@ -1,0 +1,89 @@
+"""Sample lists on disk. The first is made with the cache, and each `--append` adds one."""
+
+import mmap
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from logitcache import files
+from logitcache.data.samples import ROW, Keys, Samples
+from logitcache.errors import CacheError
+
+MAP_ABOVE_BYTES = 1 << 24  # larger lists are mapped, and so shared between processes
+
+
+@dataclass(frozen=True)
+class Segment:
+    samples: Samples
+    digest: str  # of its images, and of all earlier segments
+    skipped: dict[str, str]
+
+
+def chain(parent: str, samples: Samples) -> str:
+    return files.checksum((parent + samples.digest()).encode())
+
+
+def write(folder: Path, number: int, parent: str, samples: Samples, skipped: dict[str, str]) -> None:
+    head = files.pack({"count": len(samples), "classes": samples.classes, "skipped": skipped})
+    head += bytes(-len(head) % 8) + len(head).to_bytes(8, "little")
+    text = samples.keys.text
+    parts = [samples.keys.ends.tobytes(), samples.rows.tobytes(), text.tobytes(), head]
+    state = xxhash.xxh3_64()
+    for part in parts:
+        state.update(part)
+    path = folder / "samples" / f"{number:03}-{chain(parent, samples)}.bin"
+    files.write_atomic(path, *parts, state.digest())
+
+
+def read(path: Path, parent: str) -> Segment:
+    try:
+        with open(path, "rb") as file:
+            large = path.stat().st_size > MAP_ABOVE_BYTES
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read())
+        if data[-8:] != xxhash.xxh3_64_digest(data[:-8]):
+            raise ValueError("its checksum is wrong")
+        length = int.from_bytes(data[-16:-8], "little")
+        start = len(data) - 16 - length - (-length % 8)
+        head = files.unpack(data[start : start + length])
+        count = head["count"]
+        ends, rows = np.frombuffer(data, "<i8", count), np.frombuffer(data, ROW, count, 8 * count)
+        text = np.frombuffer(data[(8 + ROW.itemsize) * count : start], np.uint8)
+        samples = Samples(rows, Keys(text, ends), [str(name) for name in head["classes"]])
+        if count < 1 or rows["label"].max() >= len(samples.classes) or rows["label"].min() < -1:
+            raise ValueError("its labels are out of range")
+        digest = chain(parent, samples)
+        if path.stem.partition("-")[2] != digest:
+            raise ValueError("it belongs to another cache")
+        return Segment(samples, digest, dict(head["skipped"]))
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise DamagedList(path, str(error)) from error
+
+
+class DamagedList(CacheError):
+    def __init__(self, path: Path, reason: str) -> None:
+        remedy = "Restore it from a copy, or run `logitcache check --repair` and then `logitcache save`."
+        super().__init__(f"The sample list {path} is damaged: {reason}. {remedy}", "samples")
+        self.path = path
+
+
+def read_all(folder: Path, first: str) -> list[Segment]:
+    path = folder / "samples" / f"000-{first}.bin"
+    if not path.is_file():
+        raise CacheError(f"The sample list {path} is missing. `logitcache save` makes it again.", "samples")
+    segments = [read(path, "")]
+    while paths := [
+        path
+        for path in sorted(folder.glob(f"samples/{len(segments):03}-*.bin"))
+        if re.fullmatch(r"\d+-[0-9a-f]{16}", path.stem)
+    ]:
+        if len(paths) > 1:
+            raise CacheError(
+                f"{paths[0]} and {paths[1]} come from different `--append` runs on copies of this cache. "
+                "Delete one, then run `logitcache check --repair` and `logitcache save --append`.",
+                "samples",
+            )
+        segments.append(read(paths[0], segments[-1].digest))
+    return segments

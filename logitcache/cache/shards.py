@@ -1,0 +1,118 @@
+"""One finished shard: an LMDB file that is built whole, named after its own hash, and never changed."""
+
+import contextlib
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lmdb
+
+from logitcache import files
+from logitcache.errors import CacheError, LogitcacheError
+
+_NAME = re.compile(r"s(\d{3,})-e(\d{5})-(\d{9,})-(\d{9,})-([0-9a-f]{16})\.mdb")
+_META = b"meta"
+# Files of engine 0 open in every release of py-lmdb; release 3 added the choice.
+_ENGINE = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
+
+# LMDB refuses to open a path twice in a process, and an open handle does not survive a fork. So a shard is open
+# only under this lock, for the length of one read.
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Cell(NamedTuple):
+    """A place in the grid of shards: rows `start` to `end` of one segment in one epoch."""
+
+    segment: int
+    epoch: int
+    start: int
+    end: int
+
+    def __str__(self) -> str:
+        return f"s{self.segment:03}-e{self.epoch:05}-{self.start:09}-{self.end:09}"
+
+
+class DamagedShard(CacheError):
+    def __init__(self, path: Path, reason: object) -> None:
+        remedy = "Run `logitcache check --repair`, then `logitcache save` to make it again."
+        super().__init__(f"The shard {path} is damaged: {reason}. {remedy}", "damaged_shard")
+
+
+def cell_of(name: str) -> Cell | None:
+    match = _NAME.fullmatch(name)
+    return Cell(*map(int, match.groups()[:4])) if match else None
+
+
+def write(folder: Path, cell: Cell, meta: dict[str, Any], chunks: list[bytes]) -> Path:
+    try:
+        # LMDB cannot write on network file systems.
+        with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
+            built = os.path.join(scratch, "shard.mdb")
+            room = sum(map(len, chunks)) + (len(chunks) + 16) * 65536
+            environment = lmdb.open(built, room, subdir=False, lock=False, sync=False, **_ENGINE)
+            with environment, environment.begin(write=True) as transaction:
+                for number, chunk in enumerate(chunks):
+                    transaction.put(number.to_bytes(4, "big"), chunk)
+                transaction.put(_META, files.seal(meta))
+            data = Path(built).read_bytes()
+    except lmdb.Error as error:
+        raise LogitcacheError(
+            f"Cannot build a shard in {tempfile.gettempdir()} ({error}). Free some space there or set TMPDIR, "
+            "then run the same command again: finished work is kept."
+        ) from error
+    path = folder / f"{cell}-{files.checksum(data)}.mdb"
+    files.write_atomic(path, data, overwrite=False)
+    return path
+
+
+class Shard:
+    """Reads one file, after proving that it is whole and belongs at `place`."""
+
+    def __init__(self, path: Path, place: str) -> None:
+        self.path, self.place = path, place
+        self._verified: tuple[int, ...] | None = None
+        self._meta: dict[str, Any] = {}
+
+    def verify(self) -> dict[str, Any]:
+        """Returns what its writers noted. LMDB trusts its input, so the file is hashed before it is mapped."""
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            raise CacheError(
+                f"The shard {self.path} is gone. `logitcache save` makes it again.", "missing_shard"
+            ) from None
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if stamp != self._verified:
+            if files.file_checksum(self.path) != self.path.stem[-16:]:
+                raise DamagedShard(self.path, "its content does not have the hash in its name")
+            with self._opened() as transaction:
+                self._meta = files.unseal(transaction.get(_META, b""))
+            if self._meta.get("place") != self.place:
+                raise DamagedShard(self.path, "it belongs to another cache, epoch or range")
+            self._verified = stamp
+        return self._meta
+
+    def chunk(self, number: int) -> bytes:
+        self.verify()
+        with self._opened() as transaction:
+            return transaction.get(number.to_bytes(4, "big"), b"")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            size = self.path.stat().st_size
+            if size < 8192:
+                raise ValueError("it is cut short")
+            with _lock, lmdb.open(os.fsencode(self.path), size, subdir=False, readonly=True, lock=False) as opened:
+                with opened.begin() as transaction:
+                    if size < (opened.info()["last_pgno"] + 1) * opened.stat()["psize"]:
+                        raise ValueError("it is cut short")
+                    yield transaction
+        except (lmdb.Error, ValueError) as error:
+            raise DamagedShard(self.path, error) from error

@@ -1,0 +1,139 @@
+"""An open cache folder: which records it holds, and reading them."""
+
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logitcache import files
+from logitcache.cache import codec, segments
+from logitcache.cache.codec import Columns
+from logitcache.cache.manifest import Manifest
+from logitcache.cache.shards import Cell, DamagedShard, Shard, cell_of
+from logitcache.errors import CacheError
+
+HEAD = "head.bin"
+KEPT_CHUNKS = 40  # training shuffles 8 chunks of each of 4 epochs at a time
+
+
+class Store:
+    """Rows count through all segments in turn, each in the replay order of the epoch."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
+        self.segments = segments.read_all(folder, self.manifest.samples)
+        self.sizes = [len(segment.samples) for segment in self.segments]
+        self.starts = np.cumsum([0, *self.sizes])
+        self.kept_chunks = KEPT_CHUNKS
+        self._chunks: OrderedDict[tuple[int, int], Columns] = OrderedDict()
+        self.refresh()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder,)
+
+    def refresh(self) -> None:
+        """Looks for shards again. Two writers may each have left a good one for a cell."""
+        self.shards: dict[Cell, list[Shard]] = {}
+        self.strays: list[Path] = []  # shards that have no place in this cache's grid
+        folder = self.folder / "shards"
+        for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
+            if not (cell := cell_of(name)):
+                continue
+            if cell.segment < len(self.sizes) and cell == self.cell(cell.segment, cell.epoch, cell.start):
+                self.shards.setdefault(cell, []).append(Shard(folder / name, self.place(cell)))
+            else:
+                self.strays.append(folder / name)
+
+    def cell(self, segment: int, epoch: int, row: int) -> Cell:
+        step, size = self.manifest.shard_rows, self.sizes[segment]
+        start = min(row, size - 1) // step * step
+        return Cell(segment, epoch, start, min(start + step, size))
+
+    def cells(self, epoch: int) -> list[Cell]:
+        step = self.manifest.shard_rows
+        return [self.cell(n, epoch, row) for n, size in enumerate(self.sizes) for row in range(0, size, step)]
+
+    def place(self, cell: Cell) -> str:
+        return f"{self.manifest.id}/{self.segments[cell.segment].digest}/{cell}"
+
+    def lacking(self, epoch: int) -> list[Cell]:
+        return [cell for cell in self.cells(epoch) if cell not in self.shards]
+
+    def started_epochs(self) -> list[int]:
+        return sorted({cell.epoch for cell in self.shards})
+
+    def complete_epochs(self) -> list[int]:
+        return [epoch for epoch in self.started_epochs() if not self.lacking(epoch)]
+
+    def record_count(self) -> int:
+        return sum(cell.end - cell.start for cell in self.shards)
+
+    def disk_bytes(self) -> int:
+        total = 0
+        for path in self.folder.rglob("*"):
+            try:
+                total += path.stat().st_size if path.is_file() else 0
+            except FileNotFoundError:  # another writer's scratch file
+                continue
+        return total
+
+    def read(self, epochs: np.ndarray, rows: np.ndarray, seeds: np.ndarray) -> Columns:
+        """`seeds` are those of the views that the caller renders. The records must have been made with the same."""
+        step = self.manifest.chunk_rows
+        within = (rows - self.starts[np.searchsorted(self.starts, rows, "right") - 1]) % step
+        chunks = epochs.astype(np.int64) << 40 | rows - within
+        order = np.argsort(chunks, kind="stable")
+        columns = codec.empty(self.manifest.columns, len(rows))
+        for chosen in np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1) if len(rows) else ():
+            chunk = self._chunk(*divmod(int(chunks[chosen[0]]), 1 << 40))
+            for name, values in columns.items():
+                codec.as_items(values)[chosen] = codec.as_items(chunk[name])[within[chosen]]
+        if len(wrong := np.flatnonzero(columns["seed"][:, 0] != seeds)):
+            raise CacheError(
+                f"Epoch {epochs[wrong[0]]} of {self.folder} holds records of other views than this installation draws. "
+                "Run `logitcache check`.",
+                "damaged_shard",
+            )
+        return columns
+
+    def _chunk(self, epoch: int, row: int) -> Columns:
+        # Popping and putting back keeps the order of use, and is safe between threads.
+        chunk = self._chunks.pop((epoch, row), None)
+        if chunk is None:
+            segment = int(np.searchsorted(self.starts, row, "right")) - 1
+            start = row - int(self.starts[segment])
+            cell = self.cell(segment, epoch, start)
+            if cell not in self.shards:
+                raise CacheError(f"The shard {cell} is missing. `logitcache save` makes it.", "missing_shard")
+            chunk = self.decode(self.shards[cell][0], cell, start)
+        self._chunks[epoch, row] = chunk
+        while len(self._chunks) > self.kept_chunks:
+            self._chunks.popitem(last=False)
+        return chunk
+
+    def decode(self, shard: Shard, cell: Cell, start: int) -> Columns:
+        manifest = self.manifest
+        number, count = (start - cell.start) // manifest.chunk_rows, min(manifest.chunk_rows, cell.end - start)
+        try:
+            columns = codec.decode(manifest.columns, shard.chunk(number), count, f"{shard.place}/{number}")
+            if manifest.topk:
+                indices, bits = columns["indices"], columns["probs"].view("<u2")
+                # As integers, the fp16 values from 0 to 1 are 0 to 0x3C00.
+                if indices.min() < 0 or indices.max() >= len(manifest.classes) or bits.max() > 0x3C00:
+                    raise ValueError("it holds impossible classes or probabilities")
+        except ValueError as error:
+            raise DamagedShard(shard.path, error) from error
+        return columns
+
+    def head(self) -> np.ndarray | None:
+        """The teacher's classifier as fp16 [classes, features], where the cache has one."""
+        if self.manifest.head is None:
+            return None
+        path = self.folder / HEAD
+        data = path.read_bytes() if path.is_file() else b""
+        if files.checksum(data) != self.manifest.head or not data or len(data) % (2 * len(self.manifest.classes)):
+            raise CacheError(f"{path} is missing or damaged. `logitcache save` writes it again.", "head")
+        return np.frombuffer(data, "<f2").reshape(len(self.manifest.classes), -1)

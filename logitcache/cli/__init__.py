@@ -1,0 +1,136 @@
+"""The command line. It declares flags only, and imports the rest when a command runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from logitcache import __version__
+from logitcache.cli.running import run
+
+Decorator = Callable[[Any], Any]
+
+
+def _option(*names: str, help: str, metavar: str | None = None, **more: Any) -> Decorator:
+    """Values stay text: the settings' own validation judges flags and presets alike."""
+    return click.option(*names, help=help, metavar=metavar, default=None, is_flag=metavar is None or None, **more)
+
+
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+_COMMON = [
+    _option(
+        "-c", "--config", "presets", metavar="PRESET", multiple=True, help="A preset's path or name; the later wins."
+    ),
+    _option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Any key of docs/config.md."),
+    _option("-b", "--batch-size", metavar="N", help="Views per step, over all ranks."),
+    _option("-j", "--workers", metavar="N", help="Loader processes."),
+    _option("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps.  [default: the best there is]"),
+    _JSON,
+]
+_CACHE = _option("--cache", metavar="DIR", help="The cache's folder.  [default: cache]")
+_MOVED = [
+    _option("--data", metavar="DATA", help="Where the images are, if they have moved."),
+    _option("--unlabelled", metavar="DATA", multiple=True, help="The same for unlabelled images."),
+]
+_SIZE = _option("--img-size", metavar="PX|HxW", help="The model's input size.")
+_VAL_FRACTION = _option("--val-fraction", metavar="F", help="Share of the labelled images held out for validation.")
+_CLASS_MAP = _option("--class-map", metavar="FILE", help="Maps the data's class names to the model's.")
+_STRICT = _option("--strict", help="Stop at an undecodable file instead of leaving it out.")
+_FITTING = [
+    _option("--val", metavar="DATA", help="Validation images.  [default: the data's val folder]"),
+    _VAL_FRACTION,
+    _option("--pretrained", help="Start from the model's published weights."),
+    _option("--epochs", metavar="N", help="Passes over the data."),
+    _SIZE,
+    _option("--seed", metavar="S", help="Seed of the weights and the order.  [default: 0]"),
+    _option("--output", metavar="DIR", help="The run's folder.  [default: runs/COMMAND-MODEL]"),
+    _STRICT,
+]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def main() -> None:
+    """Distil an image classifier, and pay for the teacher once.
+
+    \b
+      logitcache save --teacher resnet50.a1_in1k --data photos
+      logitcache check
+      logitcache distill --student resnet10t
+
+    Running a command again resumes it. MODEL is a timm name, hf-hub:ORG/NAME, a model folder, ARCHITECTURE@FILE or
+    py:MODULE:FACTORY. DATA is a folder of class folders, or a CSV/TSV list of paths and labels.
+    """
+
+
+def _command(name: str, summary: str, *options: Decorator) -> None:
+    def callback(**flags: Any) -> None:
+        run(name, **flags)
+
+    for option in reversed(options):
+        callback = option(callback)
+    main.command(name, help=summary)(callback)
+
+
+_command(
+    "save",
+    "Run the teacher on seeded views and store its top classes.",
+    _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
+    _option("--data", metavar="DATA", help="The training images."),
+    _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
+    _CACHE,
+    _option("--epochs", metavar="N", help="Views per image; 0 only indexes.  [default: 20]"),
+    _option("--topk", metavar="K", help="Classes stored per view.  [default: 10]"),
+    _option("--seed", metavar="S", help="Seed of the views.  [default: 0]"),
+    _SIZE,
+    _VAL_FRACTION,
+    _option("--classes", metavar="data|teacher", help="Whose classes the targets cover.  [default: data]"),
+    _CLASS_MAP,
+    _option("--append", help="Add images that the cache does not hold yet."),
+    _option("--part", metavar="I/N", help="Do share I (from 0) of N."),
+    _STRICT,
+    *_COMMON,
+)
+_command(
+    "check",
+    "Prove that a cache is whole and still reproduces.",
+    _CACHE,
+    *_MOVED,
+    _option("--teacher", metavar="MODEL", multiple=True, help="The teacher.  [default: the cache's]"),
+    _option("--no-teacher", help="Verify files, images and pixels only."),
+    _option("--all", help="Replay every view and hash every image."),
+    _option("--repair", help="Drop damaged files, so that save makes them again."),
+    *_COMMON,
+)
+_command(
+    "distill",
+    "Train a student on a cache.",
+    _option("--student", metavar="MODEL", help="The model to train."),
+    _CACHE,
+    *_MOVED,
+    _option("--temperature", metavar="T", help="Softens teacher and student."),
+    _option("--skip-changed", help="Leave out the views of changed or deleted images."),
+    _option("--live", help="Run the teacher on every batch instead of reading records."),
+    _option("--teacher", metavar="MODEL", multiple=True, help="The teacher for --live.  [default: the cache's]"),
+    *_FITTING,
+    *_COMMON,
+)
+_command(
+    "train",
+    "Train on labels alone: a baseline, or a teacher for your classes.",
+    _option("--model", metavar="MODEL", help="The model to train."),
+    _option("--data", metavar="DATA", help="The training images."),
+    *_FITTING,
+    *_COMMON,
+)
+_command(
+    "eval",
+    "Score a model on labelled images.",
+    _option("--model", metavar="MODEL", help="The model to score."),
+    _option("--data", metavar="DATA", help="The images; of a split folder, its validation part."),
+    _SIZE,
+    _VAL_FRACTION,
+    _CLASS_MAP,
+    _option("--predictions", metavar="FILE", help="Write each image's prediction as CSV."),
+    *_COMMON,
+)

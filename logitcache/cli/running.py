@@ -1,0 +1,71 @@
+"""Runs a command: builds its settings, prints its result, and turns failures into a message and an exit status."""
+
+import contextlib
+import dataclasses
+import errno
+import importlib
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from logitcache.errors import CacheError, LogitcacheError
+
+INTERRUPTED = 130
+
+
+def run(command: str, as_json: bool, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any) -> None:
+    for name in ("SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    given = {key: value for key, value in flags.items() if value not in (None, (), False)}
+    try:
+        from logitcache.cli import summaries
+        from logitcache.config.presets import build
+
+        config, name = (
+            build(command, presets or (), overrides or (), **given),
+            {"eval": "evaluate"}.get(command, command),
+        )
+        with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
+            result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = _explain(error)
+        click.echo(f"error: {message}".encode(errors="backslashreplace").decode(), err=True)
+        _print(json.dumps({"ok": False, "status": status, "message": message}) if as_json else None)
+        sys.exit(status)
+    _print(json.dumps(_finite(dataclasses.asdict(result))) if as_json else getattr(summaries, name)(result))
+    sys.exit(0 if getattr(result, "ok", True) else CacheError.status)
+
+
+def _print(text: str | None) -> None:
+    if text and os.environ.get("RANK", "0") == "0":
+        click.echo(text.encode(errors="backslashreplace").decode())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    """Raises the error again if it is a bug, whose traceback is wanted."""
+    again = "Finished work is kept: run the same command again to resume."
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED, f"Interrupted. {again}"
+    if isinstance(error, LogitcacheError):
+        return error.status, str(error)
+    if isinstance(error, OSError):
+        where = f": {os.fsdecode(error.filename)}" if isinstance(error.filename, str | bytes | os.PathLike) else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        return 1, f"{error.strerror or error}{where}. {f'Free some disk space. {again}' if full else ''}".strip()
+    if isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "can't allocate memory")):
+        return 1, f"Out of memory. Lower -b or micro_batch, or raise grad_accum_steps. {again}"
+    raise error

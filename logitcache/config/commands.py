@@ -1,0 +1,274 @@
+"""The settings of each stage. A field's docstring is its entry in docs/config.md."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from logitcache.config.recipe import Probability, Recipe, Settings
+
+MAX_VIEW_SIDE = 4096
+
+
+def parse_size(value: Any) -> tuple[int, int]:
+    sides = list(value) if isinstance(value, list | tuple) else str(value).lower().split("x")
+    if len(sides) not in (1, 2) or not all(str(s).isdecimal() and 1 <= int(s) <= MAX_VIEW_SIDE for s in sides):
+        raise ValueError(f"Give pixels as 224, or height and width as 192x256, up to {MAX_VIEW_SIDE}")
+    return int(sides[0]), int(sides[-1])
+
+
+def _parse_part(value: Any) -> tuple[int, int]:
+    text = "/".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("Give I/N with I from 0 to N-1, e.g. 0/4")
+    return int(match[1]), int(match[2])
+
+
+def _several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else () if value is None else (value,)
+
+
+def _path(value: Any) -> Any:
+    return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
+
+
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
+Place = Annotated[Path, BeforeValidator(_path)]
+Places = Annotated[tuple[Place, ...], BeforeValidator(_several)]
+Models = Annotated[tuple[Any, ...], BeforeValidator(_several)]
+
+
+class Runtime(Settings):
+    batch_size: Count | None = None
+    """Views per step, over all ranks and accumulated parts. Default: suits the device and the amount of data."""
+    workers: Annotated[int, Field(ge=0, le=512)] | None = None
+    """Loader processes per rank; 0 renders in the main process. Default: suits the device and the cores."""
+    device: str = "auto"
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first of CUDA, MPS and CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Arithmetic of the model. `auto` is bf16 on CUDA (fp16 where bf16 is missing) and fp32 elsewhere."""
+    threads: Count | None = None
+    """Threads for torch on the CPU. Default: the cores that the workers leave."""
+    start_method: Literal["fork", "spawn", "forkserver"] | None = None
+    """How workers start. Default: Python's choice for the platform."""
+
+
+class Reading(Runtime):
+    views_per_decode: Annotated[int, Field(ge=1, le=16)] | None = None
+    """Epochs served by one decode, up to `block_epochs`. Default: 1 if the decoded images take under 4 GB, else 4."""
+    decoded_mb: Amount | None = None
+    """Decoded images are kept, once for all workers, if they fit in this many MB. Default: 40% of free memory."""
+    strict: bool = False
+    """Stop at a file that cannot be decoded, instead of leaving it out."""
+
+
+class Teaching(Settings):
+    teacher: Models = ()
+    """The teacher: a MODEL or a `Teacher`. Several make an ensemble. Default: the one that the cache remembers."""
+    teacher_kwargs: dict[str, Any] | None = None
+    """Arguments for the teacher's constructor."""
+    teacher_mean: Annotated[tuple[float, ...], BeforeValidator(_several)] = ()
+    """Replaces the teacher's mean, which a bare checkpoint file does not state."""
+    teacher_std: Annotated[tuple[float, ...], BeforeValidator(_several)] = ()
+    """Replaces the teacher's std."""
+    micro_batch: Count | None = None
+    """Views per forward pass of the teacher. Default: suits the device and the view size."""
+    backend: Literal["eager", "compile", "onnx"] = "eager"
+    """How the teacher runs: plain torch, `torch.compile`, or ONNX Runtime on the CPU (the `onnx` extra)."""
+
+
+class SaveConfig(Recipe, Teaching, Reading):
+    cache: Place = Path("cache")
+    """The cache's folder."""
+    data: Place | None = None
+    """The training images: class folders, a flat folder, or a CSV/TSV list. Default: what the cache remembers."""
+    unlabelled: Places = ()
+    """More images, whose folders are not classes."""
+    epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
+    """Views per image. 0 only indexes. Default: the last number asked of this cache, or 20."""
+    topk: Count = 10
+    """Classes stored per view, clamped to the class count."""
+    seed: Seed = 0
+    """Seed of the views."""
+    img_size: Size | None = None
+    """The size at which the teacher sees views. Default: its own."""
+    val_fraction: Fraction = 0.0
+    """Share of the labelled images held out for validation. Default: that of a teacher made by `train`."""
+    classes: Literal["data", "teacher"] = "data"
+    """Whose classes the targets cover. Data with no labels always takes the teacher's."""
+    class_map: Place | None = None
+    """A file that maps the data's class names to the teacher's."""
+    append: bool = False
+    """Add the images that the cache does not hold yet."""
+    part: Annotated[tuple[int, int], BeforeValidator(_parse_part)] = (0, 1)
+    """I/N: do only share I (from 0) of N, for independent jobs."""
+    trust_teacher: bool = False
+    """Carry on although the teacher scores no better than chance on the labels."""
+
+
+class CheckConfig(Teaching, Runtime):
+    cache: Place = Path("cache")
+    """The cache's folder."""
+    data: Place | None = None
+    """Where the images are, if they have moved."""
+    unlabelled: Places = ()
+    """Where the unlabelled images are, if they have moved."""
+    no_teacher: bool = False
+    """Verify files, images and pixels only."""
+    all: bool = False
+    """Replay every view and hash every image, not a sample."""
+    views: Count = 128
+    """Size of the sample."""
+    repair: bool = False
+    """Delete damaged files, so that `save` makes them again."""
+
+    @model_validator(mode="after")
+    def _one_of(self) -> Self:
+        if self.no_teacher and self.teacher:
+            raise ValueError("Give --teacher or --no-teacher, not both")
+        return self
+
+
+class Fitting(Recipe, Reading):
+    output: Place | None = None
+    """The run's folder. Default: `runs/<command>-<model>`."""
+    val: Place | None = None
+    """Validation images. Default: the data's `val`, `validation` or `test` folder."""
+    val_fraction: Fraction = 0.0
+    """Share of the labelled images held out for validation, by content hash."""
+    restrict_classes: bool = False
+    """Validate over the validation data's classes only, ignoring the model's other outputs."""
+    epochs: Annotated[int, Field(ge=1, le=99_999)] | None = None
+    """Passes over the data. Default: the cache's epochs for `distill`; 10 for `train --pretrained`, else 50."""
+    seed: Seed = 0
+    """Seed of the initial weights and the order of views."""
+    img_size: Size | None = None
+    """The model's input size. Default: the cache's, or the model's own; less for small images."""
+    start_size: Count | None = None
+    """Progressive resizing: the first epochs' height, which grows in steps until 60% of the run has passed."""
+    pretrained: bool = False
+    """Start from a timm model's published weights. Folders and checkpoint files always load theirs."""
+    model_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for timm's constructor."""
+    opt: str = "adamw"
+    """A timm optimiser."""
+    opt_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More arguments for the optimiser."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """Peak learning rate. Default: `lr_base`, scaled to the batch."""
+    lr_base: Annotated[float, Field(gt=0)] | None = None
+    """Learning rate at batch 256; scaled linearly for SGD, else by the square root. Default: suits `opt`."""
+    weight_decay: Amount | None = None
+    """Default: 0.05, or 1e-4 for SGD."""
+    momentum: Probability = 0.9
+    """For the optimisers that have one."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Factor on the learning rate for each layer further from the head."""
+    sched: Literal["cosine", "tanh", "poly", "step", "multistep", "none"] = "cosine"
+    """A timm schedule, stepped at each update."""
+    sched_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More arguments for timm's `create_scheduler_v2`, such as `decay_epochs` or `min_lr`."""
+    warmup_epochs: Amount | None = None
+    """Default: a tenth of the run, at most 5."""
+    grad_accum_steps: Count = 1
+    """Parts in which each batch is put through the model."""
+    clip_grad: Annotated[float, Field(gt=0)] | None = None
+    """Largest gradient norm."""
+    model_ema_decay: Fraction = 0.0
+    """Validate and export a moving average of the weights with this decay. 0 switches it off."""
+    drop_path: Fraction = 0.0
+    """Stochastic depth."""
+    drop_path_ramp: bool = False
+    """Raise `drop_path` linearly from 0 over the run."""
+    freeze_bn: bool = False
+    """Keep BatchNorm's running statistics as they are."""
+    freeze_epochs: Amount = 0
+    """Train only the head for this many epochs."""
+    smoothing: Fraction = 0.1
+    """Label smoothing."""
+    class_weights: Literal["balanced"] | dict[str | int, Amount] | None = None
+    """`balanced` (inverse frequency), or weights by class name; unnamed classes get 1."""
+    compile: bool = False
+    """Train through `torch.compile`."""
+    eval_metric: Literal["top1", "top5", "balanced", "loss"] = "top1"
+    """What picks the best model."""
+    val_every: Count = 1
+    """Epochs between validations. The last epoch is always validated."""
+    keep_best: Count = 3
+    """Best checkpoints kept, beside the two newest."""
+    checkpoint_seconds: Amount = 300
+    """Time between checkpoints within an epoch."""
+    log_every: Count = 50
+    """Steps between lines of `log.jsonl`."""
+
+
+class TrainConfig(Fitting):
+    model: Any
+    """The MODEL to train."""
+    data: Place
+    """The training images: class folders or a CSV/TSV list."""
+
+
+class DistillConfig(Fitting, Teaching):
+    student: Any
+    """The MODEL to train."""
+    cache: Place = Path("cache")
+    """The cache's folder."""
+    data: Place | None = None
+    """Where the images are, if they have moved."""
+    unlabelled: Places = ()
+    """Where the unlabelled images are, if they have moved."""
+    skip_changed: bool = False
+    """Leave out the views of changed or deleted images, instead of stopping."""
+    live: bool = False
+    """Run the teacher on every batch instead of reading records."""
+    objective: str = "kl"
+    """`kl`, `soft_ce`, `hard`, `dist` or `dkd`."""
+    objective_kwargs: dict[str, float] = Field(default_factory=dict)
+    """The objective's own weights: `beta` and `gamma` for `dist`, `alpha` and `beta` for `dkd`."""
+    temperature: Annotated[float, Field(ge=0.01, le=1000)] = 2.0
+    """Softens teacher and student alike."""
+    tail: Literal["shaped", "flat"] = "shaped"
+    """How the mass outside the top k is spread. `shaped` needs one teacher with a linear head, and is else flat."""
+    teacher_weight: Amount = 1.0
+    """Weight of the objective."""
+    label_weight: Amount = 0.0
+    """Weight of the cross-entropy with the labels."""
+
+    @model_validator(mode="after")
+    def _learns(self) -> Self:
+        if not self.teacher_weight and not self.label_weight:
+            raise ValueError("teacher_weight and label_weight are both 0, so nothing would be learnt")
+        return self
+
+
+class EvalConfig(Runtime):
+    model: Any
+    """The MODEL to score."""
+    data: Place
+    """Labelled images. Of a split folder, the validation part is used."""
+    img_size: Size | None = None
+    """Default: the model's own."""
+    val_fraction: Fraction = 0.0
+    """Score only the share that `train` or `save` held out with this value."""
+    class_map: Place | None = None
+    """A file that maps the data's class names to the model's."""
+    restrict_classes: bool = False
+    """Score over the data's classes only, ignoring the model's other outputs."""
+    predictions: Place | None = None
+    """A CSV file to write, with each image's label, prediction and confidence."""
+
+
+COMMANDS: dict[str, type[Settings]] = {
+    "save": SaveConfig,
+    "check": CheckConfig,
+    "distill": DistillConfig,
+    "train": TrainConfig,
+    "eval": EvalConfig,
+}

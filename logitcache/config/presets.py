@@ -1,0 +1,66 @@
+"""Builds a command's settings: defaults, then presets in order, then `--set`, then flags."""
+
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from logitcache.config.commands import COMMANDS
+from logitcache.errors import ConfigError, suggestion
+from logitcache.text import parse_yaml, read_yaml
+
+
+def shipped() -> dict[str, Path]:
+    files = resources.files("logitcache.configs").iterdir()
+    return {file.name.removesuffix(".yaml"): Path(str(file)) for file in files if file.name.endswith(".yaml")}
+
+
+def build(command: str, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any) -> Any:
+    values: dict[str, Any] = {}
+    for name in presets:
+        _merge(values, _preset(name, command))
+    for override in overrides:
+        _merge(values, _override(override))
+    return COMMANDS[command](**{**values, **flags})
+
+
+def _merge(values: dict[str, Any], later: dict[str, Any]) -> None:
+    for key, value in later.items():
+        both_maps = isinstance(value, dict) and value and isinstance(values.get(key), dict)
+        values[key] = {**values[key], **value} if both_maps else value
+
+
+def _override(text: str) -> dict[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise ConfigError(f"--set takes key=value, not '{text}'.")
+    parsed = parse_yaml(value, f"--set {key}")
+    outer, dot, inner = key.strip().partition(".")
+    return {outer.replace("-", "_"): {inner: parsed} if dot else parsed}
+
+
+def _preset(name: str, command: str) -> dict[str, Any]:
+    path = Path(name) if Path(name).is_file() else shipped().get(name.removesuffix(".yaml"))
+    if path is None:
+        raise ConfigError(f"No preset file or shipped preset '{name}'. Shipped: {', '.join(sorted(shipped()))}.")
+    content = read_yaml(path)
+    shared = _keys({} if content is None else content, str(path))
+    sections = {name: _keys(shared.pop(name) or {}, f"{path}, section '{name}'") for name in COMMANDS if name in shared}
+    _refuse_unknown(shared, {key for config in COMMANDS.values() for key in config.model_fields}, str(path))
+    for section, values in sections.items():
+        _refuse_unknown(values, set(COMMANDS[section].model_fields), f"{path}, section '{section}'")
+    values = {key: value for key, value in shared.items() if key in COMMANDS[command].model_fields}
+    _merge(values, sections.get(command, {}))
+    return values
+
+
+def _keys(content: Any, origin: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise ConfigError(f"{origin} must hold 'key: value' lines.")
+    return {str(key): value for key, value in content.items()}
+
+
+def _refuse_unknown(values: dict[str, Any], known: set[str], origin: str) -> None:
+    for key in values:
+        if key not in known:
+            raise ConfigError(f"Unknown key '{key}' in {origin}.{suggestion(key, known | set(COMMANDS))}")

@@ -1,0 +1,143 @@
+"""The augmentation and mixing settings that a cache freezes."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from logitcache.errors import ConfigError, suggestion
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+# A view draws an operation by its place here: the order is part of the cache format.
+OPERATIONS = (
+    "autocontrast", "equalize", "invert", "rotate", "posterize", "solarize", "solarize_add", "color", "contrast",
+    "brightness", "sharpness", "shear_x", "shear_y", "translate_x", "translate_y",
+)  # fmt: skip
+SMALL_IMAGE_SIDE = 64
+SMALL_IMAGE_RECIPE: dict[str, Any] = {
+    "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.125, "aa": None, "reprob": 0.0, "mix_prob": 0.5,
+}  # fmt: skip
+
+
+class Settings(BaseModel):
+    """Frozen, validated when built, and failing with a ConfigError."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise ConfigError("\n".join(self._explain(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        key = str(problem["loc"][0]) if problem["loc"] else ""
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown key '{key}'.{suggestion(key, cls.model_fields)}"
+        if problem["type"] == "missing" and len(problem["loc"]) == 1:
+            return f"'{key}' is required: pass --{key.replace('_', '-')}."
+        return f"Bad value for '{key}': {str(problem['input'])[:80]}. {reason}." if key else f"{reason}."
+
+
+@dataclass(frozen=True)
+class RandAugment:
+    """timm's `rand-...` string, parsed."""
+
+    magnitude: float = 10
+    spread: float = 0
+    ceiling: float = 10
+    layers: int = 2
+    probability: float = 0.5
+    increasing: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        names = {"m": "magnitude", "mstd": "spread", "mmax": "ceiling", "n": "layers", "p": "probability"}
+        head, *parts = text.split("-")
+        matches = [re.fullmatch(r"(mstd|mmax|inc|m|n|p)(\d+\.?\d*|(?<=mstd)inf)", part) for part in parts]
+        if head != "rand" or not all(matches):
+            raise ValueError("Write RandAugment as timm does, e.g. rand-m9-mstd0.5-inc1 (m, mstd, mmax, n, p, inc)")
+        given: dict[str, Any] = {names.get(m[1], "increasing"): float(m[2]) for m in matches if m}
+        given.update(layers=int(given.get("layers", 2)), increasing=bool(given.get("increasing")))
+        parsed = cls(**given)
+        if parsed.layers > 8 or parsed.probability > 1 or parsed.ceiling > 30:
+            raise ValueError("n is at most 8, p at most 1 and mmax at most 30")
+        return parsed
+
+
+class Recipe(Settings):
+    scale: tuple[float, float] = (0.08, 1.0)
+    """Range of the crop's share of the image's area."""
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    """Range of the crop's aspect ratio, relative to the view's. `scale` and `ratio` of [1, 1] give a centre crop."""
+    crop_pad: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Pad-and-crop: the largest shift as a share of the side, with mirrored borders. 0.125 is 4 pixels of 32."""
+    hflip: Probability = 0.5
+    """Probability of a left-right flip."""
+    vflip: Probability = 0.0
+    """Probability of an upside-down flip."""
+    color_jitter: Probability = 0.0
+    """Largest relative change of brightness, contrast and saturation."""
+    aa: str | None = "rand-m9-mstd0.5-inc1"
+    """RandAugment, in timm's notation. `null` switches it off."""
+    aa_ops: tuple[str, ...] = OPERATIONS
+    """The operations that RandAugment draws from."""
+    reprob: Probability = 0.25
+    """Probability of erasing a box with noise."""
+    mixup: Annotated[float, Field(ge=0, le=100)] = 0.8
+    """Mixup's alpha. 0 switches it off."""
+    cutmix: Annotated[float, Field(ge=0, le=100)] = 1.0
+    """Cutmix's alpha. 0 switches it off."""
+    mix_prob: Probability = 1.0
+    """Probability that a view is mixed at all."""
+    mixup_switch_prob: Probability = 0.5
+    """Probability of cutmix rather than mixup, when both are on."""
+    decode_size: Annotated[int, Field(ge=16)] = 256
+    """Images are halved on decoding while their short side stays at least this long. Grows with views above 224."""
+    block_epochs: Annotated[int, Field(ge=1, le=16)] = 4
+    """Epochs for which mixing partners come from one group of eight; the upper limit of `views_per_decode`."""
+
+    @field_validator("scale", "ratio")
+    @classmethod
+    def _ordered(cls, pair: tuple[float, float], info: Any) -> tuple[float, float]:
+        top = 1 if info.field_name == "scale" else 100
+        if not 0 < pair[0] <= pair[1] <= top:
+            raise ValueError(f"Give [low, high] with 0 < low <= high <= {top}")
+        return pair
+
+    @field_validator("aa", mode="before")
+    @classmethod
+    def _rand_augment(cls, text: Any) -> str | None:
+        if not text or str(text).lower() in ("none", "off"):
+            return None
+        RandAugment.parse(str(text))
+        return text
+
+    @field_validator("aa_ops")
+    @classmethod
+    def _known_operations(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in OPERATIONS:
+                raise ValueError(f"No operation '{name}'.{suggestion(name, OPERATIONS)} Known: {', '.join(OPERATIONS)}")
+        return tuple(name for name in OPERATIONS if name in names)
+
+    def given_recipe(self) -> dict[str, Any]:
+        """The recipe keys that were set, as opposed to left at their defaults."""
+        return {key: getattr(self, key) for key in Recipe.model_fields if key in self.model_fields_set}
+
+    def resolve_recipe(self, side: int, size: tuple[int, int], inherited: dict[str, Any] | None = None) -> "Recipe":
+        """The keys that were set, over an inherited recipe, over the defaults for images of this short side."""
+        defaults = SMALL_IMAGE_RECIPE if side <= SMALL_IMAGE_SIDE else {}
+        values = {**defaults, **(inherited or {})}
+        values["decode_size"] = max(values.get("decode_size", 256), min(size) * 8 // 7)
+        return Recipe(**{**values, **self.given_recipe()})
+
+    def label_changing(self) -> list[str]:
+        """The active operations that can turn an image of one class into one of another."""
+        flips = [name for name in ("hflip", "vflip") if getattr(self, name)]
+        return flips + [name for name in ("invert", "solarize", "solarize_add") if self.aa and name in self.aa_ops]

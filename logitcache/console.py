@@ -1,0 +1,78 @@
+"""Messages and progress, all on stderr: a bar on a terminal, periodic lines in a log."""
+
+import os
+import sys
+import time
+from typing import Any, Self
+
+LOG_SECONDS = 20
+
+
+def _silent() -> bool:
+    return os.environ.get("RANK", "0") != "0"
+
+
+def say(message: str) -> None:
+    if not _silent():
+        # File names may hold control characters or bytes that are not text.
+        safe = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+        print(safe, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def time_text(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class Progress:
+    """Counts images towards a total, and shows their rate and the time left."""
+
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
+        self.title, self.total, self.done, self.note = title, total, done, ""
+        self._first = done
+        self._started = self._shown = time.monotonic()
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty() and not _silent():
+            from rich import console, progress
+
+            columns = (self.title, progress.BarColumn(20), "{task.description}")
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, auto_refresh=False
+            )
+            self._task = self._bar.add_task("", total=self.total, completed=self.done)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    @property
+    def rate(self) -> float:
+        return (self.done - self._first) / max(time.monotonic() - self._started, 1e-9)
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if time.monotonic() - self._shown < (0.25 if self._bar else LOG_SECONDS):
+            return
+        self._shown = time.monotonic()
+        left = time_text((self.total - self.done) / max(self.rate, 1e-3))
+        text = f"{self.done:,}/{self.total:,}  {self.rate:,.1f} images/s  ETA {left}  {self.note}".rstrip()
+        if self._bar:
+            self._bar.update(self._task, completed=self.done, description=text, refresh=True)
+        else:
+            say(f"{self.title} {text}")

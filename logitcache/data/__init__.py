@@ -1,0 +1,1 @@
+"""Finding, hashing and decoding the user's images."""

@@ -1,0 +1,98 @@
+"""Finds a cache's samples in the data as it is today: moved, renamed, relabelled, changed or gone."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitcache.data import sources
+from logitcache.data.listing import Listing
+from logitcache.data.samples import Samples
+
+# Data up to these limits is hashed whenever a cache opens. Larger data is compared by name and size, and each
+# file's hash is verified when it is read.
+HASH_ALL_FILES = 100_000
+HASH_ALL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Located:
+    samples: Samples  # the same images in the same order, under today's keys and labels
+    roots: tuple[str, ...]
+    lost: np.ndarray  # positions of the samples that are nowhere
+    changed: list[str]  # lost keys that now hold other bytes
+    missing: list[str]  # lost keys that are gone
+    moved: int
+    unknown: list[Listing]  # per origin: the files that are no sample
+
+
+def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = False) -> Located:
+    """Only listed files are opened, so a key in a cache cannot name anything outside the data."""
+    roots = tuple(os.path.abspath(listing.root) for listing in listings)
+    entries = [(origin, key) for origin, listing in enumerate(listings) for key in listing.keys]
+    labels = [label for listing in listings for label in listing.labels]
+    place = {entry: n for n, entry in enumerate(entries)}
+    keys = list(samples.keys)
+    named = np.array([place.get(entry, -1) for entry in zip(samples.rows["origin"].tolist(), keys)], np.int64)
+
+    def hash_of(entry: int) -> int:
+        data = sources.read(roots[entries[entry][0]], entries[entry][1])
+        return 0 if data is None else sources.content_hash(data)
+
+    def size_of(entry: int) -> int:
+        try:
+            return os.stat(os.path.join(roots[entries[entry][0]], entries[entry][1])).st_size
+        except OSError:
+            return 0
+
+    small = len(samples) <= HASH_ALL_FILES and samples.rows["bytes"].sum(dtype=np.int64) <= HASH_ALL_BYTES
+    measure, column = (hash_of, "hash") if thorough or small else (size_of, "bytes")
+
+    def measured(function: Callable[[int], int], chosen: np.ndarray) -> np.ndarray:
+        if small:
+            return np.array([function(n) for n in chosen.tolist()], np.uint64)
+        with ThreadPoolExecutor(16) as threads:  # large data often lies on a network
+            parts = threads.map(lambda part: [function(n) for n in part.tolist()], np.array_split(chosen, 256))
+            return np.concatenate([np.array(part, np.uint64) for part in parts])
+
+    found, listed = named.copy(), np.flatnonzero(named >= 0)
+    found[listed[measured(measure, named[listed]) != samples.rows[column][listed]]] = -1
+    free = np.ones(len(entries), bool)
+    free[found[found >= 0]] = False
+
+    moved = 0
+    if (found < 0).any():
+        candidates = defaultdict(list)
+        for entry, digest in zip(np.flatnonzero(free).tolist(), measured(hash_of, np.flatnonzero(free)).tolist()):
+            candidates[digest].append(entry)
+        for position in np.flatnonzero(found < 0).tolist():
+            if matches := candidates.get(int(samples.rows["hash"][position])):
+                found[position] = matches.pop(0)
+                free[found[position]] = False
+                moved += 1
+        _stand_in_for_duplicates(samples.rows["hash"], found)
+
+    lost = np.flatnonzero(found < 0)
+    unknown = [Listing(listing.root) for listing in listings]
+    for entry in np.flatnonzero(free).tolist():
+        unknown[entries[entry][0]].add(entries[entry][1], labels[entry])
+    rows, chosen = samples.rows.copy(), found.tolist()
+    rows["origin"] = [entries[n][0] if n >= 0 else 0 for n in chosen]
+    today = Samples.of(
+        rows,
+        [entries[n][1] if n >= 0 else key for n, key in zip(chosen, keys)],
+        [labels[n] if n >= 0 else None for n in chosen],
+    )
+    changed = [keys[n] for n in lost if named[n] >= 0]
+    return Located(today, roots, lost, changed, [keys[n] for n in lost if named[n] < 0], moved, unknown)
+
+
+def _stand_in_for_duplicates(hashes: np.ndarray, found: np.ndarray) -> None:
+    """A deleted copy is not lost while another sample has the same bytes."""
+    twins = np.flatnonzero((found >= 0) & np.isin(hashes, hashes[found < 0]))
+    entry = dict(zip(hashes[twins].tolist(), found[twins].tolist()))
+    for position in np.flatnonzero(found < 0):
+        found[position] = entry.get(int(hashes[position]), -1)

@@ -1,0 +1,44 @@
+"""The failures a user can cause. Each carries the exit status of the command line."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class LogitcacheError(Exception):
+    """A failure whose message names the cause and the way out."""
+
+    status = 1
+
+
+class ConfigError(LogitcacheError):
+    """A setting, or a file of settings, cannot be used."""
+
+    status = 2
+
+
+class CacheError(LogitcacheError):
+    """The cache is damaged, or does not match the images, the teacher or the settings.
+
+    `kind` is the name under which `check` lists the problem.
+    """
+
+    status = 3
+
+    def __init__(self, message: str, kind: str = "mismatch") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def some(names: Sequence[object], limit: int = 5) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(str(name) for name in names[:limit]) + rest
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def missing_extra(extra: str, purpose: str) -> ConfigError:
+    return ConfigError(f"{purpose} needs the '{extra}' extra. In logitcache's source folder: pip install '.[{extra}]'")

@@ -1,0 +1,90 @@
+"""Files that appear whole or not at all, and that notice damage."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import xxhash
+
+PARTIAL = ".partial"
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def file_checksum(path: Path) -> str:
+    state = xxhash.xxh3_64()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
+
+
+def pack(value: Any) -> bytes:
+    return msgpack.packb(value, unicode_errors="surrogateescape")
+
+
+def unpack(data: Any) -> Any:
+    """Raises ValueError for anything but one whole msgpack value."""
+    try:
+        return msgpack.unpackb(data, unicode_errors="surrogateescape")
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ValueError("it is not valid msgpack") from error
+
+
+def seal(fields: dict[str, Any]) -> bytes:
+    """A msgpack map whose last entry is the checksum of the others."""
+    return pack({**fields, "checksum": checksum(pack(fields))})
+
+
+def unseal(data: Any) -> dict[str, Any]:
+    fields = unpack(data)
+    if not isinstance(fields, dict) or fields.pop("checksum", None) != checksum(pack(fields)):
+        raise ValueError("its checksum is wrong")
+    return fields
+
+
+@contextlib.contextmanager
+def atomic(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yields a scratch path, then syncs it and moves it to `path`. Without `overwrite`, the first writer wins."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        yield scratch
+        with open(scratch, "rb+") as file:
+            os.fsync(file.fileno())
+        if not overwrite:
+            with contextlib.suppress(OSError):  # it exists, or the file system has no hard links
+                os.link(scratch, path)
+        if overwrite or not path.exists():
+            os.replace(scratch, path)
+        _sync_folder(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, *parts: Any, overwrite: bool = True) -> None:
+    with atomic(path, overwrite=overwrite) as scratch, open(scratch, "wb") as file:
+        file.writelines(parts)
+
+
+def sweep_partials(folder: Path, older_than: float) -> None:
+    """Deletes scratch files that killed writers left before the time `older_than`."""
+    for path in folder.rglob(f".*{PARTIAL}"):
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < older_than:
+                path.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

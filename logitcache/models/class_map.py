@@ -1,0 +1,50 @@
+"""The user's own file that says which of a model's classes each class of the data stands for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from logitcache.data.names import canonical
+from logitcache.errors import ConfigError
+from logitcache.text import read_rows, read_yaml
+
+LACKING = ("-", "-1")  # the model has no such class
+
+
+@dataclass(frozen=True)
+class ClassMap:
+    targets: dict[str, list[str]] = field(default_factory=dict)  # canonical data class: names or output numbers
+    names: list[str] | None = None  # a name for each of the model's outputs
+
+
+def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        content = read_yaml(path)
+        if isinstance(content, dict):
+            rows = [
+                [str(k), *map(str, v if isinstance(v, list) else ["-" if v is None else v])] for k, v in content.items()
+            ]
+        elif isinstance(content, list):
+            rows = [[str(name)] for name in content]
+        else:
+            raise ConfigError(f"{path} must hold 'data class: model class' pairs, or a list of the model's classes.")
+    else:
+        rows = [cells for _, cells in read_rows(path)]
+    known = {canonical(name) for name in data_classes}
+    rows = [row for row in rows if not row[0].startswith("#") or canonical(row[0]) in known]
+    targets: dict[str, list[str]] = {}
+    for name, *cells in rows:  # titles, headers and classes that this data lacks are passed over
+        if cells and canonical(name) in known:
+            targets.setdefault(canonical(name), []).extend(cell for cell in cells if cell)
+    if targets:
+        return ClassMap(targets)
+    column = [row[0] for row in rows if len(row) == 1]
+    if len(column) == len(data_classes) != outputs and all(re.fullmatch(r"-?\d+", cell) for cell in column):
+        return ClassMap({canonical(name): [cell] for name, cell in zip(data_classes, column)})
+    if len(column) == outputs:
+        return ClassMap(names=column)
+    raise ConfigError(
+        f"{path} maps none of the data's classes. Give rows of 'data class,model class', or one name per line for "
+        f"each of the model's {outputs:,} outputs (it has {len(column):,} such lines)."
+    )

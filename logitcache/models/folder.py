@@ -1,0 +1,42 @@
+"""Writes a trained model as a folder that plain timm loads."""
+
+import copy
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.models._hub import save_for_hf
+from torch import Tensor
+
+from logitcache import files
+from logitcache.models.loading import NOTES
+from logitcache.models.model import Model
+
+
+def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str, Any]) -> None:
+    assert model.classes is not None
+    module: Any = copy.deepcopy(model.module).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    module.load_state_dict(state)
+    own = getattr(module, "pretrained_cfg", {}) if model.architecture else {}
+    module.pretrained_cfg = {
+        **{key: own[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in own},
+        "architecture": model.architecture or type(module).__name__,
+        "num_classes": len(model.classes),
+        "input_size": (len(model.mean), *model.size),
+        "mean": model.mean,
+        "std": model.std,
+        "interpolation": model.interpolation,
+        "crop_pct": model.crop_pct,
+        "crop_mode": model.crop_mode,
+    }
+    module.num_classes, module.num_features = len(model.classes), getattr(module, "num_features", 0)
+    arguments = {key: value for key, value in model.arguments.items() if key != "drop_path_rate"}
+    with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
+        save_for_hf(module, scratch, {"label_names": model.classes}, model_args=arguments, safe_serialization=True)
+        for name in ("config.json", "model.safetensors"):
+            with files.atomic(folder / name) as target:
+                shutil.copyfile(Path(scratch, name), target)
+    files.write_atomic(folder / NOTES, json.dumps(notes, indent=2).encode())

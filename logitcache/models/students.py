@@ -1,0 +1,108 @@
+"""Builds the model to be trained: at the right size, with a head for the right classes."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from logitcache import console
+from logitcache.config.commands import Fitting
+from logitcache.config.recipe import SMALL_IMAGE_SIDE
+from logitcache.data.names import canonical
+from logitcache.errors import ConfigError
+from logitcache.models import imagenet, loading
+from logitcache.models.model import Model
+
+
+def build(
+    spec: Any, classes: list[str], config: Fitting, image_side: int, size: tuple[int, int] | None = None
+) -> Model:
+    """`size` is the default input size, if that is not the model's own."""
+    arguments = dict(config.model_kwargs)
+    if "num_classes" in arguments:
+        raise ConfigError("Leave num_classes out of model_kwargs: the data or the cache sets it.")
+    if config.drop_path:
+        arguments["drop_path_rate"] = config.drop_path
+    own_code = isinstance(spec, str) and spec.startswith("py:")
+    model = loading.load(
+        spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
+    )
+    size = config.img_size or _default_size(model, size or model.size, image_side)
+    if model.trained or not model.architecture:
+        model = loading.resized(model, size)
+    elif getattr(model.module, "pretrained_cfg", {}).get("fixed_input_size"):
+        model.arguments["img_size"] = list(size)
+    if model.architecture:
+        fresh = loading.create(model.architecture, {**model.arguments, "num_classes": len(classes)})
+        if model.trained:
+            _carry_over(model, fresh, classes)
+        model = replace(model, module=fresh)
+    model = replace(model, size=size, classes=classes, notes={})
+    if (count := model.output_count()) != len(classes):
+        raise ConfigError(f"{model.name} has {count:,} outputs, but there are {len(classes):,} classes.")
+    return model
+
+
+def _default_size(model: Model, size: tuple[int, int], image_side: int) -> tuple[int, int]:
+    """Small images are enlarged only as far as a stock network's strides need."""
+    wanted = max(32, image_side * (3 if model.trained and model.architecture else 2) // 32 * 32)
+    if image_side > SMALL_IMAGE_SIDE or wanted >= size[0] or "img_size" in model.arguments:
+        return size
+    return wanted, round(wanted * size[1] / size[0])
+
+
+def head_names(module: Any) -> set[str]:
+    """The names of the classifier's parameters."""
+    if hasattr(module, "get_classifier"):
+        found = module.get_classifier()
+        layers = list(found) if isinstance(found, tuple | list) else [found]
+    else:
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)][-1:]
+    chosen = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    return {name for name, parameter in module.named_parameters() if id(parameter) in chosen}
+
+
+def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> None:
+    """Copies the weights. Rows of the head go by class name, and new classes keep their fresh ones."""
+    count = int(getattr(old.module, "num_classes", 0))
+    places = {canonical(name): n for n, name in enumerate(imagenet.class_names(old.classes, count) or [])}
+    pairs = [(n, places[canonical(name)]) for n, name in enumerate(classes) if canonical(name) in places]
+    if not places and count == len(classes):  # a head with no names, of the right size
+        pairs = [(n, n) for n in range(count)]
+    source, head = old.module.state_dict(), head_names(fresh)
+    with torch.no_grad():
+        for name, tensor in fresh.state_dict().items():
+            if name not in source:
+                continue
+            by_class = tensor.ndim > 0 and (len(tensor), len(source[name])) == (len(classes), count)
+            if by_class and (name in head or count != len(classes)):
+                tensor[[new for new, _ in pairs]] = source[name][[was for _, was in pairs]]
+            elif tensor.shape == source[name].shape:
+                tensor.copy_(source[name])
+            else:
+                raise ConfigError(f"{old.name}'s weight {name} does not fit this input size. Keep its own --img-size.")
+    console.say(
+        f"Starting from the weights of {old.name}; {len(pairs):,} of {len(classes):,} classes keep their head rows."
+    )
+
+
+def cost(model: Model) -> tuple[int, int]:
+    """Parameters, and multiply-accumulates per image."""
+    module = copy.deepcopy(model.module).cpu().eval()
+    for layer in module.modules():
+        if getattr(layer, "fused_attn", False):  # the counter cannot see inside the CPU's fused attention
+            layer.fused_attn = False  # type: ignore[assignment]
+    with FlopCounterMode(display=False) as counter:
+        module(torch.zeros(1, len(model.mean), *model.size))
+    return sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2
+
+
+def set_drop_path(module: nn.Module, share: float) -> None:
+    """Scales each layer's stochastic depth to a share of what it was built with."""
+    for layer in module.modules():
+        if isinstance(layer, timm.layers.DropPath):
+            layer.drop_prob = share * vars(layer).setdefault("full_drop_prob", layer.drop_prob)

@@ -1,0 +1,141 @@
+"""Runs one teacher, or the mean of several, on views."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from logitcache.cache.manifest import TeacherInfo
+from logitcache.config.commands import Teaching
+from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models import imagenet, onnx, weights
+from logitcache.models.classes import Outputs
+from logitcache.models.devices import Compute
+from logitcache.models.model import Model, Normalize
+from logitcache.replay import operations, probes, targets
+from logitcache.replay.render import Frame
+
+# Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
+CPU_PIXELS = 2 * 224 * 224
+ACCELERATOR_PIXELS = 256 * 224 * 224
+
+
+def micro_batch(size: tuple[int, int], device: torch.device) -> int:
+    pixels = CPU_PIXELS * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_PIXELS
+    return max(1, pixels // math.prod(size))
+
+
+def _probe(model: Model) -> Tensor:
+    operations.resize(probes.picture(), picture := np.empty((*model.size, 3), np.uint8))
+    return torch.from_numpy(picture).permute(2, 0, 1)[None]
+
+
+def not_finite(name: str, precision: str) -> LogitcacheError:
+    cause = (
+        "fp16 may overflow: use --set precision=bf16 or fp32"
+        if precision == "fp16"
+        else "Its weights or its std are broken"
+    )
+    return LogitcacheError(f"The teacher {name} gave logits that are not finite. {cause}. None of them was stored.")
+
+
+def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
+    """The teacher's classes and identity, before any projection."""
+    if getattr(model.module, "num_classes", None) == 0:
+        raise ConfigError(f"{model.name} has no classifier. Give it one with `logitcache train --pretrained`.")
+    logits = model.try_on(_probe(model))[0]
+    if not logits.isfinite().all():
+        raise not_finite(model.name, "fp32")
+    if model.classes and len(model.classes) != len(logits):
+        raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
+    info = TeacherInfo(
+        name=model.name,
+        weights=weights.fingerprint(model.module),
+        size=model.size,
+        mean=model.mean,
+        std=model.std,
+        projection=None,
+        response=(logits - logits.mean())[:64].tolist(),
+    )
+    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits))), info
+
+
+def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.ndarray | None:
+    """The rows that shape the tail, if one linear layer makes the logits."""
+    seen: list[tuple[Any, Tensor]] = []
+    layers = [m for m in model.module.modules() if isinstance(m, nn.Linear | nn.Conv2d)][-4:]
+    hooks = [layer.register_forward_hook(lambda m, _, out: seen.append((m, out.float().cpu()))) for layer in layers]
+    try:
+        logits = model.try_on(_probe(model))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not seen or not torch.equal(seen[-1][1].flatten(1), logits):
+        return None
+    rows = seen[-1][0].weight.detach().cpu().float().flatten(1)
+    places = torch.tensor(projection or range(classes))
+    kept = places >= 0
+    merged = rows.new_zeros(classes, rows.shape[1]).index_add_(0, places[kept], rows[kept])
+    counts = torch.bincount(places[kept], minlength=classes)
+    return targets.unit_head(merged / counts.clamp(min=1)[:, None], counts > 0)
+
+
+class _Member:
+    def __init__(
+        self, model: Model, projection: list[int] | None, classes: int, settings: Teaching, compute: Compute
+    ) -> None:
+        self.compute, self.classes = compute, classes
+        self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device)
+        network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
+        self.run: Callable[[Tensor], Tensor]
+        if settings.backend == "onnx":
+            if compute.device.type != "cpu" or compute.precision != "fp32":
+                raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
+            self.run = onnx.runner(onnx.convert(network.cpu(), model.size))
+        else:
+            self.run = network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if settings.backend == "compile":
+                self.run = torch.compile(self.run, options={"freezing": True})
+        self.places = self.kept = None
+        if projection:
+            places = torch.tensor(projection, device=compute.device)
+            self.kept = torch.nonzero(places >= 0)[:, 0]
+            self.places = places[self.kept]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        with self.compute.autocast():
+            logits = torch.cat([self.run(part).float() for part in images.split(self.micro_batch)])
+        # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
+        logits = logits + 0 * logits.sum(1, keepdim=True)
+        if self.places is None or self.kept is None:
+            return logits.log_softmax(1)
+        # Outputs that stand for one class add their probabilities.
+        logits, places = logits[:, self.kept], self.places.expand(len(logits), -1)
+        peak = logits.new_full((len(logits), self.classes), -torch.inf).scatter_reduce_(1, places, logits, "amax")
+        total = torch.zeros_like(peak).scatter_add_(1, places, (logits - peak.gather(1, places)).exp())
+        return (peak + total.log()).log_softmax(1)
+
+
+class Ensemble:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        projections: Sequence[list[int] | None],
+        classes: int,
+        settings: Teaching,
+        compute: Compute,
+    ) -> None:
+        self.models, self.compute = models, compute
+        self.name = " + ".join(model.name for model in models)
+        self.frames = tuple(dict.fromkeys(Frame(model.size) for model in models))
+        self._members = [_Member(model, p, classes, settings, compute) for model, p in zip(models, projections)]
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Tensor]) -> Tensor:
+        """float32 log-probabilities [B, C], from one uint8 batch for each of `frames`."""
+        placed = {frame: part.to(self.compute.device, non_blocking=True) for frame, part in zip(self.frames, images)}
+        each = [member(placed[Frame(model.size)]) for model, member in zip(self.models, self._members)]
+        return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))

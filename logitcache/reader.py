@@ -1,0 +1,143 @@
+"""The public face of a cache."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from logitcache.cache import codec
+from logitcache.cache.store import Store
+from logitcache.config.commands import parse_size
+from logitcache.errors import CacheError, ConfigError, some
+from logitcache.replay import opening, probes
+from logitcache.replay.loader import Dataset, Loader
+from logitcache.replay.pairing import Views
+from logitcache.replay.player import Delivery, Player
+from logitcache.replay.render import Frame
+
+PathLike = str | os.PathLike[str]
+_STEP = 1 << 15
+
+
+@dataclass(frozen=True)
+class Records:
+    """One epoch's records, in the order of `Cache.keys`."""
+
+    seeds: np.ndarray
+    """int32 [N]."""
+    indices: np.ndarray
+    """int16 [N, k], likeliest first; int32 above 32,768 classes."""
+    probs: np.ndarray
+    """float16 [N, k]."""
+    log_tail: np.ndarray
+    """float16 [N]: the log of the mass that `probs` leaves out."""
+
+
+class Cache:
+    """Opens a cache for reading. `data` and `unlabelled` are for images that have moved.
+
+    The images are needed by `loader` and `dataset` only.
+    """
+
+    def __init__(
+        self, path: PathLike = "cache", data: PathLike | None = None, *, unlabelled: Sequence[PathLike] | PathLike = ()
+    ) -> None:
+        self._store = Store(Path(path).absolute())
+        self._data = None if data is None else Path(data).absolute()
+        several = [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled
+        self._unlabelled = [Path(place).absolute() for place in several]
+        self.complete_epochs: list[int] = self._store.complete_epochs()
+        """The numbers of the epochs that can be read."""
+
+    @functools.cached_property
+    def keys(self) -> Sequence[str]:
+        """Each sample's path when it was saved, relative to its data folder."""
+        return opening.stored_samples(self._store).keys
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._store.manifest.classes)
+
+    @property
+    def epochs(self) -> int:
+        """How many epochs are complete."""
+        return len(self.complete_epochs)
+
+    @property
+    def topk(self) -> int:
+        return self._store.manifest.topk
+
+    @property
+    def img_size(self) -> tuple[int, int]:
+        """The height and width at which the teacher saw the views."""
+        return self._store.manifest.size
+
+    def __repr__(self) -> str:
+        return f"<Cache {self._store.folder}: {sum(self._store.sizes):,} samples, {self.epochs} epochs, k={self.topk}>"
+
+    def records(self, epoch: int) -> Records:
+        self._require(epoch)
+        store, pairing, count = self._store, opening.pairing_of(self._store), sum(self._store.sizes)
+        columns = codec.empty(store.manifest.columns, count)
+        for start in range(0, count, _STEP):
+            views = Views.of(epoch, np.arange(start, min(start + _STEP, count)))
+            positions, seeds = pairing.draw(views)
+            for name, values in store.read(views.epochs, views.rows, seeds).items():
+                codec.as_items(columns[name])[positions] = codec.as_items(values)
+        return Records(columns["seed"][:, 0], columns["indices"], columns["probs"], columns["log_tail"][:, 0])
+
+    def loader(
+        self,
+        epoch: int = 0,
+        batch_size: int = 64,
+        img_size: int | tuple[int, int] | None = None,
+        workers: int = 0,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        start_method: str | None = None,
+        decoded_mb: float | None = None,
+    ) -> Loader:
+        """The fast path: this rank's share of an epoch, in shuffled batches of `batch_size`."""
+        self._require(epoch)
+        if batch_size < 1 or workers < 0 or not 0 <= rank < world_size:
+            raise ConfigError("A loader needs batch_size >= 1, workers >= 0 and 0 <= rank < world_size.")
+        self._player.keep_decoded(decoded_mb)
+        delivery = Delivery(workers, start_method, pinned=torch.cuda.is_initialized())
+        frame = self._frame(img_size)
+        return Loader(self._player, self.complete_epochs, epoch, batch_size, frame, delivery, rank, world_size)
+
+    def dataset(
+        self, epoch: int | None = None, img_size: int | tuple[int, int] | None = None, *, temperature: float = 1.0
+    ) -> Dataset:
+        """A map-style dataset of (image, soft target). It starts at the first complete epoch."""
+        epoch = min(self.complete_epochs, default=0) if epoch is None else epoch
+        self._require(epoch)
+        return Dataset(self._player, self.complete_epochs, epoch, self._frame(img_size), temperature)
+
+    @functools.cached_property
+    def _player(self) -> Player:
+        probes.verify(self._store.manifest)
+        located = opening.find_images(self._store, self._data, self._unlabelled)
+        for problem in opening.image_problems(located):
+            raise problem
+        opening.notices(self._store, located)
+        return opening.player_of(self._store, located)
+
+    def _frame(self, size: int | tuple[int, int] | None) -> Frame:
+        try:
+            return self._player.frame(None if size is None else parse_size(size))
+        except ValueError as error:
+            raise ConfigError(f"Bad img_size: {error}.") from error
+
+    def _require(self, epoch: int) -> None:
+        if epoch not in self.complete_epochs:
+            raise CacheError(
+                f"Epoch {epoch} is not complete in {self._store.folder} (complete: {some(self.complete_epochs, 10) or 'none'}). "
+                "`logitcache save --epochs N` adds what is missing.",
+                "incomplete_epoch",
+            )

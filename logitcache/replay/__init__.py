@@ -1,0 +1,1 @@
+"""The one path from images, seeds and a recipe to views, and from records to targets."""

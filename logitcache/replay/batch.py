@@ -1,0 +1,57 @@
+"""A batch of views with all that is known about them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitcache.errors import LogitcacheError
+from logitcache.replay.pairing import Views
+from logitcache.replay.targets import Rebuilder, soften
+
+
+@dataclass
+class Batch:
+    images: Tensor
+    """uint8 [B, 3, H, W], RGB, augmented and mixed, in channels-last memory."""
+    samples: Tensor
+    """int64 [B]: positions in `Cache.keys`."""
+    labels: Tensor
+    """int64 [B]: places in `Cache.classes`; -1 for an unlabelled image."""
+    partners: Tensor
+    """int64 [B]: positions of the images mixed in; a view's own if it is unmixed."""
+    partner_labels: Tensor
+    """int64 [B]."""
+    mix_ratio: Tensor
+    """float32 [B]: the share of the view's own image."""
+    # The rest is internal.
+    other_frames: list[Tensor]
+    records: dict[str, Tensor]
+    views: Views
+    rebuilder: Rebuilder | None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def soft_targets(self, temperature: float = 1.0, tail: str = "shaped") -> Tensor:
+        """float32 [B, C], on the batch's device. `tail` is "shaped" or "flat"."""
+        if tail not in ("shaped", "flat"):
+            raise ValueError(f"tail is 'shaped' or 'flat', not {tail!r}.")
+        if self.rebuilder is None:
+            raise LogitcacheError("This cache holds no class probabilities.")
+        return soften(self.rebuilder.log_probs(self.records, tail == "shaped"), temperature).exp()
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def part(self, chosen: slice) -> "Batch":
+        return replace(self.map(lambda tensor: tensor[chosen]), views=self.views[chosen])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        values.update({name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
+        values["other_frames"] = [change(frame) for frame in self.other_frames]
+        values["records"] = {name: change(column) for name, column in self.records.items()}
+        return Batch(**values)

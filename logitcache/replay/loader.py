@@ -1,0 +1,103 @@
+"""A cache's views for other people's training loops."""
+
+import operator
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcache.replay import order
+from logitcache.replay.batch import Batch
+from logitcache.replay.player import Delivery, Player, Window
+from logitcache.replay.render import Frame
+
+_REPEATED = (
+    "This {} is serving the views of epoch {} again. Call set_epoch(n) before each epoch, or the student never sees "
+    "the cache's other epochs."
+)
+
+
+class Loader:
+    """One epoch in shuffled batches. It drops nothing, and gives every rank the same number of batches."""
+
+    def __init__(
+        self, player: Player, stored: Sequence[int], epoch: int, batch_size: int, frame: Frame, delivery: Delivery,
+        rank: int, world_size: int,
+    ) -> None:  # fmt: skip
+        assert player.store
+        self._player, self._stored, self._frame, self._delivery = player, stored, frame, delivery
+        self._order = order.Order(player.pairing, player.store.manifest.chunk_rows, player.pairing.seed)
+        self._share = order.share(len(player.samples), rank, world_size)
+        self._sizes = _batch_sizes(len(player.samples), self._share, batch_size, world_size)
+        self._turn, self._served = stored.index(epoch), False
+
+    @property
+    def epoch(self) -> int:
+        return self._stored[self._turn % len(self._stored)]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Epochs beyond the stored ones cycle through them, in new orders."""
+        self._turn, self._served = operator.index(epoch), False
+
+    @property
+    def sampler(self) -> Self:
+        """Trainers such as Lightning call `loader.sampler.set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._served and len(self._stored) > 1:
+            warnings.warn(_REPEATED.format("loader", self.epoch), stacklevel=2)
+        stream = self._order.stream([(abs(self._turn), [self.epoch])], self._share.start)
+        step = order.WINDOW_STEPS * max(1, 16 // max(self._sizes, default=1))
+        dealt = order.deal(stream, (self._sizes[n : n + step] for n in range(0, len(self._sizes), step)))
+        return self._serve(Window(batches, (self._frame,)) for batches in dealt)
+
+    def _serve(self, windows: Iterator[Window]) -> Iterator[Batch]:
+        for number, batch in enumerate(self._player.play(windows, self._delivery)):
+            self._served = self._served or number + 1 == len(self)
+            yield batch
+
+
+def _batch_sizes(total: int, share: slice, batch_size: int, world_size: int) -> list[int]:
+    count, steps = share.stop - share.start, -(-total // (batch_size * world_size))
+    sizes = [batch_size] * (count // batch_size) + [count % batch_size] * (count % batch_size > 0)
+    if 0 < len(sizes) < steps and sizes[-1] > 1:  # another rank has one view more, in a batch of its own
+        sizes[-1:] = [sizes[-1] - 1, 1]
+    return sizes
+
+
+class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+    """Item n is the view of sample n in the current epoch: (uint8 [3, H, W], float32 [C])."""
+
+    def __init__(self, player: Player, stored: Sequence[int], epoch: int, frame: Frame, temperature: float) -> None:
+        self._player, self._stored, self._frame, self._temperature = player, stored, frame, temperature
+        self._state = torch.tensor([epoch, 0]).share_memory_()  # the epoch and the items served, seen by all workers
+
+    @property
+    def epoch(self) -> int:
+        return int(self._state[0])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Reaches persistent workers. Epochs beyond the stored ones cycle through them."""
+        self._state.copy_(torch.tensor([self._stored[operator.index(epoch) % len(self._stored)], 0]))
+
+    def __len__(self) -> int:
+        return len(self._player.samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        positions = np.array([range(len(self))[index] for index in indices])
+        self._state[1] += len(positions)
+        if self._state[1] > 1.5 * len(self) and len(self._stored) > 1:
+            warnings.warn(_REPEATED.format("dataset", self.epoch), stacklevel=2)
+        window = Window([self._player.pairing.views_of(self.epoch, positions)], (self._frame,))
+        (batch,) = self._player.play([window], Delivery())
+        return list(zip(batch.images.contiguous(), batch.soft_targets(self._temperature)))

@@ -1,0 +1,41 @@
+"""Memory that the main process and its workers all see."""
+
+from multiprocessing import heap
+from typing import Any
+
+import numpy as np
+
+
+class SharedBytes:
+    """Uninitialised, so untouched pages cost nothing. It reaches a worker as an argument of its start.
+
+    The file behind it has no name, so a killed process leaves nothing behind, and it is put in the temporary folder
+    when /dev/shm is too small, as in most containers.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._block = heap.BufferWrapper(max(size, 1))
+        self.array = np.frombuffer(self._block.create_memoryview(), np.uint8)
+
+    def __getstate__(self) -> Any:
+        return self._block
+
+    def __setstate__(self, block: Any) -> None:
+        self._block, self.array = block, np.frombuffer(block.create_memoryview(), np.uint8)
+
+
+class DecodedImages:
+    """Each image's pixels, filled in by whichever process decodes it first. Two that race write the same bytes."""
+
+    def __init__(self, count: int, size: int) -> None:
+        self.pixels, self.ready = SharedBytes(size), SharedBytes(count)
+        self.ready.array[:] = 0
+
+    def get(self, position: int, offset: int, shape: tuple[int, int]) -> np.ndarray | None:
+        if not self.ready.array[position]:
+            return None
+        return np.ndarray((*shape, 3), np.uint8, self.pixels.array, offset)
+
+    def put(self, position: int, offset: int, pixels: np.ndarray) -> None:
+        self.pixels.array[offset : offset + pixels.size] = pixels.reshape(-1)
+        self.ready.array[position] = 1

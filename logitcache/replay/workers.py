@@ -1,0 +1,75 @@
+"""Renders windows of views ahead of their use, in worker processes that write straight into shared buffers."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from logitcache import processes
+from logitcache.replay.render import Frame, Renderer, Task
+from logitcache.replay.shared import SharedBytes
+
+Note = TypeVar("Note")
+
+
+class Job(NamedTuple, Generic[Note]):
+    tasks: list[Task]
+    frames: tuple[Frame, ...]
+    views: int
+    note: Note  # handed back with the pixels
+
+
+def frame_bytes(frames: Iterable[Frame]) -> int:
+    return sum(3 * math.prod(frame.size) for frame in frames)
+
+
+def _outputs(memory: np.ndarray, frames: tuple[Frame, ...], count: int) -> list[np.ndarray]:
+    starts = np.cumsum([0] + [count * frame_bytes([frame]) for frame in frames])
+    return [memory[a:b].reshape(count, *frame.size, 3) for frame, a, b in zip(frames, starts, starts[1:])]
+
+
+def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Iterator[tuple[Note, list[np.ndarray]]]:
+    for job in jobs:
+        outputs = [np.empty((job.views, *frame.size, 3), np.uint8) for frame in job.frames]
+        for task in job.tasks:
+            renderer.render(task, job.frames, outputs)
+        yield job.note, outputs
+
+
+def render_ahead(
+    renderer: Renderer, jobs: Iterable[Job[Note]], workers: int, start_method: str | None, capacity: int, ahead: int
+) -> Iterator[tuple[Note, list[np.ndarray]]]:
+    """The arrays are valid until the next item is asked for. No job may need more than `capacity` bytes."""
+    buffers = [SharedBytes(capacity) for _ in range(ahead + 1)]
+    waiting = collections.deque[tuple[Job[Note], int, list[Future[None]]]]()
+
+    def oldest() -> tuple[Note, list[np.ndarray]]:
+        job, buffer, futures = waiting.popleft()
+        for future in futures:
+            future.result()
+        return job.note, _outputs(buffers[buffer].array, job.frames, job.views)
+
+    with processes.pool(workers, start_method, _set_up, (renderer, buffers)) as pool:
+        for number, job in enumerate(jobs):
+            buffer = number % len(buffers)
+            waiting.append((job, buffer, [pool.submit(_work, t, job.frames, buffer, job.views) for t in job.tasks]))
+            if len(waiting) > ahead:
+                yield oldest()
+        while waiting:
+            yield oldest()
+
+
+_renderer: Renderer
+_buffers: list[SharedBytes]
+
+
+def _set_up(renderer: Renderer, buffers: list[SharedBytes]) -> None:
+    global _renderer, _buffers
+    _renderer, _buffers = renderer, buffers
+
+
+def _work(task: Task, frames: tuple[Frame, ...], buffer: int, count: int) -> None:
+    _renderer.render(task, frames, _outputs(_buffers[buffer].array, frames, count))

@@ -1,0 +1,181 @@
+"""Makes a cache's identity, holds later commands to it, and appends to its samples."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from logitcache import console, files
+from logitcache.cache import segments, shards
+from logitcache.cache.manifest import MAX_CLASSES, SEED_COLUMN, Manifest, logit_columns
+from logitcache.cache.store import HEAD, Store
+from logitcache.config.commands import SaveConfig
+from logitcache.config.recipe import Recipe
+from logitcache.data import sources
+from logitcache.data.index import Index, index
+from logitcache.data.listing import Listing
+from logitcache.data.locate import Located
+from logitcache.data.names import canonical, natural_order
+from logitcache.errors import CacheError, ConfigError, some
+from logitcache.models import classes, teaching
+from logitcache.models.devices import Compute
+from logitcache.replay import opening, probes
+from logitcache.stages.teachers import Faculty
+from logitcache.stages.vetting import vet
+
+MEMO = "index"
+
+
+def training_index(listings: list[Listing], config: SaveConfig, val_fraction: float, start: float) -> Index:
+    found = index(listings, config, strict=config.strict, memo=config.cache / MEMO, start=start)
+    held = found.samples.held_out(val_fraction)
+    if not held.any():
+        return found
+    console.say(f"Holding out {held.sum():,} of {len(held):,} images for validation.")
+    return Index(found.samples.take(~held), found.skipped)
+
+
+def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, compute: Compute, start: float) -> None:
+    first, notes = faculty.models[0], faculty.models[0].notes
+    for model in faculty.models[1:]:
+        if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
+            raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
+    names = natural_order(label for listing in listings for label in listing.labels if label is not None)
+    plan = classes.plan(names, faculty.outputs, config.classes, config.class_map)
+    if len(plan.classes) > MAX_CLASSES:
+        raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
+    val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else notes.get("val_fraction", 0.0)
+    found = training_index(listings, config, val_fraction, start)
+    if not len(found.samples):
+        raise ConfigError(f"No image is left to save in {some([listing.root for listing in listings])}.")
+    recipe = config.resolve_recipe(found.samples.short_side(), max(m.size for m in faculty.models), notes.get("recipe"))
+    topk = min(config.topk, len(plan.classes) - len(plan.absent))
+    head = _head(faculty, plan.projections, len(plan.classes)) if topk < len(plan.classes) - len(plan.absent) else None
+    manifest = Manifest.new(
+        samples=segments.chain("", found.samples),
+        seed=config.seed,
+        topk=topk,
+        recipe=recipe,
+        val_fraction=val_fraction,
+        teachers=[info.model_copy(update={"projection": p}) for info, p in zip(faculty.infos, plan.projections)],
+        classes=plan.classes,
+        class_source=plan.source,
+        aliases=plan.aliases,
+        absent=plan.absent,
+        columns=[SEED_COLUMN, *logit_columns(topk, len(plan.classes))],
+        head=files.checksum(head) if head else None,
+        precision=compute.precision,
+        versions=probes.versions(),
+        probes=probes.record(recipe),
+    )
+    _refuse_foreign_shards(config.cache, manifest)
+    eager = config.model_copy(update={"backend": "eager"})
+    roots = tuple(str(listing.root) for listing in listings)
+    labels = found.samples.labels(opening.label_index(manifest))
+    vet(faculty.ensemble(manifest, eager, compute), found.samples, roots, labels, config.trust_teacher)
+    segments.write(config.cache, 0, "", found.samples, found.skipped)
+    manifest.write(config.cache)
+
+
+def _head(faculty: Faculty, projections: list[list[int] | None], count: int) -> bytes | None:
+    rows = teaching.linear_head(faculty.models[0], projections[0], count) if len(faculty.models) == 1 else None
+    return None if rows is None else rows.astype("<f2").tobytes()
+
+
+def write_head(manifest: Manifest, folder: Path, faculty: Faculty) -> None:
+    head = _head(faculty, [info.projection for info in manifest.teachers], len(manifest.classes))
+    if not head or files.checksum(head) != manifest.head:
+        raise CacheError(f"{folder / HEAD} cannot be made again here. Restore it from a copy.", "head")
+    files.write_atomic(folder / HEAD, head)
+
+
+def _refuse_foreign_shards(folder: Path, manifest: Manifest) -> None:
+    """A lost manifest may be made again, but only the same one."""
+    for path in sorted(folder.glob("shards/s000-*.mdb"))[:1]:
+        try:
+            shards.Shard(path, f"{manifest.id}/{manifest.samples}/{shards.cell_of(path.name)}").verify()
+        except CacheError as error:
+            raise CacheError(
+                f"{folder} has no manifest, and holds shards from other images or settings than these. "
+                "Give the original `save` command, or another --cache.",
+                "manifest",
+            ) from error
+
+
+def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listing]) -> None:
+    found = training_index(listings, config, manifest.val_fraction, 0)
+    if segments.chain("", found.samples) != manifest.samples:
+        raise CacheError(
+            f"The sample list of {config.cache} is lost, and the data no longer holds exactly the images that the cache "
+            "was made with. Restore the list from a copy, or move later additions away for one `save`.",
+            "samples",
+        )
+    segments.write(config.cache, 0, "", found.samples, found.skipped)
+
+
+def refuse_changes(folder: Path, pairs: dict[str, tuple[Any, Any]]) -> None:
+    """`pairs` holds (saved, asked for) by key."""
+    if changes := [
+        f"\n  {key}: the cache has {old}, you gave {new}" for key, (old, new) in pairs.items() if old != new
+    ]:
+        raise CacheError(
+            f"{folder} was saved with other settings:{''.join(changes)}\nDrop these, or use another --cache."
+        )
+
+
+def recipe_changes(config: Recipe, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
+    return {key: (getattr(manifest.recipe, key), value) for key, value in config.given_recipe().items()}
+
+
+def hold_to_identity(config: SaveConfig, store: Store) -> None:
+    manifest = store.manifest
+    labelled = bool(store.segments[0].samples.classes)
+    pairs = {
+        "seed": (manifest.seed, config.seed),
+        "topk": (manifest.topk, min(config.topk, len(manifest.classes) - len(manifest.absent))),
+        "img_size": (manifest.size, config.img_size or manifest.size),
+        "val_fraction": (manifest.val_fraction, config.val_fraction),
+        "classes": (manifest.class_source, config.classes if labelled else "teacher"),
+    }
+    given = {key: pair for key, pair in pairs.items() if key in config.model_fields_set}
+    refuse_changes(store.folder, given | recipe_changes(config, manifest))
+
+
+def hold_to_class_map(config: SaveConfig, store: Store, faculty: Faculty) -> None:
+    manifest = store.manifest
+    if config.class_map and manifest.class_source == "data":
+        plan = classes.plan(manifest.classes, faculty.outputs, "data", config.class_map)
+        for info, projection in zip(manifest.teachers, plan.projections):
+            same = range(len(manifest.classes))
+            pairs = enumerate(zip(info.projection or same, projection or same))
+            name = [*manifest.classes, "no class"].__getitem__
+            moved = [(f"class_map, output {n}", (name(old), name(new))) for n, (old, new) in pairs if old != new]
+            refuse_changes(store.folder, dict(moved[:3]))
+
+
+def append(config: SaveConfig, store: Store, located: Located, start: float) -> dict[str, str]:
+    """Returns the new files that cannot be decoded."""
+    found, known = (
+        training_index(located.unknown, config, store.manifest.val_fraction, start),
+        opening.label_index(store.manifest),
+    )
+    strangers = [name for name in found.samples.classes if canonical(name) not in known]
+    if strangers and store.manifest.class_source == "data":
+        raise CacheError(
+            f"The new images bring new classes ({some(strangers)}), and the stored targets cover only the cache's "
+            f"{len(store.manifest.classes):,}. Save a new cache, or move those images to an --unlabelled folder."
+        )
+    if len(found.samples):
+        segments.write(store.folder, len(store.segments), store.segments[-1].digest, found.samples, found.skipped)
+    console.say(f"Appending {len(found.samples):,} new image(s).")
+    return found.skipped
+
+
+def listings_of(data: Path | None, unlabelled: list[Path]) -> list[Listing]:
+    if not data and not unlabelled:
+        raise ConfigError("Give the images with --data, --unlabelled or both.")
+    listings = sources.list_training(data, unlabelled)
+    for path, listing in zip(filter(None, [data, *unlabelled]), listings):
+        if not listing.keys and (path == data or not data):
+            seen = some([f"{count:,} {extension}" for extension, count in listing.ignored.most_common()])
+            raise ConfigError(f"There are no images in {os.fspath(path)}{f' (other files: {seen})' if seen else ''}.")
+    return listings

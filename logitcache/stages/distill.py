@@ -1,0 +1,148 @@
+"""`distill`: train a student on a cache's views and targets, or with the teacher running beside it."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from logitcache import console
+from logitcache.cache import manifest as manifests
+from logitcache.cache.local import Local
+from logitcache.cache.store import Store
+from logitcache.config.commands import DistillConfig, Reading, SaveConfig, Teaching
+from logitcache.data.index import index
+from logitcache.data.locate import Located
+from logitcache.data.samples import Samples
+from logitcache.errors import CacheError, ConfigError, some
+from logitcache.models.devices import Compute
+from logitcache.replay import opening, probes
+from logitcache.replay.batch import Batch
+from logitcache.replay.pairing import Views
+from logitcache.stages import creating, holdout, teachers
+from logitcache.stages.save import DEFAULT_EPOCHS, save
+from logitcache.training import fitting, objectives
+from logitcache.training import world as worlds
+from logitcache.training.fitting import Course, TrainResult
+from logitcache.training.learner import Targets
+from logitcache.training.schedule import Material
+
+
+def distill(config: DistillConfig) -> TrainResult:
+    """Starts the run in `output`, or resumes it."""
+    if config.teacher and not config.live:
+        console.say("The targets come from the cache; --teacher is used only with --live.")
+    compute = Compute.set_up(config)
+    with worlds.joined(compute.device) as world:
+        store = _live_store(config) if config.live else Store(config.cache)
+        manifest = store.manifest
+        creating.refuse_changes(store.folder, creating.recipe_changes(config, manifest))
+        stored = store.complete_epochs() if config.live else _stored_epochs(store)
+        if probes.verify(manifest).rounded:
+            console.say("This installation's pixels differ from the teacher's by rounding only.")
+        located = opening.find_images(store, config.data, config.unlabelled, thorough=config.skip_changed)
+        excluded = _lost(config, located)
+        opening.notices(store, located)
+        val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else manifest.val_fraction
+        held_out = _held_out(config, store, located, val_fraction, excluded)
+
+        player = opening.player_of(store, located, records=not config.live)
+        model = fitting.new_student(
+            config.student, manifest.classes, config, player.samples.short_side(), manifest.size
+        )
+        epochs = config.epochs or len(stored) or DEFAULT_EPOCHS
+        material = Material(player, range(epochs) if config.live else stored, manifest.chunk_rows, excluded)
+        if excluded.any() and not material.usable(Views.of(material.epochs[0], np.arange(len(excluded)))).any():
+            raise CacheError("No view is left: each shows an image that is left out.", "missing_image")
+        course = Course(
+            command="distill",
+            spec=config.student,
+            model=model,
+            material=material,
+            epochs=epochs,
+            held_out=held_out,
+            val_fraction=val_fraction,
+            identity={"cache id": manifest.id, "images": store.segments[-1].digest},
+            targets=_targets(config, store, compute),
+            notes={"teachers": [info.name for info in manifest.teachers], "aliases": manifest.aliases},
+        )
+        return fitting.fit(course, config, compute, world)
+
+
+def _live_store(config: DistillConfig) -> Store:
+    """The cache whose views to use; or, given --data and no --cache, an empty one in the run's folder."""
+    if "cache" in config.model_fields_set or not (config.data or config.unlabelled):
+        return Store(config.cache)
+    folder = fitting.output_folder("distill", config.student, config) / "views"
+    shared = {
+        *Teaching.model_fields,
+        *Reading.model_fields,
+        "data",
+        "unlabelled",
+        "val_fraction",
+    } & config.model_fields_set
+    if not config.teacher and not (folder / manifests.NAME).exists():
+        raise ConfigError("--live needs --teacher, or a --cache that remembers one.")
+    save(SaveConfig(cache=folder, epochs=0, **config.given_recipe(), **{key: getattr(config, key) for key in shared}))
+    return Store(folder)
+
+
+def _stored_epochs(store: Store) -> list[int]:
+    stored = store.complete_epochs()
+    if not stored:
+        raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")
+    if lacking := sorted({*range(Local.read(store.folder).epochs), *store.started_epochs()} - set(stored)):
+        console.warn(f"Epoch(s) {some(lacking)} of the cache are incomplete. Using its {len(stored)} complete one(s).")
+    if store.strays:
+        console.warn(f"{store.strays[0]} is not part of this cache. Run `logitcache check`.")
+    return stored
+
+
+def _lost(config: DistillConfig, located: Located) -> np.ndarray:
+    problems, mask = opening.image_problems(located), np.zeros(len(located.samples), bool)
+    if problems and (not config.skip_changed or len(located.lost) == len(mask)):
+        raise problems[0]
+    if problems:
+        names = some(located.changed + located.missing)
+        console.warn(
+            f"Leaving out every view that shows one of {len(located.lost):,} changed or missing image(s): {names}"
+        )
+    mask[located.lost] = True
+    return mask
+
+
+def _held_out(
+    config: DistillConfig, store: Store, located: Located, fraction: float, excluded: np.ndarray
+) -> holdout.HeldOut | None:
+    """Adds to `excluded` the cached samples that are needed for validation."""
+    if config.val and config.val_fraction:
+        raise ConfigError("Give --val or --val-fraction, not both.")
+    if config.val or not fraction:
+        return holdout.own_folder(config, opening.data_paths(store, config.data, config.unlabelled)[0])
+    outside = index(located.unknown, config, strict=config.strict).samples
+    inside = located.samples.held_out(fraction) & ~excluded
+    if inside.any():
+        console.warn(
+            f"{inside.sum():,} validation image(s) are in the cache, so every view that shows one is left out. "
+            "`save --val-fraction` holds them out from the start."
+        )
+    excluded |= inside
+    samples = Samples.join([outside.take(outside.held_out(fraction)), located.samples.take(inside)])
+    holdout.require_both(len(samples), int((~excluded).sum()), fraction)
+    return samples, located.roots
+
+
+def _rebuilt(batch: Batch, shaped: bool) -> Tensor:
+    assert batch.rebuilder
+    return batch.rebuilder.log_probs(batch.records, shaped)
+
+
+def _targets(config: DistillConfig, store: Store, compute: Compute) -> Targets:
+    objective = objectives.create(config.objective, config.temperature, config.objective_kwargs)
+    source = functools.partial(_rebuilt, shaped=config.tail == "shaped")
+    targets = Targets(source, objective, config.teacher_weight, config.label_weight)
+    if not config.live:
+        return targets
+    faculty = teachers.load_for(store.manifest, config, store.folder, Local.read(store.folder))
+    teacher = faculty.ensemble(store.manifest, config, compute)
+    return replace(targets, log_probs=lambda batch: teacher(batch.other_frames), frames=teacher.frames)

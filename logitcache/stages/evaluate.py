@@ -1,0 +1,74 @@
+"""`eval`: score a model on labelled images."""
+
+import csv
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from logitcache import files
+from logitcache.config.commands import EvalConfig
+from logitcache.data import sources
+from logitcache.data.index import index
+from logitcache.errors import ConfigError
+from logitcache.models import classes, loading, teaching
+from logitcache.models.devices import Compute
+from logitcache.models.model import Normalize
+from logitcache.text import spreadsheet_safe
+from logitcache.training import world as worlds
+from logitcache.training.validation import Validation
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """Accuracies are in percent."""
+
+    top1: float
+    top5: float
+    balanced: float
+    """The mean of `recall`."""
+    loss: float
+    recall: dict[str, float]
+    images: int
+
+
+def evaluate(config: EvalConfig) -> EvalResult:
+    compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    with worlds.joined(compute.device) as world:
+        listing = sources.list_data(config.data, validation=not config.val_fraction)
+        if not listing.keys:
+            raise ConfigError(f"There are no images in {config.data}.")
+        model = loading.resized(loading.load(config.model), config.img_size)
+        outputs, _ = teaching.examine(model)
+        model = replace(model, classes=outputs.named())
+        samples = index([listing], config).samples
+        if config.val_fraction:
+            samples = samples.take(samples.held_out(config.val_fraction))
+        labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
+        validation = Validation(samples, [listing.root], labels, model, config.restrict_classes)
+        network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
+        network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        size = (
+            -(-config.batch_size // world.size)
+            if config.batch_size
+            else teaching.micro_batch(model.size, compute.device)
+        )
+        with compute.autocast():
+            scores = validation.score(network, compute.device, world, size)
+        predictions = [row for rows in world.gather(validation.predictions) for row in rows]
+        if config.predictions and world.leads:
+            _write(config.predictions, validation, predictions)
+    return EvalResult(**asdict(scores), images=len(validation.samples))
+
+
+def _write(path: Path, validation: Validation, predictions: list[tuple[int, int, float]]) -> None:
+    names, keys, labels = validation.classes, validation.samples.keys, validation.labels.tolist()
+    rows = sorted((keys[n], names[labels[n]], names[predicted], confidence) for n, predicted, confidence in predictions)
+    with (
+        files.atomic(path) as scratch,
+        open(scratch, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(["path", "label", "prediction", "confidence"])
+        table.writerows([*map(spreadsheet_safe, texts), f"{confidence:.4f}"] for *texts, confidence in rows)

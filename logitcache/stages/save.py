@@ -1,0 +1,175 @@
+"""`save`: pay for the teacher once."""
+
+import contextlib
+import shutil
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitcache import console, files
+from logitcache.cache import codec, writer
+from logitcache.cache import manifest as manifests
+from logitcache.cache.local import Local, Place
+from logitcache.cache.manifest import Manifest
+from logitcache.cache.shards import Cell
+from logitcache.cache.store import Store
+from logitcache.config.commands import SaveConfig
+from logitcache.data.locate import Located, locate
+from logitcache.errors import CacheError, ConfigError, some
+from logitcache.models.devices import Compute
+from logitcache.replay import opening, probes
+from logitcache.stages import creating, filling, teachers
+from logitcache.stages.teachers import Faculty
+from logitcache.training import world as worlds
+
+DEFAULT_EPOCHS = 20
+
+
+@dataclass(frozen=True)
+class SaveResult:
+    cache: str
+    samples: int
+    epochs: int
+    """Complete ones."""
+    records: int
+    """In the whole cache."""
+    new_records: int
+    """Views that the teacher saw in this run."""
+    bytes: int
+    skipped: list[str]
+    """Keys of the files that cannot be decoded."""
+    teacher_top1: float | None
+    """Percent, on this run's augmented and mixed views."""
+    teacher_top5: float | None
+    retained_mass: float | None
+    """The mean share of the probability that the top k hold."""
+    seconds: float
+
+
+def save(config: SaveConfig) -> SaveResult:
+    """Creates the cache or carries on with it, until it holds the epochs asked for."""
+    started, compute = time.monotonic(), Compute.set_up(config)
+    with worlds.joined(compute.device) as world:
+        part = (config.part[0] * world.size + world.rank, config.part[1] * world.size)
+        store, faculty, located, local, skipped = _open(config, compute, part[0] / part[1])
+        world.wait()
+        player = opening.player_of(store, located, records=False)
+        units = filling.work(store, local.epochs, player.views_per_decode(config.views_per_decode), part)
+        _require_images(store, located, units)
+        tally = filling.Tally()
+        if units:
+            _announce(store, local.epochs, faculty)
+            if (
+                len({cell.epoch // player.views_per_decode(config.views_per_decode) for unit in units for cell in unit})
+                > 1
+            ):
+                player.keep_decoded(config.decoded_mb)
+            batch_size = -(-config.batch_size // world.size) if config.batch_size else _batch_size(store, compute)
+            tally = filling.fill(store, player, faculty.ensemble(store.manifest, config, compute), units, batch_size)
+        tally.sums = world.sum(tally.sums)
+        store.refresh()
+        if world.leads:
+            _tidy(store, local, alone=config.part[1] == 1)
+    return SaveResult(
+        cache=str(config.cache),
+        samples=sum(store.sizes),
+        epochs=len(store.complete_epochs()),
+        records=store.record_count(),
+        new_records=int(tally.sums[0]),
+        bytes=store.disk_bytes(),
+        skipped=sorted({*skipped, *(key for segment in store.segments for key in segment.skipped)}),
+        **tally.figures(),
+        seconds=time.monotonic() - started,
+    )
+
+
+def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Faculty, Located, Local, dict[str, str]]:
+    folder, local = config.cache, Local.read(config.cache)
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"{folder} is a file. A cache is a folder: give another --cache.")
+    data, unlabelled = local.sources(folder, config.data, config.unlabelled)
+    listings, faculty = creating.listings_of(data, unlabelled), None
+    if not (folder / manifests.NAME).exists():
+        faculty = teachers.load(config, folder, local, [config.img_size])
+        creating.create(config, listings, faculty, compute, start)
+    manifest = Manifest.read(folder)  # perhaps another writer's
+    if not (folder / "samples" / f"000-{manifest.samples}.bin").exists():
+        creating.restore_samples(config, manifest, listings)
+    store = Store(folder)
+    creating.hold_to_identity(config, store)
+    probes.verify(manifest)
+    if faculty:
+        teachers.verify(manifest, faculty)
+    faculty = faculty or teachers.load_for(manifest, config, folder, local)
+    creating.hold_to_class_map(config, store, faculty)
+    try:
+        store.head()
+    except CacheError:
+        creating.write_head(manifest, folder, faculty)
+
+    located, skipped, finished = locate(opening.stored_samples(store), listings), {}, local.finished
+    problems = opening.image_problems(located)
+    if problems and (not config.append or len(located.lost) == len(located.samples)):
+        raise problems[0]
+    if config.append:
+        skipped, before = creating.append(config, store, located, start), len(store.segments)
+        store = Store(folder)
+        located, finished = locate(opening.stored_samples(store), listings), finished * (len(store.segments) == before)
+    opening.notices(store, located)
+    stored = max([local.epochs, *(epoch + 1 for epoch in store.started_epochs())])
+    asked = (stored or DEFAULT_EPOCHS) if config.epochs is None else config.epochs
+    local = Local(
+        data=Place.of(data, folder) if data else None,
+        unlabelled=[Place.of(path, folder) for path in unlabelled],
+        teachers=teachers.to_remember(config, folder) or local.teachers,
+        teacher_settings=teachers.settings(config, local),
+        # An epoch is whole only when it covers the appended images too.
+        epochs=max(asked, stored) if config.append and asked else asked,
+        finished=finished,
+    )
+    local.write(folder)
+    return store, faculty, located, local, skipped
+
+
+def _require_images(store: Store, located: Located, units: list[list[Cell]]) -> None:
+    touched = np.searchsorted(store.starts, located.lost, "right") - 1
+    if {cell.segment for unit in units for cell in unit} & set(touched.tolist()):
+        raise opening.image_problems(located)[0]
+    for problem in opening.image_problems(located):
+        console.warn(str(problem))
+
+
+def _batch_size(store: Store, compute: Compute) -> int:
+    """Also the most work that a kill can lose."""
+    pixels = max(np.prod(info.size) for info in store.manifest.teachers)
+    return int(np.clip((256 if compute.device.type == "cuda" else 32) * 224 * 224 // pixels // 8 * 8, 8, 512))
+
+
+def _announce(store: Store, epochs: int, faculty: Faculty) -> None:
+    manifest, count = store.manifest, sum(store.sizes)
+    most = count * epochs * codec.record_bytes(manifest.columns) + epochs * len(store.cells(0)) * 16384
+    console.say(
+        f"{count:,} images × {epochs} epochs, top {manifest.topk} of {len(manifest.classes):,} classes, "
+        f"{' + '.join(model.name for model in faculty.models)} at {'x'.join(map(str, manifest.size))}. "
+        f"Expect at most {console.size_text(most)} of records."
+    )
+    if (free := shutil.disk_usage(store.folder).free) < most - store.disk_bytes():
+        console.warn(
+            f"Only {console.size_text(free)} is free there. If the disk fills up, make room and run this again."
+        )
+
+
+def _tidy(store: Store, local: Local, alone: bool) -> None:
+    for cell in writer.journalled(store):
+        if cell in store.shards:
+            writer.drop_journals(store, cell)
+    files.sweep_partials(store.folder, time.time() - 600)
+    lacking = [epoch for epoch in range(local.epochs) if store.lacking(epoch)]
+    if alone or (local.epochs and not lacking):  # other jobs may still be reading the slices
+        shutil.rmtree(store.folder / creating.MEMO, ignore_errors=True)
+    if lacking:
+        console.say(f"This part is done. Epochs {some(lacking)} wait for the other parts.")
+    elif local.epochs > local.finished:
+        with contextlib.suppress(OSError):
+            local.model_copy(update={"finished": local.epochs}).write(store.folder)

@@ -1,0 +1,103 @@
+"""Loads the teachers that a command was given or a cache remembers, and proves that they are the cache's."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logitcache.cache.local import Local, Place, RememberedModel
+from logitcache.cache.manifest import Manifest, TeacherInfo
+from logitcache.config.commands import Teaching
+from logitcache.errors import CacheError, ConfigError
+from logitcache.models import loading, teaching
+from logitcache.models.classes import Outputs
+from logitcache.models.devices import Compute
+from logitcache.models.model import Model, WrongSize
+
+_SETTINGS = ("teacher_kwargs", "teacher_mean", "teacher_std")
+# Arguments by which timm's constructor reads files or drops weights. Neither a user nor a cache may set them.
+_FORBIDDEN_ARGUMENTS = {"num_classes", "checkpoint_path", "cache_dir"}
+
+
+@dataclass(frozen=True)
+class Faculty:
+    models: list[Model]
+    outputs: list[Outputs]
+    infos: list[TeacherInfo]
+
+    def ensemble(self, manifest: Manifest, config: Teaching, compute: Compute) -> teaching.Ensemble:
+        projections = [info.projection for info in manifest.teachers]
+        return teaching.Ensemble(self.models, projections, len(manifest.classes), config, compute)
+
+
+def settings(config: Teaching, local: Local) -> dict[str, Any]:
+    given = {key: getattr(config, key) for key in _SETTINGS if key in config.model_fields_set}
+    return {key: value for key, value in (local.teacher_settings | given).items() if key in _SETTINGS}
+
+
+def load(config: Teaching, folder: Path, local: Local, sizes: list[tuple[int, int] | None]) -> Faculty:
+    """`sizes` has an entry for each teacher, or one for all."""
+    specs, chosen = list(config.teacher) or _remembered(folder, local), Teaching(**settings(config, local))
+    arguments = chosen.teacher_kwargs or {}
+    if refused := [key for key in arguments if key in _FORBIDDEN_ARGUMENTS or key.startswith("pretrained")]:
+        raise ConfigError(f"Leave {refused[0]} out of teacher_kwargs: the teacher's weights and head must be its own.")
+    models = []
+    for spec, size in zip(specs, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
+        model = loading.resized(loading.load(spec, arguments), size)
+        models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
+    outputs, infos = zip(*map(teaching.examine, models))
+    return Faculty(models, list(outputs), list(infos))
+
+
+def _remembered(folder: Path, local: Local) -> list[str]:
+    specs = [teacher.find(folder) for teacher in local.teachers]
+    if not specs:
+        raise ConfigError(f"Give the teacher with --teacher: {folder} does not remember one.")
+    for spec, teacher in zip(specs, local.teachers):
+        if spec.startswith("py:"):
+            raise ConfigError(
+                f"The cache's teacher is code, which only you may name. If you trust it: --teacher {spec}"
+            )
+        if teacher.place and not teacher.place.find(folder).exists():
+            raise ConfigError(
+                f"The teacher is no longer at {teacher.place.absolute}. Give its new place with --teacher."
+            )
+    return specs
+
+
+def to_remember(config: Teaching, folder: Path) -> list[RememberedModel]:
+    if not all(isinstance(spec, str | os.PathLike) for spec in config.teacher):
+        return []
+    parts = [loading.split_path(os.fspath(spec)) for spec in config.teacher]
+    return [RememberedModel(prefix=prefix, place=Place.of(path, folder) if path else None) for prefix, path in parts]
+
+
+def load_for(manifest: Manifest, config: Teaching, folder: Path, local: Local) -> Faculty:
+    try:
+        faculty = load(config, folder, local, [info.size for info in manifest.teachers])
+    except WrongSize as error:
+        raise _different(manifest, f"this one cannot take its views ({error})") from error
+    verify(manifest, faculty)
+    return faculty
+
+
+def verify(manifest: Manifest, faculty: Faculty) -> None:
+    if len(faculty.infos) != len(manifest.teachers):
+        raise _different(manifest, f"it has {len(manifest.teachers)} teacher(s), and {len(faculty.infos)} were given")
+    for saved, now in zip(manifest.teachers, faculty.infos):
+        for key in ("weights", "size", "mean", "std"):
+            if getattr(saved, key) != getattr(now, key):
+                raise _different(manifest, f"{key} {getattr(saved, key)} then, {getattr(now, key)} for {now.name}")
+        expected, got = np.array(saved.response), np.array(now.response)
+        if expected.shape != got.shape or np.abs(expected - got).max() > 0.1 * expected.std() + 1e-3:
+            raise _different(manifest, f"{now.name} has the same weights but computes something else")
+
+
+def _different(manifest: Manifest, reason: str) -> CacheError:
+    names = " + ".join(info.name for info in manifest.teachers)
+    return CacheError(
+        f"The cache was saved with a different teacher, {names}: {reason}. Use that one, or another --cache.",
+        "different_teacher",
+    )

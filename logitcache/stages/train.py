@@ -1,0 +1,73 @@
+"""`train`: learn from labels alone, for a baseline or to make a teacher."""
+
+import shutil
+
+import numpy as np
+
+from logitcache import console, files
+from logitcache.cache.manifest import CHUNK_ROWS
+from logitcache.config.commands import TrainConfig
+from logitcache.data.index import index
+from logitcache.data.names import canonical
+from logitcache.errors import ConfigError
+from logitcache.models.devices import Compute
+from logitcache.replay.pairing import Pairing
+from logitcache.replay.player import Player
+from logitcache.stages import creating, holdout
+from logitcache.training import fitting
+from logitcache.training import world as worlds
+from logitcache.training.fitting import Course, TrainResult
+from logitcache.training.schedule import Material
+
+
+def train(config: TrainConfig) -> TrainResult:
+    """Starts the run in `output`, or resumes it."""
+    if config.val and config.val_fraction:
+        raise ConfigError("Give --val or --val-fraction, not both.")
+    compute = Compute.set_up(config)
+    with worlds.joined(compute.device) as world:
+        listings = creating.listings_of(config.data, [])
+        roots, memo = (str(listings[0].root),), fitting.output_folder("train", config.model, config) / creating.MEMO
+        samples = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
+        if len(samples.classes) < 2:
+            raise ConfigError(
+                f"`train` needs two classes or more, as folders or a list; {config.data} has {len(samples.classes)}."
+            )
+        if unlabelled := np.count_nonzero(samples.rows["label"] < 0):
+            console.say(f"Leaving out {unlabelled:,} image(s) with no label.")
+        held = samples.held_out(config.val_fraction)
+        held_out = (samples.take(held), roots) if config.val_fraction else holdout.own_folder(config, config.data)
+        if held.any() or unlabelled:
+            samples = samples.take(~held & (samples.rows["label"] >= 0))
+        if config.val_fraction:
+            holdout.require_both(int(held.sum()), len(samples), config.val_fraction)
+
+        model = fitting.new_student(config.model, samples.classes, config, samples.short_side())
+        recipe = config.resolve_recipe(samples.short_side(), model.size)
+        if risky := recipe.label_changing():
+            console.say(
+                f"The recipe uses {', '.join(risky)}. If your labels depend on left and right or on colour, add -c gentle."
+            )
+        labels = {canonical(name): place for place, name in enumerate(samples.classes)}
+        player = Player(
+            samples, roots, recipe, Pairing(config.seed, [len(samples)], recipe.block_epochs), model.size, labels
+        )
+        epochs = config.epochs or (10 if model.trained and model.architecture else 50)
+        course = Course(
+            command="train",
+            spec=config.model,
+            model=model,
+            material=Material(player, range(epochs), CHUNK_ROWS, np.zeros(len(samples), bool)),
+            epochs=epochs,
+            held_out=held_out,
+            val_fraction=config.val_fraction,
+            identity={
+                "images": samples.digest(),
+                "labels": files.checksum(files.pack([samples.classes, samples.labels(labels).tobytes()])),
+            },
+            notes={"data": config.data.name},
+        )
+        result = fitting.fit(course, config, compute, world)
+        if world.leads:
+            shutil.rmtree(memo, ignore_errors=True)
+        return result

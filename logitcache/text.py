@@ -1,0 +1,125 @@
+"""Text files as editors and spreadsheets write them: any common encoding, line ending and delimiter."""
+
+import codecs
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from logitcache.errors import ConfigError
+
+MAX_YAML_BYTES = 1 << 20
+MAX_YAML_DEPTH = 16
+MAX_YAML_NODES = 200_000
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(-1 if limit is None else limit + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    if limit is not None and len(data) > limit:
+        raise ConfigError(f"{path} is larger than the limit of {limit:,} bytes.")
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def read_rows(path: Path, delimiters: str = "\t;,|") -> list[tuple[int, list[str]]]:
+    """(line number, stripped cells) of each row that is not blank, with no trailing empty cells."""
+    text = read_text(path)
+    if hint := re.match(r"\"?sep=(.)\"?\n", text):  # Excel's first line
+        delimiters, text = hint[1], text[hint.end() - 1 :]
+
+    def rows_split(delimiter: str) -> int:
+        return sum(len(row) > 1 for row in csv.reader(text[:65536].split("\n")[:200], delimiter=delimiter))
+
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=max(delimiters, key=rows_split), skipinitialspace=True)
+        rows = []
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                rows.append((reader.line_num, cells))
+    except csv.Error as error:
+        raise ConfigError(f"{path} is not a valid table: {error}. Look for an unclosed quote.") from error
+    return rows
+
+
+def spreadsheet_safe(cell: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars (1e-3 is a number, `no` and 010 are not false and 8), with no repeated keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(?:0|[1-9][0-9]{0,30})",
+    "float": r"[-+]?(?:(?:\.[0-9]+|[0-9]+\.[0-9]*)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        _check_size(text, origin)
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise ConfigError(f"{origin}{where} is not valid YAML: {problem}.") from error
+
+
+def _check_size(text: str, origin: str) -> None:
+    """Counts nodes as they would be with aliases expanded, before anything is built."""
+    nodes, anchors = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            nodes += anchors.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, nodes))
+            anchors[event.anchor] = MAX_YAML_NODES  # an alias inside its own anchor has no end
+            nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchors[anchor] = nodes - before
+        else:
+            nodes += 1
+        if len(opened) > MAX_YAML_DEPTH or nodes > MAX_YAML_NODES:
+            raise ConfigError(f"{origin} passes the limit of {MAX_YAML_DEPTH} levels or {MAX_YAML_NODES:,} values.")
+
+
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path))

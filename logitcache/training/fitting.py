@@ -1,0 +1,225 @@
+"""Puts a run together from its settings, resumes it if it has begun, and reports how it ended."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitcache import console
+from logitcache.config.commands import Fitting, Reading, Teaching
+from logitcache.config.recipe import SMALL_IMAGE_SIDE, Recipe
+from logitcache.data.samples import Samples
+from logitcache.errors import ConfigError, some
+from logitcache.models import classes, loading, students, weights
+from logitcache.models.devices import Compute
+from logitcache.models.model import Model
+from logitcache.training import stepper
+from logitcache.training.learner import Learner, Targets, class_weights
+from logitcache.training.loop import Trainer, reseed
+from logitcache.training.run_folder import RunFolder
+from logitcache.training.schedule import Material, Schedule
+from logitcache.training.sync import AllReduce
+from logitcache.training.validation import Validation
+from logitcache.training.world import World
+
+# Keys that may change while a run is resumed. Paths may, because what they lead to is compared instead.
+FREE_KEYS = {
+    *Reading.model_fields,
+    *Teaching.model_fields,
+    "epochs",
+    "grad_accum_steps",
+    "compile",
+    "keep_best",
+    "checkpoint_seconds",
+}
+FREE_KEYS |= {"log_every", "val_every", "skip_changed", "student", "model"}
+FREE_KEYS |= {"output", "cache", "data", "unlabelled", "val"}
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` and `distill` return. Scores are the exported model's, in percent; None with no validation data."""
+
+    model: str
+    """The exported model's folder."""
+    top1: float | None
+    top5: float | None
+    balanced: float | None
+    loss: float | None
+    recall: dict[str, float] | None
+    best_epoch: int
+    epochs: int
+    steps: int
+    parameters: int
+    macs: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a stage brings to a run."""
+
+    command: str
+    spec: Any
+    model: Model
+    material: Material
+    epochs: int
+    held_out: tuple[Samples, tuple[str, ...]] | None  # validation images and their roots
+    val_fraction: float
+    identity: dict[str, Any]
+    targets: Targets | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def output_folder(command: str, spec: Any, config: Fitting) -> Path:
+    return config.output or Path("runs", f"{command}-{loading.short_name(spec)}")
+
+
+def new_student(spec: Any, names: list[str], config: Fitting, side: int, size: tuple[int, int] | None = None) -> Model:
+    reseed(torch.device("cpu"), config.seed)
+    return students.build(spec, names, config, side, size)
+
+
+def fit(course: Course, config: Fitting, compute: Compute, world: World) -> TrainResult:
+    player = course.material.player
+    # Training crops that keep most of the frame call for the whole frame at test time.
+    crop_pct = 1.0 if player.recipe.scale[0] >= 0.5 else 0.875
+    model = replace(course.model, interpolation="bilinear", crop_pct=crop_pct, crop_mode="center")
+    folder = RunFolder(output_folder(course.command, course.spec, config), config, world)
+    schedule = _schedule(course, config, compute, world, folder.resumed)
+    lr = stepper.learning_rate(config, model.module, model.trained, schedule.batch_size)
+    parameters, macs = students.cost(model)
+    trainer = _trainer(course, config, model, schedule, lr, folder, compute, world)
+
+    settings = _plain(config, course, schedule)
+    identity = {key: value for key, value in settings.items() if key not in FREE_KEYS} | course.identity
+    identity["architecture"] = model.architecture or type(model.module).__name__
+    identity["starting weights"] = weights.fingerprint(model.module) if model.trained and model.architecture else None
+    identity["validation images"] = trainer.validation.samples.digest() if trainer.validation else None
+    notes = {"command": course.command, "recipe": player.recipe.model_dump(mode="json"), **course.notes}
+    notes |= {
+        "val_fraction": course.val_fraction,
+        "images": course.material.count,
+        "parameters": parameters,
+        "macs": macs,
+    }
+    folder.start(identity, {course.command: settings | {"lr": lr}}, model, notes)
+
+    console.say(
+        f"{model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs at {'x'.join(map(str, model.size))}. "
+        f"{course.material.count:,} images, {schedule.epochs} epochs of {schedule.epoch_steps:,} steps, "
+        f"batch {schedule.batch_size}, lr {lr:.3g}, {compute.device}, {compute.precision}."
+    )
+    if folder.resumed:
+        trainer.load_state_dict(folder.resumed)
+        folder.resumed = None
+        done = trainer.step >= schedule.steps
+        console.say(f"{folder.path} is complete." if done else f"Resuming {folder.path} at step {trainer.step:,}.")
+    if schedule.epochs > 1:
+        player.keep_decoded(config.decoded_mb)
+    trainer.run()
+    folder.export_best()
+    best = folder.ranking[0]
+    return TrainResult(
+        model=str(folder.path / "model"),
+        **(best["scores"] or dict.fromkeys(("top1", "top5", "balanced", "loss", "recall"))),
+        best_epoch=best["epoch"],
+        epochs=trainer.step // schedule.epoch_steps,
+        steps=trainer.step,
+        parameters=parameters,
+        macs=macs,
+        seconds=folder.seconds,
+    )
+
+
+def _schedule(course: Course, config: Fitting, compute: Compute, world: World, resumed: Any) -> Schedule:
+    material, size = course.material, course.model.size
+    usual = 256 if compute.device.type == "cuda" else 64 if max(size) <= 2 * SMALL_IMAGE_SIDE else 32
+    # Small data gets small batches, so that an epoch is still several steps.
+    automatic = max(min(usual, 1 << max(material.count.bit_length() - 5, 3)), 2 * world.size * config.grad_accum_steps)
+    batch_size = config.batch_size or (resumed["batch_size"] if resumed else automatic)
+    smallest = batch_size // world.size // config.grad_accum_steps
+    if smallest < 1:
+        raise ConfigError(
+            f"A batch of {batch_size} cannot be split over {world.size} rank(s) and {config.grad_accum_steps} part(s)."
+        )
+    per_decode = material.player.views_per_decode(config.views_per_decode)
+    frames = course.targets.frames if course.targets else ()
+    schedule = Schedule(material, config.seed, course.epochs, batch_size, per_decode, size, config.start_size, frames)
+    for each in schedule.sizes():
+        material.player.frame(each)
+        _try_training(replace(course.model, size=each), min(smallest, 2), config.freeze_bn)
+    return schedule
+
+
+def _try_training(model: Model, count: int, frozen: bool) -> None:
+    """Fails now, with the reason, if the model cannot take this size or so small a batch."""
+    spatial: list[int] = []
+    layers = [layer for layer in model.module.modules() if isinstance(layer, stepper.BatchNorm)]
+    hooks = [layer.register_forward_pre_hook(lambda _, x: spatial.append(x[0][0, 0].numel())) for layer in layers]
+    try:
+        model.output_count()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not frozen and count * min(spatial, default=2) < 2:
+        raise ConfigError(
+            f"{model.name}'s BatchNorm cannot train on one view at a time. Raise -b, or set freeze_bn=true."
+        )
+
+
+def _trainer(
+    course: Course,
+    config: Fitting,
+    model: Model,
+    schedule: Schedule,
+    lr: float,
+    folder: RunFolder,
+    compute: Compute,
+    world: World,
+) -> Trainer:
+    assert model.classes is not None
+    player = course.material.player
+    labels = player.samples.labels(player.label_index)[~course.material.excluded]
+    by_class = class_weights(config.class_weights, labels, player.label_index, len(model.classes))
+    learner = Learner(model, course.targets, config.smoothing, by_class)
+    if learner.label_weight and not (labels >= 0).any():
+        raise ConfigError("label_weight is above 0, but no image has a label.")
+    learner.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if config.compile:
+        learner.forward_student = torch.compile(learner.student.__call__)
+    steps = stepper.Stepper(learner, config, lr, schedule, compute)
+    sync = AllReduce(learner, world, some_unused=config.freeze_epochs > 0)
+    validation = _validation(course, config, model)
+    return Trainer(config, schedule, learner, course.targets, steps, sync, validation, folder, compute, world)
+
+
+def _validation(course: Course, config: Fitting, model: Model) -> Validation | None:
+    if course.held_out is None:
+        console.say("No validation data (--val or --val-fraction), so the last epoch's model is kept.")
+        return None
+    assert model.classes is not None
+    (samples, roots), player = course.held_out, course.material.player
+    if len(
+        twice := np.flatnonzero(np.isin(samples.rows["hash"], player.samples.rows["hash"][~course.material.excluded]))
+    ):
+        examples = some([samples.keys[n] for n in twice[:3].tolist()])
+        console.warn(
+            f"{len(twice):,} validation image(s) are also in the training data, which flatters the scores: {examples}"
+        )
+    outputs = classes.Outputs(model.name, len(model.classes), model.classes)
+    index = classes.label_index(samples.classes, outputs, aliases=player.label_index)
+    return Validation(samples, roots, index, model, config.restrict_classes)
+
+
+def _plain(config: Fitting, course: Course, schedule: Schedule) -> dict[str, Any]:
+    """The settings with their automatic values filled in, as plain data that works as a preset."""
+    values = {key: getattr(config, key) for key in type(config).model_fields if key not in Recipe.model_fields}
+    values |= course.material.player.recipe.model_dump()
+    values |= {"epochs": schedule.epochs, "batch_size": schedule.batch_size, "img_size": schedule.size}
+    values |= {"views_per_decode": schedule.views_per_decode, "val_fraction": course.val_fraction}
+    values["weight_decay"] = stepper.weight_decay(config)
+    return json.loads(json.dumps(values, default=lambda v: str(v) if isinstance(v, Path) else loading.short_name(v)))

@@ -1,0 +1,61 @@
+"""The ranks of a job, as torchrun or SLURM started them. A plain run is a world of one."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from logitcache.errors import LogitcacheError
+
+# Ranks wait for each other through days of saving. One that dies closes its sockets, which the others notice at once.
+PATIENCE = datetime.timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # on the CPU, so that small agreements do not wait for the device
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Any) -> np.ndarray:
+        total = torch.tensor(np.asarray(values, np.float64))
+        if self.size > 1:
+            dist.all_reduce(total, group=self.group)
+        return total.numpy()
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def wait(self) -> None:
+        self.sum([0])
+
+
+@contextlib.contextmanager
+def joined(device: torch.device) -> Iterator[World]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield World()
+        return
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    try:
+        yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            raise LogitcacheError("Another rank has failed or gone. Run the same command again to resume.") from error
+        raise
+    if ours:
+        dist.destroy_process_group()
