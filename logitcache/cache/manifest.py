@@ -62,7 +62,7 @@ class Manifest(BaseModel):
             raise ValueError("it refers to classes that it does not have")
         if self.chunk_rows * record_bytes(self.columns) > MAX_CHUNK_BYTES:
             raise ValueError(f"its chunks are larger than the limit of {MAX_CHUNK_BYTES:,} bytes")
-        if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > SHARD_ROWS * 16:
+        if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > 1 << 20:
             raise ValueError("its grid of shards is impossible")
         widths = {column.name: column.width for column in self.columns}
         needed = {"seed": 1} | ({"indices": self.topk, "probs": self.topk, "log_tail": 1} if self.topk else {})

@@ -16,7 +16,7 @@ OPERATIONS = (
 )  # fmt: skip
 SMALL_IMAGE_SIDE = 64
 SMALL_IMAGE_RECIPE: dict[str, Any] = {
-    "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.125, "aa": None, "reprob": 0.0, "mix_prob": 0.5,
+    "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.125, "aa": None, "reprob": 0.0,
 }  # fmt: skip
 
 

@@ -50,8 +50,13 @@ class _Finder:
         return next(iter(places)) if len(places) == 1 else None
 
 
-def match(names: Sequence[str], outputs: Outputs, map_file: Path | None = None) -> dict[str, list[int]]:
-    """The outputs that stand for each name; none for a class the model is known to lack. Unresolved names are left out."""
+def match(
+    names: Sequence[str], outputs: Outputs, map_file: Path | None = None, *, verified: bool = True
+) -> dict[str, list[int]]:
+    """The outputs that stand for each name: none for a class that the model lacks. Unresolved names are left out.
+
+    `verified` says that the teacher's accuracy will be tested, which allows a bolder guess.
+    """
     mapping = class_map.read(map_file, names, outputs.count) if map_file else class_map.ClassMap()
     known = mapping.names or outputs.names
     finder = _Finder(known or [])
@@ -77,7 +82,8 @@ def match(names: Sequence[str], outputs: Outputs, map_file: Path | None = None) 
     rest = [name for name in names if name not in found]
     if not rest:
         return found
-    if len(names) == outputs.count and all(found.get(name, [n]) == [n] for n, name in enumerate(names)):
+    agreeing = all(found.get(name, [n]) == [n] for n, name in enumerate(names)) if verified else not found
+    if len(names) == outputs.count and agreeing:
         if known and not all(canonical(name) == str(n) for n, name in enumerate(names)):
             console.warn(f"The names {some(rest, 3)} are not those of {outputs.model}. Taking the classes in order.")
         return {name: [n] for n, name in enumerate(names)}
@@ -135,8 +141,10 @@ def label_index(
     names: Sequence[str], outputs: Outputs, map_file: Path | None = None, aliases: dict[str, int] | None = None
 ) -> dict[str, int]:
     """Each canonical name's one output, where it has one. `aliases` were settled earlier and come first."""
-    index = {canonical(name): aliases[canonical(name)] for name in names if aliases and canonical(name) in aliases}
+    known = {} if map_file else aliases or {}
+    index = {canonical(name): known[canonical(name)] for name in names if canonical(name) in known}
     if len(index) < len(names):
-        found = match(names, outputs, map_file)
+        rest = [name for name in names if canonical(name) not in index]
+        found = match(rest, outputs, map_file, verified=False)
         index = {canonical(name): places[0] for name, places in found.items() if len(places) == 1} | index
     return index

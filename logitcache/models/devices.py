@@ -55,9 +55,12 @@ def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int,
     return workers, cores if cores < 8 else max(cores - workers, cores // 2)
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    name = best_device() if name == "auto" else name
     try:
         device = torch.device(name)
     except RuntimeError:

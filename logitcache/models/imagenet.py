@@ -29,7 +29,7 @@ def class_names(names: list[str] | None, count: int) -> list[str] | None:
     ids = list(_info(subset).label_names())
     if names is None:
         return ids
-    agreeing = sum(loose(name.split(",")[0]) in lemmas(id_) for name, id_ in zip(names, ids))
+    agreeing = sum(loose(re.split("[,:]", name)[0]) in lemmas(id_) for name, id_ in zip(names, ids))
     return ids if agreeing >= 0.9 * count else names
 
 

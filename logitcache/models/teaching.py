@@ -20,12 +20,14 @@ from logitcache.replay.render import Frame
 
 # Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
 CPU_PIXELS = 2 * 224 * 224
+CPU_SMALL_BATCH = 64  # for small views, where re-reading the weights costs more than the activations
 ACCELERATOR_PIXELS = 256 * 224 * 224
 
 
 def micro_batch(size: tuple[int, int], device: torch.device) -> int:
     pixels = CPU_PIXELS * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_PIXELS
-    return max(1, pixels // math.prod(size))
+    count = max(1, pixels // math.prod(size))
+    return max(count, CPU_SMALL_BATCH) if max(size) <= 112 else count
 
 
 def _probe(model: Model) -> Tensor:

@@ -31,7 +31,7 @@ class Rebuilder:
     def log_probs(self, records: dict[str, Tensor], shaped: bool = True) -> Tensor:
         """float32 [B, C], normalised only up to fp16's rounding."""
         indices, probs, log_tail = records["indices"].long(), records["probs"].float(), records["log_tail"].float()
-        with torch.autocast(probs.device.type, enabled=False):
+        with torch.autocast("cpu" if probs.is_meta else probs.device.type, enabled=False):
             known, head = self._on(probs.device)
             stored = probs > 0
             in_tail = known.repeat(len(probs), 1).scatter_(1, indices, ~stored) & known

@@ -85,9 +85,10 @@ def save(config: SaveConfig) -> SaveResult:
 
 
 def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Faculty, Located, Local, dict[str, str]]:
-    folder, local = config.cache, Local.read(config.cache)
+    folder = config.cache
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is a file. A cache is a folder: give another --cache.")
+    local = Local.read(folder)
     data, unlabelled = local.sources(folder, config.data, config.unlabelled)
     listings, faculty = creating.listings_of(data, unlabelled), None
     if not (folder / manifests.NAME).exists():

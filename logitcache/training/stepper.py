@@ -43,6 +43,8 @@ class Stepper:
         self.fused = (
             config.opt.lower() in _FUSED and compute.device.type != "mps" and not config.opt_kwargs.get("foreach")
         )
+        if config.opt.lower() in _SGD and config.freeze_epochs:  # fused SGD wants all its momentum buffers made at once
+            self.fused = False
         extra = {**({"fused": True, "foreach": False} if self.fused else {}), **config.opt_kwargs}
         warmup = min(5, schedule.epochs / 10) if config.warmup_epochs is None else config.warmup_epochs
         try:

@@ -1,0 +1,54 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+from support import CLASSES, make_images, make_teacher
+
+import logitcache
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Tests run side by side, and bit-equal weights need equal thread counts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setattr("logitcache.models.devices._DEFAULT_THREADS", 1)
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory, one_thread, cpu_unless_asked):
+    """37 images in three classes, a teacher that tells them apart, and a cache of five epochs."""
+    root = tmp_path_factory.mktemp("template")
+    make_images(root / "data", 37)
+    make_images(root / "val", 12, seed=1)
+    make_teacher(root / "teacher", CLASSES, trained=True)
+    config = logitcache.SaveConfig(teacher=root / "teacher", data=root / "data", cache=root / "cache", epochs=5, topk=2)
+    logitcache.save(config)
+    return root.rename(root.with_name("moved"))  # so that copies cannot fall back on its data
+
+
+@pytest.fixture
+def project(template, tmp_path, monkeypatch):
+    """A copy of the template, as the working folder."""
+    shutil.copytree(template, tmp_path / "project")
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def empty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cpu_unless_asked():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("logitcache.models.devices.best_device", lambda: "cpu")
+        yield
