@@ -31,7 +31,9 @@ def ours(data: Path, size: int, work: Path, per_decode: int, decoded: bool, batc
     cheap = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
     recipe = Recipe().model_dump()
     teacher = logitcache.Teacher(cheap, size)
-    logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=folder, epochs=4, threads=1, **recipe))
+    logitcache.save(
+        logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=folder, epochs=4, threads=1, **recipe)
+    )
     store = Store(folder)
     player = opening.player_of(store, opening.find_images(store, None, ()))
     material = Material(player, range(4), store.manifest.chunk_rows, np.zeros(len(player.samples), bool))
@@ -98,6 +100,9 @@ def large(data: Path, work: Path) -> Iterator[Row]:
     for number, path in enumerate(paths_in(data)[:16]):
         pixels = np.asarray(Image.open(path).convert("RGB").resize((4000, 3000), Image.Resampling.BILINEAR))
         Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(folder / f"{number}.jpg", quality=90)
-    loaders = {"ours": (ours(folder, 224, work, 1, False, 4), 4), "timm": (peers.timm_stock(paths_in(folder), 224, 4), 4)}
+    loaders = {
+        "ours": (ours(folder, 224, work, 1, False, 4), 4),
+        "timm": (peers.timm_stock(paths_in(folder), 224, 4), 4),
+    }
     megabytes = statistics.mean(path.stat().st_size for path in paths_in(folder)) / 1e6
     yield compared(f"12-megapixel JPEGs of {megabytes:.1f} MB, one view per decode", race(loaders, 4), "ours")

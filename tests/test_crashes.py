@@ -157,7 +157,9 @@ def test_distill_stopped_after_every_step(project, undisturbed):
 def test_a_kill_resumes_from_the_timer_and_renders_nothing_twice(project, undisturbed, monkeypatch):
     Command(*DISTILL, "--output", "run", "--set", "checkpoint_seconds=0", prepare=at(Stepper, "finish", 8)).wait(-9)
     rendered, render = [], Renderer.render
-    monkeypatch.setattr(Renderer, "render", lambda self, task, *rest: (rendered.append(len(task.slots)), render(self, task, *rest)))
+    monkeypatch.setattr(
+        Renderer, "render", lambda self, task, *rest: (rendered.append(len(task.slots)), render(self, task, *rest))
+    )
     assert "at step 7" in cli(*DISTILL, "--output", "run").stderr
     assert sum(rendered) == 8 * 8
     assert_same_end(undisturbed)

@@ -86,7 +86,9 @@ def test_any_subset_of_whole_epochs_is_usable(project):
 
 
 @pytest.mark.parametrize("how", [flip_bit, Path.unlink])
-@pytest.mark.parametrize(("pattern", "kind"), [("manifest*", "manifest"), ("samples/*", "samples"), ("head.bin", "head")])
+@pytest.mark.parametrize(
+    ("pattern", "kind"), [("manifest*", "manifest"), ("samples/*", "samples"), ("head.bin", "head")]
+)
 def test_other_files_are_made_again_without_the_teachers_work(project, template, pattern, kind, how):
     how(next(Path("cache").glob(pattern)))
     cli(*DISTILL, status=3)
@@ -175,7 +177,9 @@ def test_moved_copied_and_read_only(project, tmp_path, monkeypatch):
     shutil.copytree("cache", tmp_path / "alone")
     assert cli("check", "--cache", tmp_path / "alone").json["ok"]
     monkeypatch.chdir(project.rename(tmp_path / "together"))
-    stamps = {path: path.stat().st_mtime_ns for part in ("cache", "data") for path in [Path(part), *Path(part).rglob("*")]}
+    stamps = {
+        path: path.stat().st_mtime_ns for part in ("cache", "data") for path in [Path(part), *Path(part).rglob("*")]
+    }
     for path in stamps:
         path.chmod(0o555)
     assert cli("check").json["ok"] and cli(*DISTILL, "-j", "1").json["steps"] == 25
@@ -186,7 +190,9 @@ def test_moved_copied_and_read_only(project, tmp_path, monkeypatch):
 
 def test_a_cache_cannot_import_code(project):
     Path("trap.py").write_text("open('sprung', 'w')")
-    Local.read(Path("cache")).model_copy(update={"teachers": [RememberedModel(prefix="py:trap:make")]}).write(Path("cache"))
+    Local.read(Path("cache")).model_copy(update={"teachers": [RememberedModel(prefix="py:trap:make")]}).write(
+        Path("cache")
+    )
     for command in (["check"], ["save"], [*DISTILL, "--live"]):
         assert "--teacher py:trap:make" in cli(*command, status=2).stderr
     assert not Path("sprung").exists()
@@ -204,6 +210,18 @@ def test_a_cache_cannot_name_files_outside_the_data(project, absolute):
 
 @pytest.mark.parametrize(("saved", "checked"), [("bf16", "fp32"), ("fp32", "bf16")])
 def test_another_precision_is_recorded_and_passes(project, saved, checked):
-    cli("save", "--teacher", "teacher", "--data", "val", "--cache", "new", "--epochs", "1", "--set", f"precision={saved}")
+    cli(
+        "save",
+        "--teacher",
+        "teacher",
+        "--data",
+        "val",
+        "--cache",
+        "new",
+        "--epochs",
+        "1",
+        "--set",
+        f"precision={saved}",
+    )
     assert Store(Path("new")).manifest.precision == saved
     assert cli("check", "--cache", "new", "--set", f"precision={checked}").json["error"] > 2e-4

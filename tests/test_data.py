@@ -19,7 +19,14 @@ SAVE = ["save", "--teacher", "teacher", "--cache", "new", "--topk", "2", "--epoc
 
 def test_a_messy_folder(project):
     good = Path("data/red/0-2.jpg").read_bytes()
-    odd = ["UPPER.JPG", "deep/er/x.jpeg", "really a jpeg.png", "né 猫\n'\".jpg", os.fsdecode(b"\xff\xfe.jpg"), "a\\b.jpg"]
+    odd = [
+        "UPPER.JPG",
+        "deep/er/x.jpeg",
+        "really a jpeg.png",
+        "né 猫\n'\".jpg",
+        os.fsdecode(b"\xff\xfe.jpg"),
+        "a\\b.jpg",
+    ]
     junk = [".hidden/a.jpg", "._a.jpg", "__MACOSX/a.jpg", "Thumbs.db", "notes.txt", "more.TXT", "README"]
     for name in odd + junk:
         Path("data/red", name).parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +88,9 @@ def test_numeric_names_mean_the_same_class_everywhere(empty):
     make_images("data/train", 12, classes=["1", "10", "2"])
     make_images("data/val", 6, seed=1, classes=["001", "010", "002"])
     make_teacher("teacher", ["1", "10", "2"], trained=True)
-    assert cli("save", "--teacher", "teacher", "--data", "data", "--epochs", "2", "-c", "gentle").json["teacher_top1"] > 85
+    assert (
+        cli("save", "--teacher", "teacher", "--data", "data", "--epochs", "2", "-c", "gentle").json["teacher_top1"] > 85
+    )
     assert logitcache.Cache().classes == ["1", "2", "10"]
     assert cli("eval", "--model", "teacher", "--data", "data").json["top1"] == 100
     assert set(cli("distill", "--student", "resnet10t", *STUDENT).json["recall"]) == {"1", "2", "10"}

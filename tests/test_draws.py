@@ -26,8 +26,18 @@ PINNED = [
     [[53, 100, 213, 264], [-12, -9, 315, 404], [62, 141, 255, 284], [35, 241, 256, 201]],
     [0, 2, 0, 2],
     [[9, 8, 7, 5, 4], [9, 8, 7, -1, 9], [9, 8, 7, -1, 14], [9, 8, 7, 2, -1]],
-    [[1.1406, 1.3711, 0.6953, 42.0, 1.0], [1.0742, 1.2695, 1.3867, 36.0, 1.8831], [0.8477, 1.0117, 1.0742, 1.0, -0.4106], [0.7656, 0.9141, 0.7734, 0.0, 1.0]],
-    [[0.0812, 0.3492, 0.9895, 0.6859], [0.6352, 0.1631, 0.9634, 0.3774], [0.1751, 0.5262, 0.774, 0.9209], [0.0, 0.0, 0.0, 0.0]],
+    [
+        [1.1406, 1.3711, 0.6953, 42.0, 1.0],
+        [1.0742, 1.2695, 1.3867, 36.0, 1.8831],
+        [0.8477, 1.0117, 1.0742, 1.0, -0.4106],
+        [0.7656, 0.9141, 0.7734, 0.0, 1.0],
+    ],
+    [
+        [0.0812, 0.3492, 0.9895, 0.6859],
+        [0.6352, 0.1631, 0.9634, 0.3774],
+        [0.1751, 0.5262, 0.774, 0.9209],
+        [0.0, 0.0, 0.0, 0.0],
+    ],
     [0.9027, 0.7995, 0.4808, 0.2266],
     [[0.6761, 0.0, 1.0, 0.3005], [0.3497, 0.6109, 0.8651, 1.0], [0.0, 0.3473, 0.7955, 1.0], [0.0, 0.0, 0.0, 0.0]],
     [32, 33, 34],
@@ -44,7 +54,9 @@ def assert_same_distribution(a, b, slack=0.0):
     points = np.concatenate([a, b])
 
     def lead(x, y):
-        return (np.searchsorted(x, points, "right") / len(x) - np.searchsorted(y, points + slack, "right") / len(y)).max()
+        return (
+            np.searchsorted(x, points, "right") / len(x) - np.searchsorted(y, points + slack, "right") / len(y)
+        ).max()
 
     assert max(lead(a, b), lead(b, a)) < 1.95 * np.sqrt(1 / len(a) + 1 / len(b))
 
@@ -61,7 +73,10 @@ def test_literal_draws():
     pairing, views = Pairing(7, [37, 5], 4), Views(np.array([0, 1, 5, 5]), np.array([0, 9, 36, 40]))
     positions, seeds = pairing.draw(views)
     recipe = Recipe(crop_pad=0.1, color_jitter=0.4, vflip=0.5, reprob=0.8)
-    drawn, mixes = choices.choose(recipe, seeds, positions + 300, 500 - positions, 1.0), choices.mixes(recipe, seeds, seeds != 0)
+    drawn, mixes = (
+        choices.choose(recipe, seeds, positions + 300, 500 - positions, 1.0),
+        choices.mixes(recipe, seeds, seeds != 0),
+    )
     batches = next(order.deal(order.Order(pairing, 16, 3).stream([(2, [4, 5])]), [[3, 3]]))
     got = [positions, seeds, pairing.partners(views).rows, *drawn, *mixes, batches[1].rows]
     assert [np.round(values, 4).tolist() for values in got] == PINNED
@@ -70,7 +85,9 @@ def test_literal_draws():
 @pytest.mark.parametrize("shape", [(375, 500), (40, 900)])
 def test_crops_agree_with_timm(shape):
     image = Image.new("L", shape[::-1])
-    theirs = np.array([RandomResizedCropAndInterpolation.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(N)])
+    theirs = np.array(
+        [RandomResizedCropAndInterpolation.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(N)]
+    )
     ours = chosen(None, *shape).crops
     for column in range(4):
         assert_same_distribution(ours[:, column], theirs[:, column])
@@ -147,7 +164,9 @@ def test_the_stream_serves_each_view_once_and_resumes_anywhere(count, per_decode
     usable = (lambda views: views.rows % 3 == 0) if filtered else None
     shuffled, runs = order.Order(Pairing(0, [count], 4), 16, 1, usable), order.passes(range(epochs), 4, per_decode)
     whole = Views.join(list(shuffled.stream(enumerate(runs))))
-    assert sorted(zip(whole.epochs, whole.rows)) == list(itertools.product(range(epochs), range(0, count, 1 + 2 * filtered)))
+    assert sorted(zip(whole.epochs, whole.rows)) == list(
+        itertools.product(range(epochs), range(0, count, 1 + 2 * filtered))
+    )
     rest = Views.join([whole[:0], *shuffled.stream(enumerate(runs), skip)])
     assert np.array_equal(rest.rows, whole.rows[skip:]) and np.array_equal(rest.epochs, whole.epochs[skip:])
 

@@ -43,7 +43,12 @@ def test_codec_notices_any_flip_cut_or_move(layout, count, data):
     good = codec.encode(layout, any_bits(layout, count), "here")
     place, flipped = data.draw(st.integers(0, len(good) - 1)), bytearray(good)
     flipped[place] ^= 1 << data.draw(st.integers(0, 7))
-    for arguments in [(bytes(flipped), count, "here"), (good[:place], count, "here"), (good, count, "there"), (good, count + 1, "here")]:
+    for arguments in [
+        (bytes(flipped), count, "here"),
+        (good[:place], count, "here"),
+        (good, count, "there"),
+        (good, count + 1, "here"),
+    ]:
         with pytest.raises(ValueError, match="chunk"):
             codec.decode(layout, *arguments)
 

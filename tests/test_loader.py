@@ -23,7 +23,9 @@ def cache(template):
 def test_ranks_share_an_epoch_in_equally_many_batches(cache, world_size, batch_size):
     loaders = [cache.loader(2, batch_size, rank=rank, world_size=world_size) for rank in range(world_size)]
     batches = [list(loader) for loader in loaders]
-    assert {len(each) for each in batches} == {len(loader) for loader in loaders} == {-(-37 // (world_size * batch_size))}
+    assert (
+        {len(each) for each in batches} == {len(loader) for loader in loaders} == {-(-37 // (world_size * batch_size))}
+    )
     assert sorted(n for each in batches for batch in each for n in batch.samples.tolist()) == list(range(37))
 
 
@@ -71,7 +73,9 @@ def test_the_dataset_warns_when_stuck_on_an_epoch(cache):
 def test_two_readers_in_one_process(template, cache):
     expected = views(cache, 1)[1]
     with ThreadPoolExecutor(4) as threads:
-        assert all(torch.equal(got[1], expected) for got in threads.map(lambda _: views(template / "cache", 1), range(8)))
+        assert all(
+            torch.equal(got[1], expected) for got in threads.map(lambda _: views(template / "cache", 1), range(8))
+        )
     for a, b in zip(cache.loader(1, 5, workers=1), logitcache.Cache(template / "cache").loader(1, 5, workers=1)):
         assert torch.equal(a.images, b.images)
 

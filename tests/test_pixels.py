@@ -47,7 +47,11 @@ def gap(a, b):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations_match_timms(name):
-    source = IMAGE if name != "sharpness" else Image.fromarray(np.asarray(IMAGE) // 2 + operations.noise(224, 224)[:60, :80] // 2)
+    source = (
+        IMAGE
+        if name != "sharpness"
+        else Image.fromarray(np.asarray(IMAGE) // 2 + operations.noise(224, 224)[:60, :80] // 2)
+    )
     reference, amounts = TIMM[name]
     for amount in amounts or [None]:
         view, expected = np.array(source), reference(source, *[amount] * bool(amounts), **GEOMETRY)
@@ -72,7 +76,21 @@ def test_views_show_the_same_at_every_size(template):
 def test_a_view_is_its_image_and_its_partner_in_the_stated_ratio(project):
     for n, path in enumerate(sorted(project.glob("data/*/*"))):
         Image.new("RGB", (90, 90), (n * 6,) * 3).save(path, "PNG")
-    cli("save", "--teacher", "teacher", "--data", "data", "--cache", "new", "--epochs", "1", "--set", "aa=", "--set", "reprob=0")
+    cli(
+        "save",
+        "--teacher",
+        "teacher",
+        "--data",
+        "data",
+        "--cache",
+        "new",
+        "--epochs",
+        "1",
+        "--set",
+        "aa=",
+        "--set",
+        "reprob=0",
+    )
     cache = logitcache.Cache("new")
     grey = torch.tensor([Image.open(project / "data" / key).getpixel((0, 0))[0] for key in cache.keys]).float()
     (batch,) = cache.loader(0, img_size=256)
@@ -94,8 +112,19 @@ def test_exif_orientation(kind, orientation):
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [("JPEG", "CMYK"), ("JPEG", "L"), ("PNG", "P"), ("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "1"), ("GIF", "P"),
-     ("BMP", "RGB"), ("TIFF", "CMYK"), ("WEBP", "RGB"), ("HEIF", "RGB")],
+    [
+        ("JPEG", "CMYK"),
+        ("JPEG", "L"),
+        ("PNG", "P"),
+        ("PNG", "RGBA"),
+        ("PNG", "LA"),
+        ("PNG", "1"),
+        ("GIF", "P"),
+        ("BMP", "RGB"),
+        ("TIFF", "CMYK"),
+        ("WEBP", "RGB"),
+        ("HEIF", "RGB"),
+    ],
 )
 def test_formats_and_modes(kind, mode):
     if kind == "HEIF":

@@ -11,7 +11,16 @@ import timm
 import torch
 from PIL import Image
 from support import (
-    CLASSES, STUDENT, assert_same_cache, cli, kinds, log_lines, make_images, make_teacher, plain_timm, views,
+    CLASSES,
+    STUDENT,
+    assert_same_cache,
+    cli,
+    kinds,
+    log_lines,
+    make_images,
+    make_teacher,
+    plain_timm,
+    views,
 )
 
 import logitcache
@@ -85,7 +94,20 @@ def test_other_images_are_refused(project):
 
 def test_distilled_student_loads_in_plain_timm_and_scores_the_same(project):
     Path("teacher").rename("hidden")  # distill must not need it
-    result = cli("distill", "--student", "resnet10t", *STUDENT, "--epochs", "12", "--set", "lr=0.02", "--val", "val", "--output", "run").json
+    result = cli(
+        "distill",
+        "--student",
+        "resnet10t",
+        *STUDENT,
+        "--epochs",
+        "12",
+        "--set",
+        "lr=0.02",
+        "--val",
+        "val",
+        "--output",
+        "run",
+    ).json
     model = timm.create_model("local-dir:run/model", pretrained=True).eval()
     assert model.pretrained_cfg["label_names"] == CLASSES
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
@@ -107,8 +129,22 @@ def test_distilled_student_loads_in_plain_timm_and_scores_the_same(project):
 
 def test_recipe_and_held_out_share_pass_from_train_to_save_to_distill(project):
     make_images("data", 30, seed=5)
-    trained = cli("train", "--model", "resnet10t", "--data", "data", *STUDENT, "--epochs", "4", "--val-fraction", "0.3",
-                  "-c", "gentle", "--output", "tuned")
+    trained = cli(
+        "train",
+        "--model",
+        "resnet10t",
+        "--data",
+        "data",
+        *STUDENT,
+        "--epochs",
+        "4",
+        "--val-fraction",
+        "0.3",
+        "-c",
+        "gentle",
+        "--output",
+        "tuned",
+    )
     assert "-c gentle" not in trained.stderr
     saved = cli("save", "--teacher", "tuned/model", "--data", "data", "--cache", "new", "--epochs", "1")
     held = cli("eval", "--model", "tuned", "--data", "data", "--val-fraction", "0.3", "--predictions", "held.csv").json
@@ -133,7 +169,10 @@ def test_split_folders_and_unlabelled_images(project):
     expected = [CLASSES.index(key.split("/")[1]) if key.startswith("train/") else -1 for key in cache.keys]
     assert len(expected) == 43 and batch.labels.tolist() == [expected[n] for n in batch.samples]
     assert batch.partner_labels.tolist() == [expected[n] for n in batch.partners]
-    assert cli("distill", "--student", "resnet10t", "--cache", "new", *STUDENT, "--set", "label_weight=1").json["top1"] >= 0
+    assert (
+        cli("distill", "--student", "resnet10t", "--cache", "new", *STUDENT, "--set", "label_weight=1").json["top1"]
+        >= 0
+    )
 
 
 def test_only_unlabelled_images_take_the_teachers_classes(project):
@@ -177,7 +216,9 @@ def test_python_stages_take_any_module(project):
 
 
 def test_help_and_import_load_no_heavy_library():
-    code = "import sys, logitcache.cli as c; c.main(['save', '--help'], standalone_mode=False); print(sorted(sys.modules))"
+    code = (
+        "import sys, logitcache.cli as c; c.main(['save', '--help'], standalone_mode=False); print(sorted(sys.modules))"
+    )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--teacher" in loaded and not any(f"'{name}'" in loaded for name in ("torch", "numpy", "pydantic"))
 

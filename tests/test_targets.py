@@ -45,7 +45,9 @@ def test_flat_tail_spreads_the_true_left_out_mass(temperature):
         kept = (probs >= probs.topk(20).values[-1]) & (probs.half() > 0)
         flat = torch.where(kept, probs.half().double(), probs[~kept].mean()) ** (1 / temperature)
         expected.append(flat / flat.sum())
-    torch.testing.assert_close(rebuilt(logits.float(), 20, temperature).double(), torch.stack(expected), rtol=0.01, atol=1e-9)
+    torch.testing.assert_close(
+        rebuilt(logits.float(), 20, temperature).double(), torch.stack(expected), rtol=0.01, atol=1e-9
+    )
 
 
 def test_shaped_tail_follows_the_formula_and_is_nearer_the_teacher():
@@ -54,8 +56,10 @@ def test_shaped_tail_follows_the_formula_and_is_nearer_the_teacher():
     similarity, expected = torch.tensor(head).double() @ torch.tensor(head).double().T, []
     for probs in logits.double().softmax(1):
         top, out = probs.argsort(descending=True).split([10, 190])
-        excess = probs[top].log() - probs[out].mean().log()
-        guess = similarity[out][:, top] @ torch.linalg.inv(similarity[top][:, top] + targets.RIDGE * torch.eye(10)) @ excess
+        excess = probs[top].log() - probs[out].mean().log() + targets.SKEW
+        guess = (
+            similarity[out][:, top] @ torch.linalg.inv(similarity[top][:, top] + targets.RIDGE * torch.eye(10)) @ excess
+        )
         tail = (guess.softmax(0) * probs[out].sum()).clamp(max=probs[top[-1]])
         expected.append(probs.index_put((out,), tail / tail.sum() * probs[out].sum()))
     torch.testing.assert_close(rebuilt(logits, 10, 1, head).double(), torch.stack(expected), rtol=0.02, atol=1e-8)

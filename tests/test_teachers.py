@@ -32,7 +32,10 @@ def prefixed(state, prefix):
         lambda state: {"state_dict": prefixed(state, "module."), "args": argparse.Namespace(lr=1), "epoch": 3},
         lambda state: {"model": prefixed(state, "module._orig_mod.")},
         lambda state: {"model": {k: v * 0 for k, v in state.items()}, "model_ema": state},
-        lambda state: {"state_dict": {}, "state_dict_ema": {"n_averaged": torch.tensor(3), **prefixed(state, "module.")}},
+        lambda state: {
+            "state_dict": {},
+            "state_dict_ema": {"n_averaged": torch.tensor(3), **prefixed(state, "module.")},
+        },
     ],
 )
 def test_checkpoint_files_load_with_their_head_size(template, empty, wrap):
@@ -128,7 +131,11 @@ def test_22k_logits_are_projected_onto_the_datas_classes_before_top_k(empty):
 
 
 def test_names_resolve_by_id_lemma_or_number():
-    assert classes.match([IDS[7], "Great_White_Shark", "tench"], IMAGENET) == {IDS[7]: [7], "Great_White_Shark": [2], "tench": [0]}
+    assert classes.match([IDS[7], "Great_White_Shark", "tench"], IMAGENET) == {
+        IDS[7]: [7],
+        "Great_White_Shark": [2],
+        "tench": [0],
+    }
     assert classes.match(["7", "010"], IMAGENET) == {"7": [7], "010": [10]}
     assert classes.match(["crane", "tench"], IMAGENET) == {"tench": [0]}  # the bird or the machine?
     assert imagenet.class_names(list(ImageNetInfo("imagenet-1k").label_descriptions(detailed=True)), 1000) == IDS
@@ -143,7 +150,10 @@ def test_names_resolve_by_id_lemma_or_number():
     ("name", "content"),
     [
         ("map.csv", f"fish,tench\nfish,1\nbird,{IDS[7]}\nno,-1\n"),
-        ("map.csv", '\ufeffOur classes\r\n\r\nours;theirs\r\nfish;"tench, Tinca tinca";goldfish\r\nbird;7\r\nno;-\r\nelk;9'),
+        (
+            "map.csv",
+            '\ufeffOur classes\r\n\r\nours;theirs\r\nfish;"tench, Tinca tinca";goldfish\r\nbird;7\r\nno;-\r\nelk;9',
+        ),
         ("map.yaml", "fish: [tench, 1]\nbird: cock\nno:\n"),
         ("map.json", '{"fish": [0, 1], "bird": 7, "no": null}'),
     ],
@@ -182,7 +192,9 @@ def test_an_ensemble_is_the_mean_of_teachers_with_their_own_size_and_order(proje
     second = plain_timm("second", views("new", 0, img_size=48)[0])[:, [2, 3, 0]]
     expected = (plain_timm("teacher", images) + second / second.sum(1, keepdim=True)) / 2
     torch.testing.assert_close(targets, expected, atol=1e-3, rtol=0)
-    assert cli("check", "--cache", "new").json["ok"] and "different_teacher" in kinds("--cache", "new", "--teacher", "teacher")
+    assert cli("check", "--cache", "new").json["ok"] and "different_teacher" in kinds(
+        "--cache", "new", "--teacher", "teacher"
+    )
 
 
 def test_a_factory_is_imported_when_typed(project):
@@ -194,8 +206,12 @@ def test_a_factory_is_imported_when_typed(project):
     )
     cli(*SAVE, "py:my_models:teacher")
     assert cli("check", "--cache", "new", "--teacher", "py:my_models:teacher").json["ok"]
-    result = cli("distill", "--student", "py:my_models:student", "--cache", "new", "--val", "val", "--output", "run").json
-    assert cli("eval", "--model", "py:my_models:student@run/model", "--data", "val").json["loss"] == pytest.approx(result["loss"])
+    result = cli(
+        "distill", "--student", "py:my_models:student", "--cache", "new", "--val", "val", "--output", "run"
+    ).json
+    assert cli("eval", "--model", "py:my_models:student@run/model", "--data", "val").json["loss"] == pytest.approx(
+        result["loss"]
+    )
     assert "py:module:factory@" in cli("eval", "--model", "run", "--data", "val", status=2).stderr
 
 

@@ -66,11 +66,20 @@ def test_each_objective_learns(project, name):
 @pytest.mark.parametrize(("label_weight", "split"), [(0, False), (1, True)])
 def test_hard_labels_teach_the_distillation_head(project, seen, label_weight, split):
     small = {"depth": 1, "embed_dim": 12}
-    distill("run", "deit_tiny_distilled_patch16_224", model_kwargs=small, objective="hard", label_weight=label_weight, val="val")
+    distill(
+        "run",
+        "deit_tiny_distilled_patch16_224",
+        model_kwargs=small,
+        objective="hard",
+        label_weight=label_weight,
+        val="val",
+    )
     assert seen[0][0].student.distilled_training is split
 
 
-@pytest.mark.parametrize(("sched", "last"), [("cosine", (0, 0.001)), ("none", (0.0399, 0.0401)), ("multistep", (3e-4, 5e-4))])
+@pytest.mark.parametrize(
+    ("sched", "last"), [("cosine", (0, 0.001)), ("none", (0.0399, 0.0401)), ("multistep", (3e-4, 5e-4))]
+)
 def test_warm_up_and_schedule_follow_the_scaled_rate(project, sched, last):
     distill("run", epochs=4, opt="sgd", lr_base=1.28, warmup_epochs=1, log_every=1, sched=sched)
     rates = [line["lr"] for line in log_lines("run")]
@@ -163,13 +172,18 @@ def test_the_best_epoch_is_exported(project, metric):
     assert getattr(result, metric) == (min if metric == "loss" else max)(values) == values[result.best_epoch - 1]
     assert result.balanced == pytest.approx(np.mean(list(result.recall.values())))
     assert json.loads(Path("run/model/logitcache.json").read_text())["epoch"] == result.best_epoch
-    assert cli("eval", "--model", "run", "--data", "val").json[metric] == pytest.approx(getattr(result, metric), abs=1e-4)
+    assert cli("eval", "--model", "run", "--data", "val").json[metric] == pytest.approx(
+        getattr(result, metric), abs=1e-4
+    )
 
 
 def test_validation_can_be_restricted_to_its_own_classes(project):
     Path("two").mkdir()
     Path("val/red").rename("two/green")
-    plain, restricted = (cli("eval", "--model", "teacher", "--data", "two", "--set", f"restrict_classes={on}") for on in ("false", "true"))
+    plain, restricted = (
+        cli("eval", "--model", "teacher", "--data", "two", "--set", f"restrict_classes={on}")
+        for on in ("false", "true")
+    )
     assert (plain.json["top1"], restricted.json["top1"]) == (0, 100)
 
 
@@ -196,5 +210,10 @@ def test_a_starving_model_says_what_would_help(project, monkeypatch, capsys):
 
 
 def test_workers_and_threads_suit_the_machine():
-    assert [devices.split_cores(cores, "cpu", None) for cores in (1, 2, 16, 128)] == [(0, 1), (0, 2), (2, 14), (16, 112)]
+    assert [devices.split_cores(cores, "cpu", None) for cores in (1, 2, 16, 128)] == [
+        (0, 1),
+        (0, 2),
+        (2, 14),
+        (16, 112),
+    ]
     assert [devices.split_cores(cores, "cuda", None)[0] for cores in (1, 2, 16, 128)] == [1, 1, 15, 16]

@@ -134,3 +134,10 @@ _command(
     _option("--predictions", metavar="FILE", help="Write each image's prediction as CSV."),
     *_COMMON,
 )
+_command(
+    "demo",
+    "Run all stages on a small built-in image set, in a few minutes.",
+    _option("--output", metavar="DIR", help="The folder to work in.  [default: logitcache-demo]"),
+    _option("--seed", metavar="S", help="Seed of every stage.  [default: 0]"),
+    *_COMMON,
+)

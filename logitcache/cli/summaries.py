@@ -46,3 +46,12 @@ distill = train
 
 def evaluate(result: Any) -> str:
     return f"{result.images:,} images: {_scores(result)}"
+
+
+def demo(result: Any) -> str:
+    rows = [(row.name, f"{row.top1:.1f}", f"{row.parameters / 1e6:.2f} M", row.saw) for row in result.models]
+    table = [
+        f"{name:<26}{top1:>6}{size:>12}  {saw}"
+        for name, top1, size, saw in [("", "top-1", "parameters", "trained on"), *rows]
+    ]
+    return "\n".join([f"Accuracy on {result.test_images:,} images that no model saw:", *table])

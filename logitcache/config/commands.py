@@ -265,10 +265,20 @@ class EvalConfig(Runtime):
     """A CSV file to write, with each image's label, prediction and confidence."""
 
 
+class DemoConfig(Runtime):
+    output: Place = Path("logitcache-demo")
+    """The folder for the demo's images, cache and runs."""
+    seed: Seed = 0
+    """Seed of every stage."""
+    backbone: str = "resnet18.a1_in1k"
+    """The pretrained MODEL that the teacher is made from."""
+
+
 COMMANDS: dict[str, type[Settings]] = {
     "save": SaveConfig,
     "check": CheckConfig,
     "distill": DistillConfig,
     "train": TrainConfig,
     "eval": EvalConfig,
+    "demo": DemoConfig,
 }

@@ -32,15 +32,12 @@ class Loader:
         self._order = order.Order(player.pairing, player.store.manifest.chunk_rows, player.pairing.seed)
         self._share = order.share(len(player.samples), rank, world_size)
         self._sizes = _batch_sizes(len(player.samples), self._share, batch_size, world_size)
-        self._turn, self._served = stored.index(epoch), False
-
-    @property
-    def epoch(self) -> int:
-        return self._stored[self._turn % len(self._stored)]
+        self.epoch, self._turn, self._served = epoch, epoch, False
 
     def set_epoch(self, epoch: int) -> None:
         """Epochs beyond the stored ones cycle through them, in new orders."""
         self._turn, self._served = operator.index(epoch), False
+        self.epoch = self._stored[self._turn % len(self._stored)]
 
     @property
     def sampler(self) -> Self:

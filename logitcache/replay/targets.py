@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 IMPOSSIBLE = -3e4  # a log-probability that is zero at any temperature, yet safe to multiply by zero, also in fp16
-RIDGE = 0.05  # relative to the mean squared length of the head's rows
+RIDGE = 0.01  # relative to the mean squared length of the head's rows
+SKEW = 1.0  # a typical left-out class lies this far below the log of the tail's mean probability
 
 
 def compress(log_probs: Tensor, topk: int) -> dict[str, Tensor]:
@@ -38,7 +39,7 @@ class Rebuilder:
             tail = log_tail - in_tail.sum(1, keepdim=True).clamp(min=1).log()
             top = probs.log()
             if shaped and head is not None:
-                guess = _regress(head, indices, torch.where(stored, top - tail.clamp(min=-100), 0), stored)
+                guess = _regress(head, indices, torch.where(stored, top - tail.clamp(min=-100) + SKEW, 0), stored)
                 guess = log_tail + guess.masked_fill(~in_tail, IMPOSSIBLE).log_softmax(1)
                 # No class outside the top k was likelier than the last one in it.
                 guess = guess.minimum(torch.where(stored[:, -1:], top[:, -1:], 0).maximum(tail))

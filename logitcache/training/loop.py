@@ -74,7 +74,9 @@ class Trainer:
                     progress.note = self._log()
                 overdue = time.monotonic() - self.folder.saved_at > self.config.checkpoint_seconds
                 stopping, overdue = self.world.sum([stop.is_set(), overdue]) > 0
-                if epoch_ends and (self.step // epoch_steps % self.config.val_every == 0 or self.step == self.schedule.steps):
+                if epoch_ends and (
+                    self.step // epoch_steps % self.config.val_every == 0 or self.step == self.schedule.steps
+                ):
                     self._end_epoch(self.step // epoch_steps)
                 elif stopping or overdue:
                     self._checkpoint()

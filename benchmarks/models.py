@@ -1,0 +1,172 @@
+"""The teacher and the training step, on all cores.
+
+A stock baseline runs in a fresh process, so that it gets none of logitcache's process-wide settings.
+"""
+
+import contextlib
+import multiprocessing
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import peers
+import timm
+import timm.task
+import torch
+from loading import Row, paths_in
+
+import logitcache
+from logitcache.models.devices import best_device
+from logitcache.stages import filling
+from logitcache.training.loop import Trainer
+
+TEACHER, STUDENT = "resnet50.a1_in1k", "mobilenetv3_small_100"
+TEACHER_FLOPS = 2 * 4.089e9
+BATCH = 64
+DEVICE = torch.device(best_device())
+
+
+def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def timed(step: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    step()
+    if DEVICE.type != "cpu":
+        getattr(torch, DEVICE.type).synchronize()
+    return time.perf_counter() - started
+
+
+def eager_rate() -> float:
+    """The model alone: it is given its input ready."""
+    model, images = (
+        timm.create_model(TEACHER, pretrained=True).eval().to(DEVICE),
+        torch.randn(BATCH, 3, 224, 224, device=DEVICE),
+    )
+    with torch.inference_mode():
+        model(images[: 8 if DEVICE.type == "cpu" else BATCH])
+        return BATCH / statistics.mean(timed(lambda: model(images)) for _ in range(2))
+
+
+def matmul_rate() -> float:
+    a = torch.randn(2048, 2048, device=DEVICE)
+    return 2 * 2048**3 / min(timed(lambda: a @ a) for _ in range(12))
+
+
+def save_rate(data: Path, backend: str) -> float:
+    """Decoding, augmenting, the teacher and writing; without start-up."""
+    seconds, fill = [], filling.fill
+
+    def clocked(store: Any, player: Any, teacher: Any, *rest: Any) -> Any:
+        for count in range(1, 9) if backend == "compile" else (8,):
+            teacher([torch.zeros(count, 224, 224, 3, dtype=torch.uint8).permute(0, 3, 1, 2)])
+        started = time.perf_counter()
+        tally = fill(store, player, teacher, *rest)
+        seconds.append(time.perf_counter() - started)
+        return tally
+
+    with tempfile.TemporaryDirectory() as cache, mock.patch.object(filling, "fill", clocked):
+        config = logitcache.SaveConfig(
+            teacher=TEACHER, unlabelled=data, cache=cache, epochs=1, backend=backend, precision="fp32"
+        )
+        return logitcache.save(config).new_records / seconds[0]
+
+
+def teacher(data: Path, work: Path) -> Iterator[Row]:
+    eager, ours = fresh(eager_rate), fresh(save_rate, data, "eager")
+    yield (
+        "`save`, ResNet-50 at 224 px, fp32",
+        f"{ours / eager:.1f}×",
+        f"{ours:.1f} images/s against an eager NCHW loop's {eager:.1f}",
+    )
+    backend = "onnx" if DEVICE.type == "cpu" else "compile"
+    best, peak = fresh(save_rate, data, backend), fresh(matmul_rate)
+    detail = f"{best:.1f} images/s, or {best * TEACHER_FLOPS / 1e9:.0f} GFLOP/s against a matmul's {peak / 1e9:.0f}"
+    yield f"`save` with `backend={backend}`", f"{best * TEACHER_FLOPS / peak:.0%}", detail
+
+
+def live_rate(data: Path) -> float:
+    student, model = (
+        timm.create_model(STUDENT).to(DEVICE),
+        timm.create_model(TEACHER, pretrained=True).eval().to(DEVICE),
+    )
+    task = timm.task.LogitDistillationTask(
+        student, model, timm.loss.SoftTargetCrossEntropy(), device=DEVICE, verbose=False
+    )
+    optimizer, batches = (
+        timm.optim.create_optimizer_v2(student, "adamw", 1e-3),
+        peers.timm_stock(paths_in(data), 224, BATCH),
+    )
+
+    def step() -> None:
+        optimizer.zero_grad()
+        task(*(tensor.to(DEVICE) for tensor in next(batches)))["loss"].backward()
+        optimizer.step()
+
+    step()
+    return BATCH / statistics.mean(timed(step) for _ in range(2))
+
+
+class _Ready(Exception):
+    pass
+
+
+def _stepper(stage: Callable[[Any], Any], config: Any) -> Callable[[], None]:
+    """One step at a time of the run that the stage sets up, so that two runs can take turns."""
+
+    def hand_over(trainer: Trainer) -> None:
+        raise _Ready(trainer)
+
+    try:
+        with mock.patch.object(Trainer, "run", hand_over):
+            stage(config)
+    except _Ready as ready:
+        trainer = ready.args[0]
+    batches = trainer._batches(threading.Event())
+
+    def step() -> None:
+        trainer._learn(next(batches))
+        trainer.step += 1
+
+    return step
+
+
+def student(data: Path, work: Path) -> Iterator[Row]:
+    cache = work / "student-cache"
+    logitcache.save(logitcache.SaveConfig(teacher=TEACHER, data=data, cache=cache, epochs=1))
+    # Images are decoded for every view, as they must be when the data is large.
+    shared = {"batch_size": BATCH, "epochs": 1000, "decoded_mb": 0}
+    steps = [
+        _stepper(
+            logitcache.distill,
+            logitcache.DistillConfig(student=STUDENT, cache=cache, output=work / "distill", **shared),
+        ),
+        _stepper(logitcache.train, logitcache.TrainConfig(model=STUDENT, data=data, output=work / "train", **shared)),
+    ]
+    times, busy = [], []
+    for _ in range(20):
+        times.append([timed(step) for step in steps])
+        with contextlib.suppress(ModuleNotFoundError):  # torch asks nvidia-ml-py
+            busy += [torch.cuda.utilization()] if DEVICE.type == "cuda" else []
+    distilling, training = (16 * BATCH / sum(column) for column in zip(*times[4:]))
+    yield (
+        "`distill` time over `train` time, MobileNetV3-S",
+        f"{training / distilling:.2f}×",
+        f"{distilling:.0f} images/s against {training:.0f}",
+    )
+    live = fresh(live_rate, data)
+    yield (
+        "`distill` against a live ResNet-50 in `timm.task`",
+        f"{distilling / live:.1f}×",
+        f"{distilling:.0f} images/s against {live:.1f}",
+    )
+    if busy:
+        yield "GPU utilisation while training", f"{statistics.mean(busy[4:]):.0f}%", torch.cuda.get_device_name()

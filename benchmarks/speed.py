@@ -1,0 +1,69 @@
+"""Prints the tables of docs/speed.md. Run it on an idle machine, with the `benchmarks` and `onnx` extras.
+
+python benchmarks/speed.py PHOTOS --small CIFAR/val [--only photos teacher ...]
+
+PHOTOS is a few hundred ImageNet photos in WordNet-id folders.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import loading
+import models
+import peers
+import storage
+import torch
+
+
+def start_up(data: Path, work: Path) -> Iterator[loading.Row]:
+    seconds = []
+    for _ in range(9):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "logitcache", "--help"], check=True, capture_output=True)
+        seconds.append(time.perf_counter() - started)
+    yield "`logitcache --help`", f"{statistics.median(seconds):.2f} s", ""
+
+
+@contextlib.contextmanager
+def one_core() -> Iterator[None]:
+    threads, cores = torch.get_num_threads(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    torch.set_num_threads(1)
+    if cores:
+        os.sched_setaffinity(0, {min(cores)})
+    yield
+    torch.set_num_threads(threads)
+    if cores:
+        os.sched_setaffinity(0, cores)
+
+
+def main() -> None:
+    single = [loading.photos, loading.small, loading.large]
+    parts = {
+        part.__name__: part
+        for part in [*single, models.teacher, models.student, storage.tails, storage.store, start_up]
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--small", type=Path, help="32 px images; without them that row is left out")
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    arguments = parser.parse_args()
+    print("| what | result | measured |\n|---|---|---|")
+    with tempfile.TemporaryDirectory() as work:
+        for part in map(parts.__getitem__, arguments.only):
+            if data := arguments.small if part is loading.small else arguments.data:
+                peers.seed()
+                with one_core() if part in single else contextlib.nullcontext():
+                    for row in part(data, Path(work)):
+                        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
