@@ -97,7 +97,7 @@ def compare(truth: list[tuple[np.ndarray, np.ndarray]], whole: bool) -> int:
 def set_up(images: Path, chance: random.Random) -> float:
     """Returns how long an undisturbed `save` takes."""
     Path("data").mkdir()
-    for number, key in enumerate(chance.sample(sources.list_data(images).keys, 40)):
+    for number, key in enumerate(chance.sample(sources.find(images).listings[0].keys, 40)):
         shutil.copy(images / key, f"data/{number}{Path(key).suffix}")
     torch.manual_seed(0)
     model = timm.create_model("resnet10t", num_classes=12, **TINY)

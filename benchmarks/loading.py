@@ -64,7 +64,7 @@ def compared(title: str, rates: dict[str, list[float]], name: str, peer: str = "
 
 
 def paths_in(data: Path) -> list[Path]:
-    return [data / key for key in sources.list_data(data).keys]
+    return [data / key for key in sources.find(data).listings[0].keys]
 
 
 def photos(data: Path, work: Path) -> Iterator[Row]:

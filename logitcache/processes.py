@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -16,6 +17,21 @@ from typing import Any
 from logitcache.errors import LogitcacheError
 
 
+def adopt_slurm() -> None:
+    """Gives the tasks of an `srun` step the variables that torchrun would have set."""
+    slurm = {name.removeprefix("SLURM_"): value for name, value in os.environ.items() if name.startswith("SLURM_")}
+    if "RANK" in os.environ or int(slurm.get("STEP_NUM_TASKS", "1")) < 2:
+        return
+    # The first host of a list such as gpu[03-05,09],cpu7.
+    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["STEP_NODELIST"]).partition(",")[0]
+    os.environ.update(RANK=slurm["PROCID"], WORLD_SIZE=slurm["STEP_NUM_TASKS"], LOCAL_RANK=slurm["LOCALID"])
+    os.environ.setdefault("MASTER_ADDR", host)
+    os.environ.setdefault(
+        "MASTER_PORT", str(20_000 + (int(slurm["JOB_ID"]) * 16 + int(slurm.get("STEP_ID", "0"))) % 10_000)
+    )
+    os.environ.setdefault("LOCAL_WORLD_SIZE", re.split(r"\D", slurm.get("STEP_TASKS_PER_NODE", "1"))[0])
+
+
 def local_ranks() -> int:
     return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
@@ -26,7 +42,8 @@ def cores() -> int:
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, -(-int(quota) // int(period)))
-    return max(1, count // local_ranks())
+    bound_by_srun = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    return max(1, min(count, int(os.environ["SLURM_CPUS_PER_TASK"])) if bound_by_srun else count // local_ranks())
 
 
 def spare_memory() -> int:

@@ -5,13 +5,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from logitcache.cache import codec
 from logitcache.cache.store import Store
-from logitcache.config.commands import parse_size
+from logitcache.config.commands import CheckConfig, parse_size
 from logitcache.errors import CacheError, ConfigError, some
 from logitcache.replay import opening, probes
 from logitcache.replay.loader import Dataset, Loader
@@ -19,7 +20,6 @@ from logitcache.replay.pairing import Views
 from logitcache.replay.player import Delivery, Player
 from logitcache.replay.render import Frame
 
-PathLike = str | os.PathLike[str]
 _STEP = 1 << 15
 
 
@@ -43,13 +43,12 @@ class Cache:
     The images are needed by `loader` and `dataset` only.
     """
 
-    def __init__(
-        self, path: PathLike = "cache", data: PathLike | None = None, *, unlabelled: Sequence[PathLike] | PathLike = ()
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str] = "cache", data: Any = None, *, unlabelled: Any = ()) -> None:
+        given = CheckConfig(data=data, unlabelled=unlabelled)
         self._store = Store(Path(path).absolute())
-        self._data = None if data is None else Path(data).absolute()
-        several = [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled
-        self._unlabelled = [Path(place).absolute() for place in several]
+        self._data, *self._unlabelled = (
+            s.absolute() if isinstance(s, Path) else s for s in (given.data, *given.unlabelled)
+        )
         self.complete_epochs: list[int] = self._store.complete_epochs()
         """The numbers of the epochs that can be read."""
 

@@ -116,6 +116,10 @@ class Experiment:
         rows["cached, k = 3"] = [self.student("top3", self.cache("top3", EPOCHS, topk=3))]
         for objective in ("hard", "dist", "dkd"):
             rows[f"cached, objective {objective}"] = [self.student(objective, full, objective=objective)]
+        for temperature in (1, 4):
+            rows[f"cached, temperature {temperature}"] = [
+                self.student(f"T{temperature}", full, temperature=temperature)
+            ]
         rows["cached, label_weight 1"] = [self.student("blend", full, label_weight=1)]
         return rows
 

@@ -14,7 +14,7 @@ from support import CLASSES, TINY, assert_same_cache, cli, kinds, make_images, m
 from timm.data import ImageNetInfo
 
 import logitcache
-from logitcache.models import classes, imagenet, loading, weights
+from logitcache.models import classes, folding, imagenet, loading, weights
 
 SAVE = ["save", "--data", "data", "--cache", "new", "--epochs", "1", "--teacher"]
 IDS = ImageNetInfo("imagenet-1k").label_names()
@@ -228,3 +228,24 @@ def test_the_onnx_backend_stores_the_same(project):
     pytest.importorskip("onnxruntime")
     cli(*SAVE, "teacher", "--topk", "2", "--set", "backend=onnx")
     np.testing.assert_allclose(logitcache.Cache("new").records(0).probs, logitcache.Cache().records(0).probs, atol=1e-3)
+
+
+class Misleading(torch.nn.Module):
+    """Its convolution and BatchNorm are neighbours, but run the other way round."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3)
+        self.norm.running_mean += 1
+
+    def forward(self, images):
+        return self.conv(self.norm(images)).mean((2, 3))
+
+
+def test_batchnorm_is_folded_only_where_that_changes_nothing(template):
+    example = views(template / "cache", 0)[0][:2]
+    teacher, misleading = loading.load(template / "teacher"), loading.load(Misleading())
+    before = weights.fingerprint(teacher.module)
+    left = [name for name, layer in folding.folded(teacher, example).named_modules() if hasattr(layer, "running_var")]
+    assert left == ["bn1"]  # which follows a block, not a convolution
+    assert weights.fingerprint(teacher.module) == before and folding.folded(misleading, example) is misleading.module

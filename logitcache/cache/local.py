@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field
 
 from logitcache import files
+from logitcache.data import sources
 from logitcache.errors import CacheError
 
 NAME = "local.msgpack"
@@ -27,7 +28,7 @@ class Place(BaseModel):
 
     def find(self, folder: Path) -> Path:
         beside = os.path.abspath(folder / self.relative)
-        return Path(beside if os.path.exists(beside) else self.absolute)
+        return Path(beside if sources.exists(beside) else self.absolute)
 
 
 class RememberedModel(BaseModel):
@@ -41,6 +42,7 @@ class RememberedModel(BaseModel):
 class Local(BaseModel):
     data: Place | None = None
     unlabelled: list[Place] = []
+    roots: list[Place] = []  # the origins of a huge sample list whose names were all right at the last `save`
     teachers: list[RememberedModel] = []
     teacher_settings: dict[str, Any] = {}  # teacher_kwargs, teacher_mean and teacher_std
     epochs: Annotated[int, Field(ge=0, le=99_999)] = 0  # how many were asked for
@@ -62,10 +64,10 @@ class Local(BaseModel):
     def write(self, folder: Path) -> None:
         files.write_atomic(folder / NAME, files.seal(self.model_dump()))
 
-    def sources(self, folder: Path, data: Path | None, unlabelled: Sequence[Path]) -> tuple[Path | None, list[Path]]:
-        """The paths that were given, and the remembered ones for the rest."""
+    def sources(self, folder: Path, data: Any, unlabelled: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """What was given, and the remembered paths for the rest."""
         remembered = [place.find(folder) for place in self.unlabelled]
-        if data or unlabelled:
-            remembered = [path for path in remembered if path.exists()]
-        extra = dict.fromkeys(Path(os.path.abspath(path)) for path in (*remembered, *unlabelled))
-        return data or (self.data.find(folder) if self.data else None), list(extra)
+        if data is not None or unlabelled:
+            remembered = [path for path in remembered if sources.exists(path)]
+        extra = {os.path.abspath(s) if isinstance(s, Path) else id(s): s for s in (*remembered, *unlabelled)}
+        return self.data.find(folder) if data is None and self.data else data, list(extra.values())

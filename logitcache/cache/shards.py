@@ -109,10 +109,10 @@ class Shard:
             size = self.path.stat().st_size
             if size < 8192:
                 raise ValueError("it is cut short")
-            with _lock, lmdb.open(os.fsencode(self.path), size, subdir=False, readonly=True, lock=False) as opened:
-                with opened.begin() as transaction:
-                    if size < (opened.info()["last_pgno"] + 1) * opened.stat()["psize"]:
-                        raise ValueError("it is cut short")
-                    yield transaction
+            options = {"subdir": False, "readonly": True, "lock": False}
+            with _lock, lmdb.open(os.fsencode(self.path), size, **options) as opened, opened.begin() as transaction:
+                if size < (opened.info()["last_pgno"] + 1) * opened.stat()["psize"]:
+                    raise ValueError("it is cut short")
+                yield transaction
         except (lmdb.Error, ValueError) as error:
             raise DamagedShard(self.path, error) from error

@@ -59,7 +59,7 @@ def main() -> None:
       logitcache distill --student resnet10t
 
     Running a command again resumes it. MODEL is a timm name, hf-hub:ORG/NAME, a model folder, ARCHITECTURE@FILE or
-    py:MODULE:FACTORY. DATA is a folder of class folders, or a CSV/TSV list of paths and labels.
+    py:MODULE:FACTORY. DATA is a folder of class folders, a CSV/TSV list, or tar, zip, Parquet or Arrow files.
     """
 
 

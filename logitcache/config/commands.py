@@ -26,6 +26,14 @@ def _parse_part(value: Any) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _source(value: Any) -> Any:
+    if value is None or isinstance(value := _path(value), Path):
+        return value
+    if isinstance(value, dict | bytes) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        raise ValueError("Give a path, or a sequence of images")
+    return value
+
+
 def _several(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else () if value is None else (value,)
 
@@ -40,7 +48,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
 Place = Annotated[Path, BeforeValidator(_path)]
-Places = Annotated[tuple[Place, ...], BeforeValidator(_several)]
+Source = Annotated[Any, BeforeValidator(_source)]  # a path, or a Python sequence of images
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_several)]
 Models = Annotated[tuple[Any, ...], BeforeValidator(_several)]
 
 
@@ -86,9 +95,9 @@ class Teaching(Settings):
 class SaveConfig(Recipe, Teaching, Reading):
     cache: Place = Path("cache")
     """The cache's folder."""
-    data: Place | None = None
-    """The training images: class folders, a flat folder, or a CSV/TSV list. Default: what the cache remembers."""
-    unlabelled: Places = ()
+    data: Source = None
+    """The training images: DATA, with or without labels. Default: what the cache remembers."""
+    unlabelled: Sources = ()
     """More images, whose folders are not classes."""
     epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
     """Views per image. 0 only indexes. Default: the last number asked of this cache, or 20."""
@@ -115,9 +124,9 @@ class SaveConfig(Recipe, Teaching, Reading):
 class CheckConfig(Teaching, Runtime):
     cache: Place = Path("cache")
     """The cache's folder."""
-    data: Place | None = None
+    data: Source = None
     """Where the images are, if they have moved."""
-    unlabelled: Places = ()
+    unlabelled: Sources = ()
     """Where the unlabelled images are, if they have moved."""
     no_teacher: bool = False
     """Verify files, images and pixels only."""
@@ -138,7 +147,7 @@ class CheckConfig(Teaching, Runtime):
 class Fitting(Recipe, Reading):
     output: Place | None = None
     """The run's folder. Default: `runs/<command>-<model>`."""
-    val: Place | None = None
+    val: Source = None
     """Validation images. Default: the data's `val`, `validation` or `test` folder."""
     val_fraction: Fraction = 0.0
     """Share of the labelled images held out for validation, by content hash."""
@@ -196,6 +205,10 @@ class Fitting(Recipe, Reading):
     """`balanced` (inverse frequency), or weights by class name; unnamed classes get 1."""
     compile: bool = False
     """Train through `torch.compile`."""
+    sync: Literal["allreduce", "gossip", "gossip_overlap"] = "allreduce"
+    """How ranks share what they learn. Gossip sends one message per step, and can overlap it with the next."""
+    sync_bn: bool = False
+    """Compute BatchNorm's statistics over all ranks (CUDA only)."""
     eval_metric: Literal["top1", "top5", "balanced", "loss"] = "top1"
     """What picks the best model."""
     val_every: Count = 1
@@ -211,8 +224,8 @@ class Fitting(Recipe, Reading):
 class TrainConfig(Fitting):
     model: Any
     """The MODEL to train."""
-    data: Place
-    """The training images: class folders or a CSV/TSV list."""
+    data: Source
+    """The training images, with labels."""
 
 
 class DistillConfig(Fitting, Teaching):
@@ -220,9 +233,9 @@ class DistillConfig(Fitting, Teaching):
     """The MODEL to train."""
     cache: Place = Path("cache")
     """The cache's folder."""
-    data: Place | None = None
+    data: Source = None
     """Where the images are, if they have moved."""
-    unlabelled: Places = ()
+    unlabelled: Sources = ()
     """Where the unlabelled images are, if they have moved."""
     skip_changed: bool = False
     """Leave out the views of changed or deleted images, instead of stopping."""
@@ -251,7 +264,7 @@ class DistillConfig(Fitting, Teaching):
 class EvalConfig(Runtime):
     model: Any
     """The MODEL to score."""
-    data: Place
+    data: Source
     """Labelled images. Of a split folder, the validation part is used."""
     img_size: Size | None = None
     """Default: the model's own."""

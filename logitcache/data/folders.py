@@ -3,24 +3,18 @@
 import os
 from pathlib import Path
 
+from logitcache.data.archives import is_archive
 from logitcache.data.listing import Listing, is_clutter, is_image
 
-VALIDATION_NAMES = ("val", "validation", "valid", "test")
 
-
-def splits(root: Path) -> tuple[str, str | None]:
-    """The folders of the training and validation parts; "" and None if the root is not split."""
+def subfolders(root: Path) -> list[str]:
     with os.scandir(root) as entries:
-        folders = {e.name.lower(): e.name for e in entries if os.path.isdir(e) and not is_clutter(e.name)}
-    validation = next((folders[name] for name in VALIDATION_NAMES if name in folders), None)
-    # A lone "train" among other names is a class: the vehicle.
-    if "train" in folders and (validation or len(folders) == 1):
-        return folders["train"], validation
-    return "", None
+        return [entry.name for entry in entries if os.path.isdir(entry) and not is_clutter(entry.name)]
 
 
-def list_folder(root: Path, part: str) -> Listing:
-    listing = Listing(root)
+def list_folder(root: Path, part: str) -> tuple[Listing, list[Path]]:
+    """The images below `root / part`, and the archives among the other files."""
+    listing, archives = Listing(os.path.abspath(root)), []
     start = os.path.realpath(root / part)
     pending: list[tuple[str, str | None, tuple[str, ...]]] = [(f"{part}/" if part else "", None, (start,))]
     while pending:
@@ -37,5 +31,6 @@ def list_folder(root: Path, part: str) -> Listing:
             elif is_image(entry.name) and (entry.is_symlink() or entry.is_file()):
                 listing.add(prefix + entry.name, label)
             else:
-                listing.ignored[Path(entry.name).suffix.lower() or "no extension"] += 1
-    return listing
+                listing.ignore(entry.name)
+                archives += [root / prefix / entry.name] * is_archive(entry.name)
+    return listing, sorted(archives)

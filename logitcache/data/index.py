@@ -13,7 +13,7 @@ from logitcache import console, files, processes
 from logitcache.config.commands import Runtime
 from logitcache.data import sources
 from logitcache.data.decode import Undecodable, examine
-from logitcache.data.listing import Listing
+from logitcache.data.listing import Listing, Root, Span
 from logitcache.data.samples import ROW, Samples
 from logitcache.errors import LogitcacheError, some
 
@@ -29,9 +29,15 @@ class Index:
 def index(
     listings: Sequence[Listing], runtime: Runtime, *, strict: bool = False, memo: Path | None = None, start: float = 0
 ) -> Index:
-    """`memo` is a folder for finished slices. Jobs that share it split the work by each having its own `start`, from 0 to 1."""
+    """`memo` is a folder for finished slices. Jobs that share it split the work by starting at different shares."""
     jobs = [
-        (origin, str(listing.root), listing.keys[first : first + SLICE_FILES], memo)
+        (
+            origin,
+            listing.root,
+            listing.keys[first : first + SLICE_FILES],
+            listing.spans[first : first + SLICE_FILES],
+            memo,
+        )
         for origin, listing in enumerate(listings)
         for first in range(0, len(listing.keys), SLICE_FILES)
     ]
@@ -58,13 +64,13 @@ def index(
     return Index(Samples.of(rows[order], [keys[n] for n in order], [labels[n] for n in order]), skipped)
 
 
-Job = tuple[int, str, list[str], Path | None]
+Job = tuple[int, Root, list[str], list[Span], Path | None]
 Slice = tuple[np.ndarray, dict[str, str]]
 
 
 def _run(jobs: list[Job], runtime: Runtime) -> Generator[Slice, None, None]:
     workers = min(processes.cores() if runtime.workers is None else runtime.workers, len(jobs))
-    if workers < 2:
+    if workers < 2 or not all(isinstance(job[1], str) for job in jobs):  # a Python sequence would be sent with each job
         yield from map(_slice, jobs)
         return
     with processes.pool(workers, runtime.start_method) as pool:
@@ -72,20 +78,23 @@ def _run(jobs: list[Job], runtime: Runtime) -> Generator[Slice, None, None]:
 
 
 def _slice(job: Job) -> Slice:
-    origin, root, keys, memo = job
-    path = memo / files.checksum(files.pack([origin, keys, [_stamp(root, key) for key in keys]])) if memo else None
+    origin, root, keys, spans, memo = job
+    path = None
+    if memo and isinstance(root, str):
+        stamps = [_stamp(os.path.join(root, key)) for key in keys] if spans[0][0] < 0 else _stamp(root)
+        path = memo / files.checksum(files.pack([str(ROW), origin, keys, stamps]))
     if path:
         with contextlib.suppress(OSError, ValueError, KeyError):
             done = files.unseal(path.read_bytes())
             return np.frombuffer(done["rows"], ROW), done["failures"]
     rows, failures = np.zeros(len(keys), ROW), {}
-    for place, key in enumerate(keys):
-        data = sources.read(root, key)
+    for place, (key, span) in enumerate(zip(keys, spans)):
+        data = sources.read(root, key, span)
         try:
             if data is None:
                 raise Undecodable("there is no such file")
             height, width, jpeg = examine(data)
-            rows[place] = (sources.content_hash(data), len(data), height, width, -1, origin, jpeg)
+            rows[place] = (sources.content_hash(data), span[0], len(data), height, width, -1, origin, jpeg)
         except Undecodable as error:
             failures[key] = str(error)
     if path:
@@ -94,9 +103,9 @@ def _slice(job: Job) -> Slice:
     return rows, failures
 
 
-def _stamp(root: str, key: str) -> tuple[int, ...]:
+def _stamp(path: str) -> tuple[int, ...]:
     try:
-        status = os.stat(os.path.join(root, key))
+        status = os.stat(path)
     except OSError:
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitcache.data import sources
-from logitcache.data.listing import Listing
+from logitcache.data.listing import Listing, Root, Span
 from logitcache.data.samples import Samples
 
 # Data up to these limits is hashed whenever a cache opens. Larger data is compared by name and size, and each
@@ -21,7 +21,7 @@ HASH_ALL_BYTES = 1 << 30
 @dataclass(frozen=True)
 class Located:
     samples: Samples  # the same images in the same order, under today's keys and labels
-    roots: tuple[str, ...]
+    roots: tuple[Root, ...]
     lost: np.ndarray  # positions of the samples that are nowhere
     changed: list[str]  # lost keys that now hold other bytes
     missing: list[str]  # lost keys that are gone
@@ -31,25 +31,29 @@ class Located:
 
 def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = False) -> Located:
     """Only listed files are opened, so a key in a cache cannot name anything outside the data."""
-    roots = tuple(os.path.abspath(listing.root) for listing in listings)
-    entries = [(origin, key) for origin, listing in enumerate(listings) for key in listing.keys]
+    roots = sources.roots_of(listings)
+    entries = [(origin, *pair) for origin, listing in enumerate(listings) for pair in zip(listing.keys, listing.spans)]
     labels = [label for listing in listings for label in listing.labels]
-    place = {entry: n for n, entry in enumerate(entries)}
-    keys = list(samples.keys)
-    named = np.array([place.get(entry, -1) for entry in zip(samples.rows["origin"].tolist(), keys)], np.int64)
+    keys, named = list(samples.keys), _by_name(samples, entries)
 
     def hash_of(entry: int) -> int:
-        data = sources.read(roots[entries[entry][0]], entries[entry][1])
+        origin, key, span = entries[entry]
+        data = sources.read(roots[origin], key, span)
         return 0 if data is None else sources.content_hash(data)
 
     def size_of(entry: int) -> int:
+        origin, key, (offset, size) = entries[entry]
         try:
-            return os.stat(os.path.join(roots[entries[entry][0]], entries[entry][1])).st_size
+            return os.stat(os.path.join(roots[origin], key)).st_size if offset < 0 else size
         except OSError:
             return 0
 
     small = len(samples) <= HASH_ALL_FILES and samples.rows["bytes"].sum(dtype=np.int64) <= HASH_ALL_BYTES
-    measure, column = (hash_of, "hash") if thorough or small else (size_of, "bytes")
+    measure, column = (
+        (hash_of, "hash")
+        if thorough or small or not all(isinstance(root, str) for root in roots)
+        else (size_of, "bytes")
+    )
 
     def measured(function: Callable[[int], int], chosen: np.ndarray) -> np.ndarray:
         if small:
@@ -78,9 +82,10 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
     lost = np.flatnonzero(found < 0)
     unknown = [Listing(listing.root) for listing in listings]
     for entry in np.flatnonzero(free).tolist():
-        unknown[entries[entry][0]].add(entries[entry][1], labels[entry])
+        unknown[entries[entry][0]].add(entries[entry][1], labels[entry], entries[entry][2])
     rows, chosen = samples.rows.copy(), found.tolist()
     rows["origin"] = [entries[n][0] if n >= 0 else 0 for n in chosen]
+    rows["offset"] = [entries[n][2][0] if n >= 0 else -1 for n in chosen]
     today = Samples.of(
         rows,
         [entries[n][1] if n >= 0 else key for n, key in zip(chosen, keys)],
@@ -88,6 +93,16 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
     )
     changed = [keys[n] for n in lost if named[n] >= 0]
     return Located(today, roots, lost, changed, [keys[n] for n in lost if named[n] < 0], moved, unknown)
+
+
+def _by_name(samples: Samples, entries: list[tuple[int, str, Span]]) -> np.ndarray:
+    """Each sample's entry, or -1. Two origins may use one key, and origins are numbered anew when an archive is added."""
+    exact, anywhere = (
+        {entry[:2]: n for n, entry in enumerate(entries)},
+        {key: n for n, (_, key, _) in enumerate(entries)},
+    )
+    pairs = zip(samples.rows["origin"].tolist(), samples.keys)
+    return np.array([exact.get(pair, anywhere.get(pair[1], -1)) for pair in pairs], np.int64)
 
 
 def _stand_in_for_duplicates(hashes: np.ndarray, found: np.ndarray) -> None:

@@ -12,12 +12,13 @@ from logitcache.files import checksum
 ROW = np.dtype(
     [
         ("hash", "<u8"),  # of the file's bytes
+        ("offset", "<i8"),  # within an archive; -1 for a file of its own
         ("bytes", "<u4"),
         ("height", "<u4"),  # upright, at full size
         ("width", "<u4"),
         ("label", "<i4"),  # a place in `Samples.classes`, or -1
-        ("origin", "<u2"),  # which of the data folders holds it
-        ("jpeg", "<u2"),  # see decode.Header
+        ("origin", "<u4"),  # which folder or archive holds it
+        ("jpeg", "<u4"),  # see decode.Header
     ]
 )
 

@@ -1,61 +1,106 @@
-"""From DATA, as the user typed it, to listings and bytes."""
+"""From DATA, as the user gave it, to listings and bytes."""
 
 import errno
 import os
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import xxhash
 
-from logitcache.data.folders import list_folder, splits
-from logitcache.data.listing import Listing
+from logitcache.data import archives, sequences
+from logitcache.data.folders import list_folder, subfolders
+from logitcache.data.listing import VALIDATION_NAMES, WHOLE_FILE, Found, Listing, Root, Span, is_clutter, splits
 from logitcache.data.tables import TABLE_EXTENSIONS, list_table
 from logitcache.errors import ConfigError, LogitcacheError
 
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 MAX_FILE_BYTES = 2**31 - 1
+MAX_PATTERN_FILES = 1_000_000
 
 
-def list_data(data: Path, *, validation: bool = False) -> Listing:
+def name_of(data: Any) -> str:
+    return os.fspath(data) if isinstance(data, str | Path) else f"the {type(data).__name__}"
+
+
+def expand(pattern: str) -> list[str]:
+    """Brace patterns, as a shell reads them: shard-{000..127}.tar, {a,b}.tar."""
+    match = re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", pattern)
+    if not match:
+        return [pattern]
+    rests, numbers = expand(pattern[match.end() :]), range(int(match[1] or 0), int(match[2] or 0) + 1)
+    if (numbers.stop - numbers.start) * len(rests) > MAX_PATTERN_FILES:
+        raise ConfigError(f"{pattern} names more than the limit of {MAX_PATTERN_FILES:,} files.")
+    options = match[3].split(",") if match[3] else [f"{number:0{len(match[1])}}" for number in numbers]
+    return [pattern[: match.start()] + option + rest for option in options for rest in rests]
+
+
+def exists(path: str | Path) -> bool:
+    return os.path.exists(path) or any(map(os.path.exists, expand(os.fspath(path))[:1]))
+
+
+def find(data: Any, *, validation: bool = False) -> Found:
     """The training or validation part of split data; all of any other."""
+    if not isinstance(data, Path):
+        return Found([sequences.list_sequence(data)])
     if data.is_dir():
-        train, val = splits(data)
-        return list_folder(data, val if validation and val else train)
-    if not data.exists():
-        raise ConfigError(f"There is no data at {data}.")
+        train, val = splits(subfolders(data))
+        listing, others = list_folder(data, val if validation and val else train)
+        found = archives.list_archives(others, data, validation) if others and not listing.keys else Found([listing])
+        return Found(found.listings, found.has_validation or bool(val))
+    paths = [data] if data.exists() else [Path(name) for name in expand(os.fspath(data))]
+    for path in paths or [data]:
+        if not path.exists():
+            raise ConfigError(f"There is no data at {path}.")
     if data.suffix.lower() in TABLE_EXTENSIONS:
-        return list_table(data)
-    raise ConfigError(f"{data} is neither a folder of images nor a list of them ({', '.join(TABLE_EXTENSIONS)}).")
+        return Found([list_table(path) for path in paths])
+    if all(archives.is_archive(path.name) for path in paths):
+        return archives.list_archives(paths, Path(os.path.commonpath([path.parent for path in paths])), validation)
+    raise ConfigError(f"{data} is not a folder, a CSV/TSV list, or a tar, zip, Parquet or Arrow file.")
 
 
-def list_training(data: Path | None, unlabelled: Sequence[Path] = ()) -> list[Listing]:
-    """One listing per origin. An image under both `data` and `unlabelled` is listed once, with its label."""
-    listings = [list_data(data)] if data else []
-    for path in unlabelled:
-        found, extra = list_data(path), []
-        for listing in listings:
-            base = os.path.realpath(listing.root)
-            extra += [os.path.join(base, key) for key in listing.keys]
-        taken, base = set(extra), os.path.realpath(found.root)
-        keys = [key for key in found.keys if os.path.join(base, key) not in taken]
-        listings.append(Listing(found.root, keys, [None] * len(keys), found.ignored))
+def may_be_split(folder: Path) -> bool:
+    """Spares a second listing of a huge folder that has no validation part."""
+    names = [name for name in os.listdir(folder) if not is_clutter(name)]
+    return any(word in name.lower() for name in names for word in VALIDATION_NAMES) or "data" in names
+
+
+def list_training(data: Any, unlabelled: Sequence[Any] = ()) -> list[Listing]:
+    """A file under both `data` and `unlabelled` is listed once, with its label."""
+
+    def identities(listing: Listing) -> list[tuple[Any, int]]:
+        base = os.path.realpath(listing.root) if isinstance(listing.root, str) else str(id(listing.root))
+        return [(os.path.join(base, k) if at < 0 else base, at) for k, (at, _) in zip(listing.keys, listing.spans)]
+
+    listings = [] if data is None else find(data).listings
+    for source in unlabelled:
+        taken = {identity for listing in listings for identity in identities(listing)}
+        for whole in find(source).listings:
+            listings.append(Listing(whole.root, ignored=whole.ignored))
+            for key, span, identity in zip(whole.keys, whole.spans, identities(whole)):
+                if identity not in taken:
+                    listings[-1].add(key, None, span)
     return listings
 
 
-def has_validation(data: Path) -> bool:
-    return data.is_dir() and splits(data)[1] is not None
+def roots_of(listings: Sequence[Listing]) -> tuple[Root, ...]:
+    return tuple(listing.root for listing in listings)
 
 
-def read(root: str | Path, key: str) -> bytes | None:
-    """A file's bytes, or None if it is gone. Other I/O errors may pass, so they are retried, and never skipped."""
-    path = os.path.join(root, key)
+def read(root: Root, key: str, span: Span = WHOLE_FILE) -> bytes | None:
+    """An image's bytes, or None if it is gone. Other I/O errors may pass, so they are retried, and never skipped."""
+    if not isinstance(root, str):
+        return sequences.read_item(root, span[0])
+    path = os.path.join(root, key) if span[0] < 0 else root
     for pause in (*RETRY_SECONDS, None):
         try:
-            with open(path, "rb", buffering=0) as file:
-                if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                    raise LogitcacheError(f"{path} is larger than the limit of 2 GB per image. Move it away.")
-                return file.readall()
+            with open(path, "rb") as file:
+                if (os.fstat(file.fileno()).st_size if span[0] < 0 else span[1]) > MAX_FILE_BYTES:
+                    raise LogitcacheError(f"{key} is larger than the limit of 2 GB per image. Move it away.")
+                return file.read() if span[0] < 0 else archives.read_span(file, span, archives.is_zip(root))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
                 break
@@ -63,6 +108,11 @@ def read(root: str | Path, key: str) -> bytes | None:
                 raise LogitcacheError(f"Cannot read {path}: {error.strerror}. Fix that and run again.") from error
             time.sleep(pause)
     return None
+
+
+def read_sample(roots: Sequence[Root], key: str, row: np.void) -> bytes | None:
+    """The bytes that a row of the sample list points at, which may have changed."""
+    return read(roots[row["origin"]], key, (int(row["offset"]), int(row["bytes"])))
 
 
 def content_hash(data: bytes) -> int:

@@ -1,5 +1,6 @@
 """A CSV or TSV list of paths and labels as a source."""
 
+import os
 import posixpath
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def list_table(path: Path) -> Listing:
     if first is None:
         raise ConfigError(f"{path} names no image. Each row needs a path such as cats/1.jpg, and may have a label.")
     header, where, what = _columns(path, [cells for _, cells in rows[:first]], [cells for _, cells in rows[first:]])
-    listing, seen = Listing(path.parent), dict[str, tuple[int, str | None]]()
+    listing, seen = Listing(os.path.abspath(path.parent)), dict[str, tuple[int, str | None]]()
     for line, cells in rows[first:]:
         name = cells[where] if where < len(cells) else ""
         if cells == header or (cells[0].startswith("#") and not (path.parent / name).is_file()):

@@ -24,6 +24,7 @@ class Compute:
     @classmethod
     def set_up(cls, runtime: Runtime) -> Self:
         """Also sets torch's thread count and the allocator, for the whole process."""
+        processes.adopt_slurm()
         device = pick_device(runtime.device)
         precision = runtime.precision
         if device.type == "cuda":

@@ -6,6 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from logitcache.errors import LogitcacheError, missing_extra
 
 INPUT, OUTPUT = "images", "logits"
+MAX_STREAMS = 16
 
 
 def require() -> None:
@@ -44,18 +46,29 @@ def convert(network: nn.Module, size: tuple[int, int]) -> Any:
     return program.model_proto
 
 
-def session(graph: Any) -> Any:
+def session(graph: Any, threads: int) -> Any:
     """`graph` is a ModelProto or a file's bytes."""
     require()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the loader needs the cores
     data = graph if isinstance(graph, bytes) else graph.SerializeToString()
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
-def runner(graph: Any) -> Callable[[Tensor], Tensor]:
-    opened = session(graph)
-    return lambda images: torch.from_numpy(opened.run([OUTPUT], {INPUT: images.contiguous().numpy()})[0])
+def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:
+    """With few cores, each takes `share` images through the whole graph, and none waits for another at every layer."""
+    threads = torch.get_num_threads()
+    streams = threads if threads <= MAX_STREAMS else 1
+    opened = session(graph, threads // streams)
+
+    def run(images: Tensor) -> Tensor:
+        parts = [{INPUT: part.contiguous().numpy()} for part in images.split(share * threads // streams)]
+        with ThreadPoolExecutor(streams) as pool:
+            return torch.cat(
+                [torch.from_numpy(out) for (out,) in pool.map(lambda part: opened.run([OUTPUT], part), parts)]
+            )
+
+    return run

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from logitcache.cache.manifest import TeacherInfo
 from logitcache.config.commands import Teaching
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import imagenet, onnx, weights
+from logitcache.models import folding, imagenet, onnx, weights
 from logitcache.models.classes import Outputs
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model, Normalize
@@ -19,7 +19,7 @@ from logitcache.replay import operations, probes, targets
 from logitcache.replay.render import Frame
 
 # Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
-CPU_PIXELS = 2 * 224 * 224
+CPU_PIXELS = 4 * 224 * 224
 CPU_SMALL_BATCH = 64  # for small views, where re-reading the weights costs more than the activations
 ACCELERATOR_PIXELS = 256 * 224 * 224
 
@@ -91,12 +91,13 @@ class _Member:
     ) -> None:
         self.compute, self.classes = compute, classes
         self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device)
-        network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
+        network = nn.Sequential(Normalize(model.mean, model.std), folding.folded(model, _probe(model))).eval()
         self.run: Callable[[Tensor], Tensor]
         if settings.backend == "onnx":
             if compute.device.type != "cpu" or compute.precision != "fp32":
                 raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
-            self.run = onnx.runner(onnx.convert(network.cpu(), model.size))
+            share = settings.micro_batch or max(1, CPU_PIXELS // 2 // math.prod(model.size))
+            self.run, self.micro_batch = onnx.runner(onnx.convert(network.cpu(), model.size), share), 1 << 20
         else:
             self.run = network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
             if settings.backend == "compile":

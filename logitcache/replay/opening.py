@@ -2,35 +2,38 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from logitcache import console
-from logitcache.cache.local import Local
+from logitcache.cache.local import Local, Place
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.data import sources
+from logitcache.data.listing import Root, Span
 from logitcache.data.locate import Located, locate
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples, in_share
+from logitcache.data.tables import TABLE_EXTENSIONS
 from logitcache.errors import CacheError, some
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.player import Player
 from logitcache.replay.targets import Rebuilder
+
+LIST_UP_TO = 2_000_000  # samples
 
 
 def stored_samples(store: Store) -> Samples:
     return Samples.join([segment.samples for segment in store.segments])
 
 
-def data_paths(
-    store: Store, data: Path | None, unlabelled: Sequence[Path], local: Local | None = None
-) -> tuple[Path | None, list[Path]]:
+def data_paths(store: Store, data: Any, unlabelled: Sequence[Any], local: Local | None = None) -> tuple[Any, list[Any]]:
     found, extra = (local or Local.read(store.folder)).sources(store.folder, data, unlabelled)
-    if not found and not extra:
+    if found is None and not extra:
         raise CacheError(f"{store.folder} does not remember where its images are. Pass --data.", "missing_image")
-    for path in [path for path in (found, *extra) if path and path != data and path not in unlabelled]:
-        if not path.exists():
+    for path in (found, *extra) if data is None and not unlabelled else ():
+        if path and not sources.exists(path):
             raise CacheError(
                 f"The images are no longer at {path}. Pass --data (or --unlabelled) with their new place.",
                 "missing_image",
@@ -39,10 +42,27 @@ def data_paths(
 
 
 def find_images(
-    store: Store, data: Path | None, unlabelled: Sequence[Path], *, thorough: bool = False, local: Local | None = None
+    store: Store, data: Any, unlabelled: Sequence[Any], *, thorough: bool = False, local: Local | None = None
 ) -> Located:
-    listings = sources.list_training(*data_paths(store, data, unlabelled, local))
-    return locate(stored_samples(store), listings, thorough=thorough)
+    local = local or Local.read(store.folder)
+    paths, roots = data_paths(store, data, unlabelled, local), [place.find(store.folder) for place in local.roots]
+    if roots and data is None and not unlabelled and not thorough and all(root.exists() for root in roots):
+        # Listing millions of files takes minutes. Each is still verified when it is read.
+        samples = stored_samples(store)
+        if samples.rows["origin"].max() < len(roots):
+            return Located(samples, tuple(map(str, roots)), np.zeros(0, np.int64), [], [], 0, [])
+    return locate(stored_samples(store), sources.list_training(*paths), thorough=thorough)
+
+
+def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[Place]:
+    """What lets `find_images` skip the listing. Labels in a CSV file can change unseen, so lists never qualify."""
+    if len(located.samples) <= LIST_UP_TO or not all(
+        isinstance(s, Path) and s.suffix.lower() not in TABLE_EXTENSIONS for s in given
+    ):
+        return []
+    stored = stored_samples(store)
+    same = not len(located.lost) and not located.moved and np.array_equal(stored.rows, located.samples.rows)
+    return [Place.of(root, store.folder) for root in located.roots] if same else []
 
 
 def image_problems(located: Located) -> list[CacheError]:
@@ -62,6 +82,8 @@ def label_index(manifest: Manifest) -> dict[str, int]:
 
 def notices(store: Store, located: Located) -> None:
     """Tells what has happened to the data since it was saved."""
+    if not located.unknown:  # the data was not listed
+        return
     index, stored = label_index(store.manifest), stored_samples(store)
     if located.moved:
         console.say(f"Found {located.moved:,} moved or renamed image(s) by their content.")
@@ -81,14 +103,14 @@ def new_files(store: Store, located: Located) -> list[str]:
     """Files that were not left out on purpose: neither undecodable nor held out for validation."""
     skipped, fraction = {key for segment in store.segments for key in segment.skipped}, store.manifest.val_fraction
 
-    def held(root: Path, key: str) -> bool:
-        return bool(in_share(np.uint64(sources.content_hash(sources.read(root, key) or b"")), fraction))
+    def held(root: Root, key: str, span: Span) -> bool:
+        return bool(in_share(np.uint64(sources.content_hash(sources.read(root, key, span) or b"")), fraction))
 
     return [
         key
         for listing in located.unknown
-        for key, label in zip(listing.keys, listing.labels)
-        if key not in skipped and not (fraction and label is not None and held(listing.root, key))
+        for key, label, span in zip(listing.keys, listing.labels, listing.spans)
+        if key not in skipped and not (fraction and label is not None and held(listing.root, key, span))
     ]
 
 

@@ -13,6 +13,7 @@ from logitcache import processes
 from logitcache.cache.store import Store
 from logitcache.config.recipe import Recipe
 from logitcache.data.decode import decoded_shape
+from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.replay import choices, workers
@@ -50,7 +51,7 @@ class Delivery:
 @dataclass
 class Player:
     samples: Samples
-    roots: tuple[str, ...]
+    roots: tuple[Root, ...]
     recipe: Recipe
     pairing: Pairing
     size: tuple[int, int]  # the size that fixes the views' aspect ratio

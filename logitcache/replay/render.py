@@ -1,6 +1,5 @@
 """Turns a self-contained task into pixels. This is all that a worker does, and it needs no torch."""
 
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from logitcache.config.recipe import Recipe
 from logitcache.data import sources
 from logitcache.data.decode import Header, decode, decoded_shape
+from logitcache.data.listing import Root
 from logitcache.errors import CacheError
 from logitcache.replay import choices, draws, operations
 from logitcache.replay.choices import Choices, Mixes
@@ -46,7 +46,7 @@ class Task:
 class Renderer:
     recipe: Recipe
     aspect: float
-    roots: tuple[str, ...]
+    roots: tuple[Root, ...]
     decoded: DecodedImages | None = None
 
     def render(self, task: Task, frames: tuple[Frame, ...], outputs: list[np.ndarray]) -> None:
@@ -81,20 +81,15 @@ class Renderer:
         return choices.choose(self.recipe, seeds, heights, widths, self.aspect)
 
     def _decode(self, row: np.void, key: str, shape: tuple[int, int]) -> np.ndarray:
-        digest, _, height, width, _, origin, jpeg = row.item()
-        return decode(read_verified(self.roots[origin], key, digest), Header(height, width, jpeg), shape)
-
-
-def read_verified(root: str, key: str, digest: int) -> bytes:
-    data = sources.read(root, key)
-    if data is None or sources.content_hash(data) != digest:
-        what, kind = ("is gone", "missing_image") if data is None else ("has changed", "changed_image")
-        raise CacheError(
-            f"The image {os.path.join(root, key)} {what} since it was indexed. "
-            "Restore it, or leave its views out with `distill --skip-changed`.",
-            kind,
-        )
-    return data
+        data = sources.read_sample(self.roots, key, row)
+        if data is None or sources.content_hash(data) != row["hash"]:
+            what, kind = ("is gone", "missing_image") if data is None else ("has changed", "changed_image")
+            raise CacheError(
+                f"The image {key} in {sources.name_of(self.roots[row['origin']])} {what}. Restore it, give --data to "
+                "look for it, or leave its views out with `distill --skip-changed`.",
+                kind,
+            )
+        return decode(data, Header(int(row["height"]), int(row["width"]), int(row["jpeg"])), shape)
 
 
 def _in_pixels(boxes: np.ndarray, size: tuple[int, ...]) -> list[list[int]]:

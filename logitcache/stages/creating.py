@@ -1,6 +1,6 @@
 """Makes a cache's identity, holds later commands to it, and appends to its samples."""
 
-import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
     val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else notes.get("val_fraction", 0.0)
     found = training_index(listings, config, val_fraction, start)
     if not len(found.samples):
-        raise ConfigError(f"No image is left to save in {some([listing.root for listing in listings])}.")
+        raise ConfigError("No image is left to save: all are undecodable or held out.")
     recipe = config.resolve_recipe(found.samples.short_side(), max(m.size for m in faculty.models), notes.get("recipe"))
     topk = min(config.topk, len(plan.classes) - len(plan.absent))
     head = _head(faculty, plan.projections, len(plan.classes)) if topk < len(plan.classes) - len(plan.absent) else None
@@ -69,7 +69,7 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
     )
     _refuse_foreign_shards(config.cache, manifest)
     eager = config.model_copy(update={"backend": "eager"})
-    roots = tuple(str(listing.root) for listing in listings)
+    roots = sources.roots_of(listings)
     labels = found.samples.labels(opening.label_index(manifest))
     vet(faculty.ensemble(manifest, eager, compute), found.samples, roots, labels, config.trust_teacher)
     segments.write(config.cache, 0, "", found.samples, found.skipped)
@@ -170,12 +170,14 @@ def append(config: SaveConfig, store: Store, located: Located, start: float) -> 
     return found.skipped
 
 
-def listings_of(data: Path | None, unlabelled: list[Path]) -> list[Listing]:
-    if not data and not unlabelled:
+def listings_of(data: Any, unlabelled: list[Any]) -> list[Listing]:
+    if data is None and not unlabelled:
         raise ConfigError("Give the images with --data, --unlabelled or both.")
     listings = sources.list_training(data, unlabelled)
-    for path, listing in zip(filter(None, [data, *unlabelled]), listings):
-        if not listing.keys and (path == data or not data):
-            seen = some([f"{count:,} {extension}" for extension, count in listing.ignored.most_common()])
-            raise ConfigError(f"There are no images in {os.fspath(path)}{f' (other files: {seen})' if seen else ''}.")
+    if not any(listing.keys for listing in listings):
+        others = sum((listing.ignored for listing in listings), Counter[str]())
+        seen = (
+            f" (other files: {some([f'{count:,} {kind}' for kind, count in others.most_common()])})" if others else ""
+        )
+        raise ConfigError(f"There are no images in {sources.name_of(unlabelled[0] if data is None else data)}{seen}.")
     return listings

@@ -40,10 +40,12 @@ def distill(config: DistillConfig) -> TrainResult:
         stored = store.complete_epochs() if config.live else _stored_epochs(store)
         if probes.verify(manifest).rounded:
             console.say("This installation's pixels differ from the teacher's by rounding only.")
-        located = opening.find_images(store, config.data, config.unlabelled, thorough=config.skip_changed)
+        val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else manifest.val_fraction
+        # Held-out images are found among the files that the cache lacks, so the data must be listed.
+        local = Local.read(store.folder).model_copy(update={"roots": []} if val_fraction else {})
+        located = opening.find_images(store, config.data, config.unlabelled, thorough=config.skip_changed, local=local)
         excluded = _lost(config, located)
         opening.notices(store, located)
-        val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else manifest.val_fraction
         held_out = _held_out(config, store, located, val_fraction, excluded)
 
         player = opening.player_of(store, located, records=not config.live)
@@ -71,7 +73,7 @@ def distill(config: DistillConfig) -> TrainResult:
 
 def _live_store(config: DistillConfig) -> Store:
     """The cache whose views to use; or, given --data and no --cache, an empty one in the run's folder."""
-    if "cache" in config.model_fields_set or not (config.data or config.unlabelled):
+    if "cache" in config.model_fields_set or (config.data is None and not config.unlabelled):
         return Store(config.cache)
     folder = fitting.output_folder("distill", config.student, config) / "views"
     shared = {
@@ -115,9 +117,9 @@ def _held_out(
     config: DistillConfig, store: Store, located: Located, fraction: float, excluded: np.ndarray
 ) -> holdout.HeldOut | None:
     """Adds to `excluded` the cached samples that are needed for validation."""
-    if config.val and config.val_fraction:
+    if config.val is not None and config.val_fraction:
         raise ConfigError("Give --val or --val-fraction, not both.")
-    if config.val or not fraction:
+    if config.val is not None or not fraction:
         return holdout.own_folder(config, opening.data_paths(store, config.data, config.unlabelled)[0])
     outside = index(located.unknown, config, strict=config.strict).samples
     inside = located.samples.held_out(fraction) & ~excluded

@@ -36,17 +36,17 @@ class EvalResult:
 def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     with worlds.joined(compute.device) as world:
-        listing = sources.list_data(config.data, validation=not config.val_fraction)
-        if not listing.keys:
-            raise ConfigError(f"There are no images in {config.data}.")
+        listings = sources.find(config.data, validation=not config.val_fraction).listings
+        if not any(listing.keys for listing in listings):
+            raise ConfigError(f"There are no images in {sources.name_of(config.data)}.")
         model = loading.resized(loading.load(config.model), config.img_size)
         outputs, _ = teaching.examine(model)
         model = replace(model, classes=outputs.named())
-        samples = index([listing], config).samples
+        samples = index(listings, config).samples
         if config.val_fraction:
             samples = samples.take(samples.held_out(config.val_fraction))
         labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
-        validation = Validation(samples, [listing.root], labels, model, config.restrict_classes)
+        validation = Validation(samples, sources.roots_of(listings), labels, model, config.restrict_classes)
         network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
         network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         size = (

@@ -1,28 +1,34 @@
 """Finds a run's validation images."""
 
 from pathlib import Path
+from typing import Any
 
 from logitcache.config.commands import Fitting
 from logitcache.data import sources
 from logitcache.data.index import index
+from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 
-HeldOut = tuple[Samples, tuple[str, ...]]
+HeldOut = tuple[Samples, tuple[Root, ...]]
 
 
-def own_folder(config: Fitting, data: Path | None) -> HeldOut | None:
+def own_folder(config: Fitting, data: Any) -> HeldOut | None:
     """`--val`, or else the validation part of split data."""
-    path = config.val or (data if data and sources.has_validation(data) else None)
-    if path is None:
+    if config.val is None and not isinstance(data, Path):
         return None
-    listing = sources.list_data(path, validation=True)
-    if not config.val and not any(listing.labels):  # a test folder of unlabelled images, as in competitions
+    if config.val is None and data.is_dir() and not sources.may_be_split(data):
         return None
-    samples = index([listing], config, strict=config.strict).samples
+    found = sources.find(data if config.val is None else config.val, validation=True)
+    # A test folder may hold unlabelled images, as in competitions.
+    if config.val is None and not (found.has_validation and any(any(listing.labels) for listing in found.listings)):
+        return None
+    samples = index(found.listings, config, strict=config.strict).samples
     if not len(samples):
-        raise ConfigError(f"There are no validation images in {path}.")
-    return samples, (str(listing.root),)
+        raise ConfigError(
+            f"There are no validation images in {sources.name_of(data if config.val is None else config.val)}."
+        )
+    return samples, sources.roots_of(found.listings)
 
 
 def require_both(held: int, rest: int, fraction: float) -> None:

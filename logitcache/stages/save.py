@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -121,8 +122,9 @@ def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Fa
     stored = max([local.epochs, *(epoch + 1 for epoch in store.started_epochs())])
     asked = (stored or DEFAULT_EPOCHS) if config.epochs is None else config.epochs
     local = Local(
-        data=Place.of(data, folder) if data else None,
-        unlabelled=[Place.of(path, folder) for path in unlabelled],
+        data=Place.of(data, folder) if isinstance(data, Path) else None,
+        unlabelled=[Place.of(path, folder) for path in unlabelled if isinstance(path, Path)],
+        roots=opening.settled_roots(store, located, [data] * (data is not None) + unlabelled),
         teachers=teachers.to_remember(config, folder) or local.teachers,
         teacher_settings=teachers.settings(config, local),
         # An epoch is whole only when it covers the appended images too.

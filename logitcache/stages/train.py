@@ -1,12 +1,14 @@
 """`train`: learn from labels alone, for a baseline or to make a teacher."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 
 from logitcache import console, files
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
+from logitcache.data import sources
 from logitcache.data.index import index
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
@@ -22,16 +24,16 @@ from logitcache.training.schedule import Material
 
 def train(config: TrainConfig) -> TrainResult:
     """Starts the run in `output`, or resumes it."""
-    if config.val and config.val_fraction:
+    if config.val is not None and config.val_fraction:
         raise ConfigError("Give --val or --val-fraction, not both.")
     compute = Compute.set_up(config)
     with worlds.joined(compute.device) as world:
         listings = creating.listings_of(config.data, [])
-        roots, memo = (str(listings[0].root),), fitting.output_folder("train", config.model, config) / creating.MEMO
+        roots, memo = sources.roots_of(listings), fitting.output_folder("train", config.model, config) / creating.MEMO
         samples = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
         if len(samples.classes) < 2:
             raise ConfigError(
-                f"`train` needs two classes or more, as folders or a list; {config.data} has {len(samples.classes)}."
+                f"`train` needs two classes or more; {sources.name_of(config.data)} has {len(samples.classes)}."
             )
         if unlabelled := np.count_nonzero(samples.rows["label"] < 0):
             console.say(f"Leaving out {unlabelled:,} image(s) with no label.")
@@ -65,7 +67,7 @@ def train(config: TrainConfig) -> TrainResult:
                 "images": samples.digest(),
                 "labels": files.checksum(files.pack([samples.classes, samples.labels(labels).tobytes()])),
             },
-            notes={"data": config.data.name},
+            notes={"data": Path(sources.name_of(config.data)).name},
         )
         result = fitting.fit(course, config, compute, world)
         if world.leads:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from logitcache import console
+from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
 from logitcache.models.teaching import Ensemble, not_finite
@@ -20,7 +21,7 @@ def _at_most(hits: int, trials: int, chance: float) -> float:
     return float(distribution.log_prob(torch.arange(hits + 1.0)).exp().sum())
 
 
-def vet(teacher: Ensemble, samples: Samples, roots: tuple[str, ...], labels: np.ndarray, trusted: bool) -> None:
+def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np.ndarray, trusted: bool) -> None:
     """Shows it unaugmented labelled images, only until it has clearly beaten chance."""
     labelled = np.flatnonzero(labels >= 0)
     chosen = labelled[np.argsort(draws.hashed(labelled))[:MOST]]

@@ -7,21 +7,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from timm.layers import convert_sync_batchnorm
 
 from logitcache import console
 from logitcache.config.commands import Fitting, Reading, Teaching
 from logitcache.config.recipe import SMALL_IMAGE_SIDE, Recipe
+from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models import classes, loading, students, weights
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model
 from logitcache.training import stepper
+from logitcache.training.gossip import Gossip
 from logitcache.training.learner import Learner, Targets, class_weights
 from logitcache.training.loop import Trainer, reseed
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.schedule import Material, Schedule
-from logitcache.training.sync import AllReduce
+from logitcache.training.sync import AllReduce, Sync
 from logitcache.training.validation import Validation
 from logitcache.training.world import World
 
@@ -35,7 +38,7 @@ FREE_KEYS = {
     "keep_best",
     "checkpoint_seconds",
 }
-FREE_KEYS |= {"log_every", "val_every", "skip_changed", "student", "model"}
+FREE_KEYS |= {"log_every", "sync", "sync_bn", "val_every", "skip_changed", "student", "model"}
 FREE_KEYS |= {"output", "cache", "data", "unlabelled", "val"}
 
 
@@ -67,7 +70,7 @@ class Course:
     model: Model
     material: Material
     epochs: int
-    held_out: tuple[Samples, tuple[str, ...]] | None  # validation images and their roots
+    held_out: tuple[Samples, tuple[Root, ...]] | None  # validation images and their roots
     val_fraction: float
     identity: dict[str, Any]
     targets: Targets | None = None
@@ -185,6 +188,10 @@ def _trainer(
     player = course.material.player
     labels = player.samples.labels(player.label_index)[~course.material.excluded]
     by_class = class_weights(config.class_weights, labels, player.label_index, len(model.classes))
+    if config.sync_bn and world.size > 1:
+        if compute.device.type != "cuda":
+            raise ConfigError("sync_bn needs CUDA: torch has no synchronised BatchNorm for other devices.")
+        model = replace(model, module=convert_sync_batchnorm(model.module))
     learner = Learner(model, course.targets, config.smoothing, by_class)
     if learner.label_weight and not (labels >= 0).any():
         raise ConfigError("label_weight is above 0, but no image has a label.")
@@ -192,7 +199,11 @@ def _trainer(
     if config.compile:
         learner.forward_student = torch.compile(learner.student.__call__)
     steps = stepper.Stepper(learner, config, lr, schedule, compute)
-    sync = AllReduce(learner, world, some_unused=config.freeze_epochs > 0)
+    sync: Sync
+    if config.sync == "allreduce" or world.size == 1:
+        sync = AllReduce(learner, world, some_unused=config.freeze_epochs > 0)
+    else:
+        sync = Gossip(learner, world, overlap=config.sync == "gossip_overlap")
     validation = _validation(course, config, model)
     return Trainer(config, schedule, learner, course.targets, steps, sync, validation, folder, compute, world)
 

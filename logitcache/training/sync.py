@@ -1,6 +1,7 @@
 """The seam through which ranks share what they learn, and its usual filling: all-reduce."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -29,7 +30,10 @@ class AllReduce:
         self._plain, self._world = module, world
         self.module = module
         if world.size > 1:
-            self.module = DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=some_unused)
+            # Buffers are averaged in `settle`, not sent at every step. torch has renamed the argument for that.
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+            self.module = DistributedDataParallel(module, find_unused_parameters=some_unused, **options)
 
     def accumulating(self) -> Any:
         return self.module.no_sync() if isinstance(self.module, DistributedDataParallel) else contextlib.nullcontext()

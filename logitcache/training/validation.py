@@ -1,6 +1,5 @@
 """Scores a model on whole images, prepared exactly as timm would prepare them."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch import Tensor
 from logitcache import console, processes
 from logitcache.data import sources
 from logitcache.data.decode import open_rgb
+from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, LogitcacheError, some
@@ -37,7 +37,7 @@ class Scores:
 class Pictures:
     """Samples as one model's inputs: resized and centre-cropped uint8."""
 
-    def __init__(self, samples: Samples, roots: Sequence[str | os.PathLike[str]], model: Model) -> None:
+    def __init__(self, samples: Samples, roots: Sequence[Root], model: Model) -> None:
         self.samples, self.roots = samples, roots
         self._crops = model.crop_mode == "center"
         self._transform = create_transform(
@@ -55,7 +55,7 @@ class Pictures:
 
     def _one(self, position: int) -> np.ndarray:
         row, key = self.samples.rows[position], self.samples.keys[position]
-        data = sources.read(os.fspath(self.roots[row["origin"]]), key)
+        data = sources.read_sample(self.roots, key, row)
         if data is None or sources.content_hash(data) != row["hash"]:
             raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.")
         image = open_rgb(data)
@@ -70,7 +70,7 @@ class Validation:
     def __init__(
         self,
         samples: Samples,
-        roots: Sequence[str | os.PathLike[str]],
+        roots: Sequence[Root],
         index: dict[str, int],
         model: Model,
         restrict: bool,

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from logitcache.errors import LogitcacheError
 
 # Ranks wait for each other through days of saving. One that dies closes its sockets, which the others notice at once.
-PATIENCE = datetime.timedelta(days=30)
+PATIENCE = datetime.timedelta(days=20)
+_joins = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,11 @@ def joined(device: torch.device) -> Iterator[World]:
         return
     ours = not dist.is_initialized()
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
+        # torchrun's store outlives a restart, and still holds the addresses of the dead ranks and of earlier stages.
+        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     try:
         yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
     except RuntimeError as error:

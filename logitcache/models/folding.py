@@ -1,0 +1,40 @@
+"""Folds BatchNorm into the convolution before it, which spares inference a pass over every activation."""
+
+import copy
+import itertools
+from dataclasses import replace
+
+import torch
+from timm.layers import BatchNormAct2d, Conv2dSame
+from torch import Tensor, nn
+
+from logitcache.errors import ConfigError
+from logitcache.models.model import Model
+
+
+def _pairs(module: nn.Module) -> list[tuple[nn.Module, str, str]]:
+    return [
+        (parent, first, second)
+        for parent in module.modules()
+        for (first, conv), (second, norm) in itertools.pairwise(parent.named_children())
+        if type(conv) in (nn.Conv2d, Conv2dSame)
+        and type(norm) in (nn.BatchNorm2d, BatchNormAct2d)
+        and norm.track_running_stats
+        and norm.num_features == conv.out_channels
+    ]
+
+
+def folded(model: Model, example: Tensor) -> nn.Module:
+    """A faster copy, or the module itself. Neighbours need not feed each other, so the copy must prove itself."""
+    if not _pairs(model.module):
+        return model.module
+    try:
+        module = copy.deepcopy(model.module).eval()
+        for parent, first, second in _pairs(module):
+            norm = getattr(parent, second)
+            setattr(parent, first, nn.utils.fuse_conv_bn_eval(getattr(parent, first), norm))
+            setattr(parent, second, getattr(norm, "act", nn.Identity()))
+        got, expected = replace(model, module=module).try_on(example), model.try_on(example)
+    except (ConfigError, AttributeError, TypeError, RuntimeError):
+        return model.module
+    return module if torch.allclose(got, expected, rtol=1e-4, atol=1e-4 * float(expected.std())) else model.module
