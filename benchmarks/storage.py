@@ -11,6 +11,7 @@ from loading import Row
 
 import logitcache
 from logitcache.cache import segments
+from logitcache.cache.local import Local
 from logitcache.cache.manifest import SEED_COLUMN, Manifest, logit_columns
 from logitcache.cache.store import Store
 from logitcache.cache.writer import ShardWriter
@@ -23,19 +24,23 @@ from logitcache.replay.pairing import Views
 IMAGENET = 1_281_167
 
 
+def cheap_cache(data: Path, work: Path) -> Store:
+    """One epoch of views of the images, from a teacher that costs nothing."""
+    teacher = logitcache.Teacher(torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten()))
+    logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=work / "views", epochs=1))
+    return Store(work / "views")
+
+
 def real_outputs(data: Path, work: Path) -> tuple[torch.Tensor, np.ndarray | None, Store]:
     """ResNet-50's log-probabilities on one epoch of views, its head, and a cache of those images."""
-    cheap = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
-    logitcache.save(
-        logitcache.SaveConfig(teacher=logitcache.Teacher(cheap), unlabelled=data, cache=work / "views", epochs=1)
-    )
+    real = cheap_cache(data, work)
     model = loading.load("resnet50.a1_in1k")
     if not (work / "outputs.pt").exists():
         network = torch.nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
         with torch.no_grad():
             batches = logitcache.Cache(work / "views").loader(0, 4)
             torch.save(torch.cat([network(batch.images) for batch in batches]).log_softmax(1), work / "outputs.pt")
-    return torch.load(work / "outputs.pt"), teaching.linear_head(model, None, 1000), Store(work / "views")
+    return torch.load(work / "outputs.pt"), teaching.linear_head(model, None, 1000), real
 
 
 def synthetic(folder: Path, real: Store, log_probs: torch.Tensor, count: int, topk: int, classes: int = 1000) -> Store:
@@ -54,7 +59,8 @@ def synthetic(folder: Path, real: Store, log_probs: torch.Tensor, count: int, to
     del fields["chunk_rows"], fields["shard_rows"]
     segments.write(folder, 0, "", samples, {})
     Manifest.new(**fields).write(folder)
-    (folder / "local.msgpack").write_bytes((real.folder / "local.msgpack").read_bytes())
+    data = Local.read(real.folder).unlabelled
+    Local(unlabelled=data, roots=data).write(folder)  # as `save` leaves a cache too large to list at each opening
     store, records = Store(folder), {name: values.numpy() for name, values in targets.compress(log_probs, topk).items()}
     for cell in store.lacking(0):
         rows = np.arange(cell.start, cell.end)

@@ -14,18 +14,39 @@ _HOMES = {
     "replay.batch": ["Batch"],
     "models.model": ["Teacher"],
     "errors": ["LogitcacheError", "ConfigError", "CacheError"],
-    "config.commands": ["SaveConfig", "CheckConfig", "DistillConfig", "TrainConfig", "EvalConfig"],
+    "config.commands": [
+        "SaveConfig",
+        "CheckConfig",
+        "DistillConfig",
+        "TrainConfig",
+        "EvalConfig",
+        "PlanConfig",
+        "InspectConfig",
+        "ExportConfig",
+    ],
     "stages.save": ["save", "SaveResult"],
     "stages.check": ["check", "CheckResult"],
     "stages.distill": ["distill"],
     "stages.train": ["train"],
     "stages.evaluate": ["evaluate", "EvalResult"],
+    "stages.plan": ["plan", "PlanResult"],
+    "stages.inspect": ["inspect", "InspectResult"],
+    "stages.export": ["export", "ExportResult"],
     "training.fitting": ["TrainResult"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
-    from logitcache.config.commands import CheckConfig, DistillConfig, EvalConfig, SaveConfig, TrainConfig
+    from logitcache.config.commands import (
+        CheckConfig,
+        DistillConfig,
+        EvalConfig,
+        ExportConfig,
+        InspectConfig,
+        PlanConfig,
+        SaveConfig,
+        TrainConfig,
+    )
     from logitcache.errors import CacheError, ConfigError, LogitcacheError
     from logitcache.models.model import Teacher
     from logitcache.reader import Cache
@@ -33,6 +54,9 @@ if TYPE_CHECKING:
     from logitcache.stages.check import CheckResult, check
     from logitcache.stages.distill import distill
     from logitcache.stages.evaluate import EvalResult, evaluate
+    from logitcache.stages.export import ExportResult, export
+    from logitcache.stages.inspect import InspectResult, inspect
+    from logitcache.stages.plan import PlanResult, plan
     from logitcache.stages.save import SaveResult, save
     from logitcache.stages.train import train
     from logitcache.training.fitting import TrainResult

@@ -3,12 +3,15 @@
 import codecs
 import csv
 import io
+import itertools
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from logitcache import files
 from logitcache.errors import ConfigError
 
 MAX_YAML_BYTES = 1 << 20
@@ -61,9 +64,19 @@ def read_rows(path: Path, delimiters: str = "\t;,|") -> list[tuple[int, list[str
     return rows
 
 
-def spreadsheet_safe(cell: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+    """CSV in which no name can act as a spreadsheet's formula."""
+
+    def cell(value: str | float) -> str:
+        if not isinstance(value, str):
+            return f"{value:.4g}"
+        return "'" + value if value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")) else value
+
+    with (
+        files.atomic(path) as scratch,
+        open(scratch, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        csv.writer(file).writerows(map(cell, row) for row in itertools.chain([header], rows))
 
 
 class _Loader(yaml.SafeLoader):

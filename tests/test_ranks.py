@@ -130,7 +130,20 @@ def test_gossip_conserves_its_sums_and_converges(empty, size, overlap):
 
 @pytest.mark.parametrize("sync", ["gossip", "gossip_overlap"])
 def test_gossip_learns_and_exports_the_average(project, sync):
-    options = ["--epochs", "20", "-b", "16", "--set", "val_every=10", "--set", "lr=0.02", "--set", f"sync={sync}", "--output", "run"]
+    options = [
+        "--epochs",
+        "20",
+        "-b",
+        "16",
+        "--set",
+        "val_every=10",
+        "--set",
+        "lr=0.02",
+        "--set",
+        f"sync={sync}",
+        "--output",
+        "run",
+    ]
     result = on_ranks(2, *DISTILL, *options).json
     assert result["top1"] > 80
     assert cli("eval", "--model", "run", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-5)

@@ -16,7 +16,7 @@ from support import CLASSES, STUDENT, assert_same_cache, cli, flip_bit, kinds, v
 
 import logitcache
 from logitcache.cache.local import Local
-from logitcache.data import sources
+from logitcache.data import patterns, sources
 
 SAVE = ["save", "--teacher", "teacher", "--cache", "new", "--topk", "2", "--epochs", "5", "--data"]
 
@@ -165,9 +165,9 @@ def test_an_archive_cannot_name_files_outside_itself(project):
 
 
 def test_brace_patterns():
-    assert sources.expand("{a,b}-{08..10}") == ["a-08", "a-09", "a-10", "b-08", "b-09", "b-10"]
+    assert patterns.expand("{a,b}-{08..10}") == ["a-08", "a-09", "a-10", "b-08", "b-09", "b-10"]
     with pytest.raises(logitcache.ConfigError, match="limit"):
-        sources.expand("{0..9999}{0..9999}")
+        patterns.expand("{0..9999}{0..9999}")
 
 
 def test_huge_data_opens_without_a_listing_and_is_still_verified(project, monkeypatch):

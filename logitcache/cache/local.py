@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field
 
 from logitcache import files
-from logitcache.data import sources
+from logitcache.data import patterns
 from logitcache.errors import CacheError
 
 NAME = "local.msgpack"
@@ -28,7 +28,7 @@ class Place(BaseModel):
 
     def find(self, folder: Path) -> Path:
         beside = os.path.abspath(folder / self.relative)
-        return Path(beside if sources.exists(beside) else self.absolute)
+        return Path(beside if patterns.exists(beside) else self.absolute)
 
 
 class RememberedModel(BaseModel):
@@ -68,6 +68,6 @@ class Local(BaseModel):
         """What was given, and the remembered paths for the rest."""
         remembered = [place.find(folder) for place in self.unlabelled]
         if data is not None or unlabelled:
-            remembered = [path for path in remembered if sources.exists(path)]
+            remembered = [path for path in remembered if patterns.exists(path)]
         extra = {os.path.abspath(s) if isinstance(s, Path) else id(s): s for s in (*remembered, *unlabelled)}
         return self.data.find(folder) if data is None and self.data else data, list(extra.values())

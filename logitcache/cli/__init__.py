@@ -17,15 +17,18 @@ def _option(*names: str, help: str, metavar: str | None = None, **more: Any) -> 
 
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-_COMMON = [
+_SETTINGS = [
     _option(
         "-c", "--config", "presets", metavar="PRESET", multiple=True, help="A preset's path or name; the later wins."
     ),
     _option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Any key of docs/config.md."),
+    _JSON,
+]
+_COMMON = [
     _option("-b", "--batch-size", metavar="N", help="Views per step, over all ranks."),
     _option("-j", "--workers", metavar="N", help="Loader processes."),
     _option("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps.  [default: the best there is]"),
-    _JSON,
+    *_SETTINGS,
 ]
 _CACHE = _option("--cache", metavar="DIR", help="The cache's folder.  [default: cache]")
 _MOVED = [
@@ -80,7 +83,7 @@ _command(
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _CACHE,
     _option("--epochs", metavar="N", help="Views per image; 0 only indexes.  [default: 20]"),
-    _option("--topk", metavar="K", help="Classes stored per view.  [default: 10]"),
+    _option("--topk", metavar="K|auto", help="Classes stored per view.  [default: 10]"),
     _option("--seed", metavar="S", help="Seed of the views.  [default: 0]"),
     _SIZE,
     _VAL_FRACTION,
@@ -135,8 +138,40 @@ _command(
     *_COMMON,
 )
 _command(
+    "plan",
+    "Try the teacher on a few images, and tell what a cache would cost.",
+    _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
+    _option("--data", metavar="DATA", help="The training images."),
+    _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
+    _option("--student", metavar="MODEL", help="A student to time."),
+    _option("--epochs", metavar="N", help="Views per image.  [default: 20]"),
+    _SIZE,
+    _option("--classes", metavar="data|teacher", help="Whose classes the targets cover.  [default: data]"),
+    _CLASS_MAP,
+    *_COMMON,
+)
+_command(
+    "inspect",
+    "Show what a cache holds and lacks.",
+    _CACHE,
+    *_MOVED,
+    _option("--html", metavar="FILE", help="Write a page of views, statistics and doubtful labels."),
+    _option("--suspects", metavar="FILE", help="Write the likeliest mislabelled images as CSV."),
+    _option("--run", metavar="DIR", help="Add this run's curves to the page."),
+    *_SETTINGS,
+)
+_command(
+    "export",
+    "Write a model as ONNX, and verify it.",
+    _option("--model", metavar="MODEL", help="The model to export."),
+    _option("--output", metavar="FILE.onnx", help="The file to write."),
+    _SIZE,
+    *_SETTINGS,
+)
+_command(
     "demo",
     "Run all stages on a small built-in image set, in a few minutes.",
+    _option("--data", metavar="DATA", help="Try it on your own labelled images instead."),
     _option("--output", metavar="DIR", help="The folder to work in.  [default: logitcache-demo]"),
     _option("--seed", metavar="S", help="Seed of every stage.  [default: 0]"),
     *_COMMON,

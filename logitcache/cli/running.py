@@ -19,7 +19,9 @@ from logitcache.errors import CacheError, LogitcacheError
 INTERRUPTED = 130
 
 
-def run(command: str, as_json: bool, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any) -> None:
+def run(
+    command: str, /, as_json: bool, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any
+) -> None:
     for name in ("SIGTERM", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from logitcache.console import size_text, time_text
+from logitcache.errors import some
 
 
 def save(result: Any) -> str:
@@ -55,3 +56,42 @@ def demo(result: Any) -> str:
         for name, top1, size, saw in [("", "top-1", "parameters", "trained on"), *rows]
     ]
     return "\n".join([f"Accuracy on {result.test_images:,} images that no model saw:", *table])
+
+
+def plan(result: Any) -> str:
+    lines = [f"{result.images:,} images × {result.epochs} epochs", f"{'k':>5}  retained mass  KL to dense  {'disk':>9}"]
+    for choice in result.choices:
+        mark = "  <- recommended" if choice.topk == result.topk else ""
+        lines.append(
+            f"{choice.topk:>5}  {choice.retained_mass:>13.1%}  {choice.kl:>11.3f}  {size_text(choice.bytes):>9}{mark}"
+        )
+    lines.append(f"save takes about {time_text(result.save_seconds)}")
+    if result.speedup:
+        lines.append(
+            f"a student epoch takes {time_text(result.student_epoch_seconds)}: {result.speedup:.1f}× as fast as with a live teacher"
+        )
+    if result.break_even_epochs:
+        lines.append(
+            f"the cache pays for itself after {result.break_even_epochs:.0f} student epochs, over all students"
+        )
+    return "\n".join([*lines, result.command])
+
+
+def inspect(result: Any) -> str:
+    facts = {
+        "images": f"{result.samples:,} ({result.labelled:,} labelled; {len(result.skipped):,} undecodable files left out)",
+        "teacher": f"{' + '.join(result.teachers)} at {result.img_size[0]}x{result.img_size[1]}, {result.precision}",
+        "targets": f"top {result.topk} of {result.classes:,} classes",
+        "epochs": f"{result.epochs} complete; incomplete: {some(result.incomplete_epochs, 10) or 'none'}",
+        "records": f"{result.records:,} in {size_text(result.bytes)}",
+        "recipe": ", ".join(
+            f"{key}={value}" for key, value in {"seed": result.seed, **result.recipe}.items() if key != "aa_ops"
+        ),
+    }
+    return "\n".join(
+        [*(f"{name:<9}{text}" for name, text in facts.items()), *(f"wrote {path}" for path in result.written)]
+    )
+
+
+def export(result: Any) -> str:
+    return f"{result.output}: {size_text(result.bytes)}; its logits are within {result.error:.1e} of torch's"

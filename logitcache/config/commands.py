@@ -101,8 +101,8 @@ class SaveConfig(Recipe, Teaching, Reading):
     """More images, whose folders are not classes."""
     epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
     """Views per image. 0 only indexes. Default: the last number asked of this cache, or 20."""
-    topk: Count = 10
-    """Classes stored per view, clamped to the class count."""
+    topk: Count | Literal["auto"] = 10
+    """Classes stored per view, clamped to the class count. `auto` takes what `plan` recommends."""
     seed: Seed = 0
     """Seed of the views."""
     img_size: Size | None = None
@@ -217,6 +217,8 @@ class Fitting(Recipe, Reading):
     """Best checkpoints kept, beside the two newest."""
     checkpoint_seconds: Amount = 300
     """Time between checkpoints within an epoch."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_several)] = ()
+    """Where the log's figures go, beside `log.jsonl`: `tensorboard`, `wandb` or both. Each is an extra."""
     log_every: Count = 50
     """Steps between lines of `log.jsonl`."""
 
@@ -278,13 +280,46 @@ class EvalConfig(Runtime):
     """A CSV file to write, with each image's label, prediction and confidence."""
 
 
+class PlanConfig(SaveConfig):
+    student: Any = None
+    """A MODEL to time, at the size that `distill` would give it."""
+    model_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the student's constructor."""
+
+
+class InspectConfig(Settings):
+    cache: Place = Path("cache")
+    """The cache's folder."""
+    data: Source = None
+    """Where the images are, if they have moved."""
+    unlabelled: Sources = ()
+    """Where the unlabelled images are, if they have moved."""
+    html: Place | None = None
+    """A self-contained page to write."""
+    suspects: Place | None = None
+    """A CSV file of images, the likeliest mislabelled first. Default with `html`: NAME.suspects.csv."""
+    run: Place | None = None
+    """A run's folder, whose curves are added to the page."""
+
+
+class ExportConfig(Settings):
+    model: Any
+    """The MODEL to export."""
+    output: Place
+    """The `.onnx` file to write."""
+    img_size: Size | None = None
+    """Default: the model's own."""
+
+
 class DemoConfig(Runtime):
+    data: Place | None = None
+    """Your own labelled images, instead of the built-in ones."""
     output: Place = Path("logitcache-demo")
     """The folder for the demo's images, cache and runs."""
     seed: Seed = 0
     """Seed of every stage."""
-    backbone: str = "resnet18.a1_in1k"
-    """The pretrained MODEL that the teacher is made from."""
+    backbone: str | None = None
+    """The pretrained MODEL that becomes the teacher. Default: `resnet18.a1_in1k`, or `resnet50.a1_in1k` with `data`."""
 
 
 COMMANDS: dict[str, type[Settings]] = {
@@ -293,5 +328,8 @@ COMMANDS: dict[str, type[Settings]] = {
     "distill": DistillConfig,
     "train": TrainConfig,
     "eval": EvalConfig,
+    "plan": PlanConfig,
+    "inspect": InspectConfig,
+    "export": ExportConfig,
     "demo": DemoConfig,
 }

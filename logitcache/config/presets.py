@@ -50,7 +50,8 @@ def _preset(name: str, command: str) -> dict[str, Any]:
     for section, values in sections.items():
         _refuse_unknown(values, set(COMMANDS[section].model_fields), f"{path}, section '{section}'")
     values = {key: value for key, value in shared.items() if key in COMMANDS[command].model_fields}
-    _merge(values, sections.get(command, {}))
+    for section in ("save", "plan") if command == "plan" else (command,):
+        _merge(values, sections.get(section, {}))
     return values
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from logitcache.data import archives, sequences
+from logitcache.data import archives, patterns, sequences
 from logitcache.data.folders import list_folder, subfolders
 from logitcache.data.listing import VALIDATION_NAMES, WHOLE_FILE, Found, Listing, Root, Span, is_clutter, splits
 from logitcache.data.tables import TABLE_EXTENSIONS, list_table
@@ -19,27 +18,10 @@ from logitcache.errors import ConfigError, LogitcacheError
 
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 MAX_FILE_BYTES = 2**31 - 1
-MAX_PATTERN_FILES = 1_000_000
 
 
 def name_of(data: Any) -> str:
     return os.fspath(data) if isinstance(data, str | Path) else f"the {type(data).__name__}"
-
-
-def expand(pattern: str) -> list[str]:
-    """Brace patterns, as a shell reads them: shard-{000..127}.tar, {a,b}.tar."""
-    match = re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", pattern)
-    if not match:
-        return [pattern]
-    rests, numbers = expand(pattern[match.end() :]), range(int(match[1] or 0), int(match[2] or 0) + 1)
-    if (numbers.stop - numbers.start) * len(rests) > MAX_PATTERN_FILES:
-        raise ConfigError(f"{pattern} names more than the limit of {MAX_PATTERN_FILES:,} files.")
-    options = match[3].split(",") if match[3] else [f"{number:0{len(match[1])}}" for number in numbers]
-    return [pattern[: match.start()] + option + rest for option in options for rest in rests]
-
-
-def exists(path: str | Path) -> bool:
-    return os.path.exists(path) or any(map(os.path.exists, expand(os.fspath(path))[:1]))
 
 
 def find(data: Any, *, validation: bool = False) -> Found:
@@ -51,7 +33,7 @@ def find(data: Any, *, validation: bool = False) -> Found:
         listing, others = list_folder(data, val if validation and val else train)
         found = archives.list_archives(others, data, validation) if others and not listing.keys else Found([listing])
         return Found(found.listings, found.has_validation or bool(val))
-    paths = [data] if data.exists() else [Path(name) for name in expand(os.fspath(data))]
+    paths = [data] if data.exists() else [Path(name) for name in patterns.expand(os.fspath(data))]
     for path in paths or [data]:
         if not path.exists():
             raise ConfigError(f"There is no data at {path}.")

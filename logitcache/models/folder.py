@@ -12,6 +12,7 @@ from timm.models._hub import save_for_hf
 from torch import Tensor
 
 from logitcache import files
+from logitcache.models import card
 from logitcache.models.loading import NOTES
 from logitcache.models.model import Model
 
@@ -40,3 +41,4 @@ def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str,
             with files.atomic(folder / name) as target:
                 shutil.copyfile(Path(scratch, name), target)
     files.write_atomic(folder / NOTES, json.dumps(notes, indent=2).encode())
+    files.write_atomic(folder / "README.md", card.text(model, notes).encode(errors="backslashreplace"))

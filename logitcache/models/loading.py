@@ -9,16 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import timm
 from torch import nn
 
 from logitcache import console
 from logitcache.config.commands import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, suggestion
-from logitcache.models import weights
+from logitcache.models import hugging_face, onnx, weights
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model, Teacher
 
 NOTES = "logitcache.json"
+_PROCESSOR = "preprocessor_config.json"
 
 
 def split_path(spec: str) -> tuple[str, Path | None]:
@@ -30,6 +32,8 @@ def split_path(spec: str) -> tuple[str, Path | None]:
         return "", folder
     if (folder / "model" / "config.json").is_file():  # a run's folder
         return "", folder / "model"
+    if folder.suffix.lower() == ".onnx":
+        return "", folder
     name, at, file = spec.partition("@")
     return (name + at, Path(file).expanduser()) if at else (spec, None)
 
@@ -61,7 +65,9 @@ def load(spec: Any, arguments: dict[str, Any] | None = None, *, pretrained: bool
                 model = replace(_described(model.module, spec, _json(path / "config.json")), notes=_json(path / NOTES))
         return model
     if name.startswith("hf-hub:"):
-        return _from_timm(create(name, arguments, pretrained=True), spec, arguments)
+        return _from_hub(name, arguments)
+    if path and not name and path.suffix.lower() == ".onnx":
+        return _from_onnx(path)
     if path is None:
         model = _from_timm(create(_known(name), arguments, pretrained=pretrained), spec, arguments)
         return replace(model, trained=pretrained)
@@ -103,8 +109,34 @@ def _json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
+    repository, _, revision = spec.removeprefix("hf-hub:").partition("@")
+
+    def fetch(name: str) -> dict[str, Any]:
+        try:
+            return _json(Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None)))
+        except Exception as error:  # the hub client and the network each have their own
+            reason = str(error).strip().splitlines()[0]
+            raise LogitcacheError(
+                f"Cannot get {name} of {spec}: {reason} Check the name and the connection."
+            ) from error
+
+    if "architecture" in fetch("config.json"):
+        return _from_timm(create(spec, arguments, pretrained=True), spec, arguments)
+    return hugging_face.load(repository, revision, spec, fetch(_PROCESSOR))
+
+
+def _from_onnx(path: Path) -> Model:
+    network = onnx.Network(path)
+    said = dict(network.metadata)
+    size, notes = parse_size(said.pop("size")), {"aliases": said.pop("aliases")}
+    return Model(network, str(path), size, (0.0,) * 3, (1 / 255,) * 3, notes=notes, **said)
+
+
 def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     config = _json(folder / "config.json")
+    if "architecture" not in config and "model_type" in config:
+        return hugging_face.load(str(folder), None, spec, _json(folder / _PROCESSOR))
     if not timm.is_model(str(config.get("architecture"))):
         raise ConfigError(
             f"{folder} holds a '{config.get('architecture')}', which timm does not know. "

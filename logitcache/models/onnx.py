@@ -2,19 +2,22 @@
 
 import contextlib
 import importlib.util
+import json
 import logging
 import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from logitcache.errors import LogitcacheError, missing_extra
+from logitcache.errors import ConfigError, LogitcacheError, missing_extra
 
 INPUT, OUTPUT = "images", "logits"
+METADATA = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # each holds JSON
 MAX_STREAMS = 16
 
 
@@ -72,3 +75,23 @@ def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:
             )
 
     return run
+
+
+class Network(nn.Module):
+    """A file from `export` as a module. It takes pixels from 0 to 255."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        require()
+        try:
+            self.session = session(path.read_bytes(), torch.get_num_threads())
+        except Exception as error:  # ONNX Runtime's exceptions have no common base
+            raise ConfigError(f"Cannot load {path}: {error}") from error
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        if not set(METADATA) <= set(metadata):
+            raise ConfigError(f"{path} does not state its classes and resizing. Make it with `logitcache export`.")
+        self.metadata = {key: json.loads(metadata[key]) for key in METADATA}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = pixels.round().to("cpu", torch.uint8).contiguous().numpy()
+        return torch.from_numpy(self.session.run([OUTPUT], {INPUT: images})[0]).to(pixels.device)

@@ -14,7 +14,7 @@ from logitcache.config.commands import Fitting
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models import imagenet, loading
+from logitcache.models import hugging_face, imagenet, loading, onnx
 from logitcache.models.model import Model
 
 
@@ -31,6 +31,8 @@ def build(
     model = loading.load(
         spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
     )
+    if isinstance(model.module, hugging_face.Logits | onnx.Network):
+        raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
     size = config.img_size or _default_size(model, size or model.size, image_side)
     if model.trained or not model.architecture:
         model = loading.resized(model, size)

@@ -10,7 +10,7 @@ from logitcache import console
 from logitcache.cache.local import Local, Place
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
-from logitcache.data import sources
+from logitcache.data import patterns, sources
 from logitcache.data.listing import Root, Span
 from logitcache.data.locate import Located, locate
 from logitcache.data.names import canonical
@@ -33,7 +33,7 @@ def data_paths(store: Store, data: Any, unlabelled: Sequence[Any], local: Local 
     if found is None and not extra:
         raise CacheError(f"{store.folder} does not remember where its images are. Pass --data.", "missing_image")
     for path in (found, *extra) if data is None and not unlabelled else ():
-        if path and not sources.exists(path):
+        if path and not patterns.exists(path):
             raise CacheError(
                 f"The images are no longer at {path}. Pass --data (or --unlabelled) with their new place.",
                 "missing_image",

@@ -16,9 +16,10 @@ from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
 from logitcache.data.names import canonical, natural_order
 from logitcache.errors import CacheError, ConfigError, some
-from logitcache.models import classes, teaching
+from logitcache.models import classes
 from logitcache.models.devices import Compute
 from logitcache.replay import opening, probes
+from logitcache.stages import pilot
 from logitcache.stages.teachers import Faculty
 from logitcache.stages.vetting import vet
 
@@ -34,8 +35,8 @@ def training_index(listings: list[Listing], config: SaveConfig, val_fraction: fl
     return Index(found.samples.take(~held), found.skipped)
 
 
-def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, compute: Compute, start: float) -> None:
-    first, notes = faculty.models[0], faculty.models[0].notes
+def class_plan(config: SaveConfig, listings: list[Listing], faculty: Faculty) -> classes.ClassPlan:
+    first = faculty.models[0]
     for model in faculty.models[1:]:
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
@@ -43,12 +44,18 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
     plan = classes.plan(names, faculty.outputs, config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
+    return plan
+
+
+def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, compute: Compute, start: float) -> None:
+    plan, notes = class_plan(config, listings, faculty), faculty.models[0].notes
     val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else notes.get("val_fraction", 0.0)
     found = training_index(listings, config, val_fraction, start)
     if not len(found.samples):
         raise ConfigError("No image is left to save: all are undecodable or held out.")
     recipe = config.resolve_recipe(found.samples.short_side(), max(m.size for m in faculty.models), notes.get("recipe"))
-    topk = min(config.topk, len(plan.classes) - len(plan.absent))
+    topk = pilot.fly(config, listings, faculty, plan, compute).topk if config.topk == "auto" else config.topk
+    topk = min(topk, len(plan.classes) - len(plan.absent))
     head = _head(faculty, plan.projections, len(plan.classes)) if topk < len(plan.classes) - len(plan.absent) else None
     manifest = Manifest.new(
         samples=segments.chain("", found.samples),
@@ -77,7 +84,7 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
 
 
 def _head(faculty: Faculty, projections: list[list[int] | None], count: int) -> bytes | None:
-    rows = teaching.linear_head(faculty.models[0], projections[0], count) if len(faculty.models) == 1 else None
+    rows = faculty.head(projections, count)
     return None if rows is None else rows.astype("<f2").tobytes()
 
 
@@ -131,7 +138,10 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
     labelled = bool(store.segments[0].samples.classes)
     pairs = {
         "seed": (manifest.seed, config.seed),
-        "topk": (manifest.topk, min(config.topk, len(manifest.classes) - len(manifest.absent))),
+        "topk": (
+            manifest.topk,
+            manifest.topk if config.topk == "auto" else min(config.topk, len(manifest.classes) - len(manifest.absent)),
+        ),
         "img_size": (manifest.size, config.img_size or manifest.size),
         "val_fraction": (manifest.val_fraction, config.val_fraction),
         "classes": (manifest.class_source, config.classes if labelled else "teacher"),

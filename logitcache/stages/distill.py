@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -11,10 +12,12 @@ from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local
 from logitcache.cache.store import Store
 from logitcache.config.commands import DistillConfig, Reading, SaveConfig, Teaching
+from logitcache.data import sources
 from logitcache.data.index import index
 from logitcache.data.locate import Located
 from logitcache.data.samples import Samples
 from logitcache.errors import CacheError, ConfigError, some
+from logitcache.models import loading
 from logitcache.models.devices import Compute
 from logitcache.replay import opening, probes
 from logitcache.replay.batch import Batch
@@ -66,7 +69,11 @@ def distill(config: DistillConfig) -> TrainResult:
             val_fraction=val_fraction,
             identity={"cache id": manifest.id, "images": store.segments[-1].digest},
             targets=_targets(config, store, compute),
-            notes={"teachers": [info.name for info in manifest.teachers], "aliases": manifest.aliases},
+            notes={
+                "teachers": [loading.short_name(info.name) for info in manifest.teachers],
+                "aliases": manifest.aliases,
+                "data": Path(sources.name_of(located.roots[0])).name,
+            },
         )
         return fitting.fit(course, config, compute, world)
 

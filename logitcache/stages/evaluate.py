@@ -1,13 +1,11 @@
 """`eval`: score a model on labelled images."""
 
-import csv
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from logitcache import files
 from logitcache.config.commands import EvalConfig
 from logitcache.data import sources
 from logitcache.data.index import index
@@ -15,7 +13,7 @@ from logitcache.errors import ConfigError
 from logitcache.models import classes, loading, teaching
 from logitcache.models.devices import Compute
 from logitcache.models.model import Normalize
-from logitcache.text import spreadsheet_safe
+from logitcache.text import write_rows
 from logitcache.training import world as worlds
 from logitcache.training.validation import Validation
 
@@ -65,10 +63,4 @@ def evaluate(config: EvalConfig) -> EvalResult:
 def _write(path: Path, validation: Validation, predictions: list[tuple[int, int, float]]) -> None:
     names, keys, labels = validation.classes, validation.samples.keys, validation.labels.tolist()
     rows = sorted((keys[n], names[labels[n]], names[predicted], confidence) for n, predicted, confidence in predictions)
-    with (
-        files.atomic(path) as scratch,
-        open(scratch, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        table = csv.writer(file)
-        table.writerow(["path", "label", "prediction", "confidence"])
-        table.writerows([*map(spreadsheet_safe, texts), f"{confidence:.4f}"] for *texts, confidence in rows)
+    write_rows(path, ["path", "label", "prediction", "confidence"], rows)

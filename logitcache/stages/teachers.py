@@ -27,6 +27,9 @@ class Faculty:
     outputs: list[Outputs]
     infos: list[TeacherInfo]
 
+    def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
+        return teaching.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
+
     def ensemble(self, manifest: Manifest, config: Teaching, compute: Compute) -> teaching.Ensemble:
         projections = [info.projection for info in manifest.teachers]
         return teaching.Ensemble(self.models, projections, len(manifest.classes), config, compute)

@@ -1,5 +1,6 @@
 """Puts a run together from its settings, resumes it if it has begun, and reports how it ended."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,7 +39,7 @@ FREE_KEYS = {
     "keep_best",
     "checkpoint_seconds",
 }
-FREE_KEYS |= {"log_every", "sync", "sync_bn", "val_every", "skip_changed", "student", "model"}
+FREE_KEYS |= {"log_every", "trackers", "sync", "sync_bn", "val_every", "skip_changed", "student", "model"}
 FREE_KEYS |= {"output", "cache", "data", "unlabelled", "val"}
 
 
@@ -123,7 +124,8 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
         console.say(f"{folder.path} is complete." if done else f"Resuming {folder.path} at step {trainer.step:,}.")
     if schedule.epochs > 1:
         player.keep_decoded(config.decoded_mb)
-    trainer.run()
+    with contextlib.closing(folder):
+        trainer.run()
     folder.export_best()
     best = folder.ranking[0]
     return TrainResult(

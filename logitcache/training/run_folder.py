@@ -17,6 +17,7 @@ from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import folder as model_folder
 from logitcache.models.model import Model
 from logitcache.training.checkpoints import Checkpoints
+from logitcache.training.trackers import Trackers
 from logitcache.training.validation import Scores
 from logitcache.training.world import World
 
@@ -34,6 +35,7 @@ class RunFolder:
         self._log_bytes: int = state.get("log_bytes", 0)
         self._started = time.monotonic() - state.get("seconds", 0.0)
         self.saved_at = time.monotonic()
+        self._trackers: Trackers | None = None
 
     @property
     def seconds(self) -> float:
@@ -57,9 +59,15 @@ class RunFolder:
             files.sweep_partials(self.path, time.time())
             with open(self.path / LOG, "ab") as log:  # lines after the checkpoint will be written again
                 log.truncate(min(self._log_bytes, log.tell()))
+            self._trackers = Trackers(self.config.trackers, self.path, settings, (self.resumed or {}).get("step", 0))
+
+    def close(self) -> None:
+        if self._trackers:
+            self._trackers.close()
 
     def log(self, line: dict[str, Any]) -> None:
-        if self.world.leads:
+        if self._trackers:  # rank 0 alone has them
+            self._trackers.log(line)
             finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
             with open(self.path / LOG, "a") as log:
                 print(json.dumps(finite | {"seconds": round(self.seconds, 2)}), file=log)

@@ -1,0 +1,28 @@
+"""The README.md of a model folder."""
+
+from typing import Any
+
+from logitcache.models.model import Model
+
+
+def text(model: Model, notes: dict[str, Any]) -> str:
+    assert model.classes is not None
+    scores = notes["scores"]
+    facts = {
+        "architecture": model.architecture or type(model.module).__name__,
+        "size": f"{notes['parameters']:,} parameters, {notes['macs']:,} MACs",
+        "input": f"{len(model.mean)}×{model.size[0]}×{model.size[1]}, mean {model.mean}, std {model.std}",
+        "teacher": " + ".join(notes.get("teachers", [])) or "none: trained on labels",
+        "data": f"{notes['data']}: {notes['images']:,} images, {len(model.classes):,} classes",
+        "recipe": ", ".join(f"{key}={value}" for key, value in notes["recipe"].items()),
+        "accuracy": "not measured: the run had no validation data",
+    }
+    if scores:
+        facts["accuracy"] = (
+            f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
+            f"{notes['epoch']}, on the validation images that also chose that epoch"
+        )
+    lines = "".join(f"- **{name}**: {value}\n" for name, value in facts.items())
+    usage = '\n```python\nmodel = timm.create_model("local-dir:THIS_FOLDER", pretrained=True).eval()\n```\n'
+    header = "---\nlibrary_name: timm\npipeline_tag: image-classification\n---\n"
+    return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage if model.architecture else ''}"

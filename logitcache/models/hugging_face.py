@@ -1,0 +1,75 @@
+"""Image classifiers in the format of Hugging Face transformers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
+from logitcache.models.model import Model
+
+_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+class Logits(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(pixel_values=images).logits
+
+
+def load(source: str, revision: str | None, name: str, preprocessing: dict[str, Any]) -> Model:
+    """`source` is a folder or a hub name. Code that comes with a model is never run."""
+    try:
+        import transformers
+    except ImportError:
+        raise missing_extra("transformers", f"{name}, a transformers model,") from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        network, report = transformers.AutoModelForImageClassification.from_pretrained(
+            source, revision=revision or "main", trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise LogitcacheError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}") from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
+        raise ConfigError(
+            f"{name} has no weights for {some(missing, 3)}, which would stay random. Use a model with a classifier."
+        )
+    names = [str(network.config.id2label[number]) for number in range(network.config.num_labels)]
+    mean, std = (0.0,) * 3, (1.0,) * 3
+    if preprocessing.get("do_normalize", True):
+        if "image_mean" not in preprocessing:
+            raise ConfigError(f"{name} has no preprocessor_config.json that states its image_mean and image_std.")
+        mean, std = (tuple(map(float, preprocessing[key])) for key in ("image_mean", "image_std"))  # type: ignore[assignment]
+    size, crop_pct, crop_mode = _geometry(preprocessing)
+    return Model(
+        Logits(network.float()),
+        name,
+        size,
+        mean,
+        std,
+        classes=None if names[0] == "LABEL_0" else names,
+        interpolation=_RESAMPLING.get(preprocessing.get("resample", 2), "bicubic"),
+        crop_pct=crop_pct,
+        crop_mode=crop_mode,
+    )
+
+
+def _geometry(preprocessing: dict[str, Any]) -> tuple[tuple[int, int], float, str]:
+    """The processor's resizing and cropping, in timm's terms."""
+
+    def sides(size: Any) -> tuple[int, int]:
+        if isinstance(size, int):
+            return size, size
+        return (size["height"], size["width"]) if "height" in size else (size["shortest_edge"],) * 2
+
+    resized = preprocessing.get("size", 224)
+    by_short_side = isinstance(resized, dict) and "shortest_edge" in resized
+    if preprocessing.get("do_center_crop") and "crop_size" in preprocessing:
+        size = sides(preprocessing["crop_size"])
+        return size, size[0] / sides(resized)[0], "center" if by_short_side else "squash"
+    if preprocessing.get("crop_pct") and sides(resized)[0] < 384:  # ConvNeXt's processor, which ResNet shares
+        return sides(resized), preprocessing["crop_pct"], "center"
+    return sides(resized), 1.0, "squash"

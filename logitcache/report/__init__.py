@@ -1,0 +1,1 @@
+"""What the records say about the teacher and the labels, and the page that shows it."""

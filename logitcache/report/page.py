@@ -1,0 +1,110 @@
+"""The page of `inspect --html`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ImageOps
+
+from logitcache.data import sources
+from logitcache.data.decode import open_rgb
+from logitcache.errors import ConfigError
+from logitcache.models import imagenet
+from logitcache.replay.pairing import Views
+from logitcache.replay.player import Delivery, Player, Window
+from logitcache.report import markup
+from logitcache.report.evidence import Evidence
+from logitcache.report.markup import Html, tag
+
+SHOWN = 16  # pictures per section
+ROWS = 10
+
+
+def build(
+    title: str, summary: str, player: Player, epoch: int, lost: np.ndarray, evidence: Evidence, run: Path | None
+) -> bytes:
+    assert player.store
+    names = [
+        (imagenet.description(name) or name).split(",")[0] if imagenet.is_wordnet_id(name) else name
+        for name in player.store.manifest.classes
+    ]
+    names.append("no label")
+    sections = [tag("h1", title), tag("p", summary), *_views(player, epoch, lost, names), *_teacher(evidence, names)]
+    if (evidence.labels >= 0).any():
+        sections += _suspects(player, lost, evidence, names)
+    return markup.document(title, *sections, *(_run(run) if run else ()))
+
+
+def _views(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
+    views = Views.of(epoch, np.unique(np.linspace(0, len(player.samples) - 1, SHOWN).astype(np.int64)))
+    mixed = player.mixed(views)
+    views, figures = views[~np.isin([mixed.own.positions, mixed.other.positions], lost).any(0)], []
+    for batch in player.play([Window([views], (player.frame(),))] if len(views) else [], Delivery()):
+        for n, ratio in enumerate(batch.mix_ratio.tolist()):
+            shares = sorted(
+                [(ratio, names[batch.labels[n]]), (1 - ratio, names[batch.partner_labels[n]])], reverse=True
+            )
+            mix = " + ".join(f"{share:.0%} {name}" for share, name in shares if share > 0)
+            top = zip(batch.records["indices"][n, :3].tolist(), batch.records["probs"][n, :3].tolist())
+            lines = [tag("div", tag("b", mix), title=mix), *(f"{prob:.2f} {names[index]}" for index, prob in top)]
+            figures.append(markup.figure(batch.images[n].permute(1, 2, 0).numpy(), *lines))
+    note = "What the teacher saw. Bold: the labels in the mix. Below: its likeliest classes."
+    return [tag("h2", "Views"), tag("p", note), tag("div", *figures, class_="row")]
+
+
+def _teacher(evidence: Evidence, names: list[str]) -> list[Html]:
+    charts = [
+        markup.histogram("Confidence in the top class", evidence.confidence),
+        markup.histogram("Mass retained by the top k", evidence.mass),
+    ]
+    parts = [tag("h2", "The teacher"), tag("p", f"Over {evidence.views:,} views."), tag("div", *charts, class_="row")]
+    if evidence.seen.any():
+        rates = sorted((evidence.agreed[n] / evidence.seen[n], n) for n in np.flatnonzero(evidence.seen))
+        by_class = [(names[n], f"{rate:.0%}", f"{evidence.seen[n]:,}") for rate, n in rates]
+        header = ["class, worst first", "agreement with the label", "views"]
+        rest = [tag("details", tag("summary", "the other classes"), markup.table(header, by_class[ROWS:]))] * (
+            len(by_class) > ROWS
+        )
+        confused = [(names[a], names[b], f"{count:,}") for (a, b), count in evidence.confusions.most_common(ROWS)]
+        tables = (
+            tag("div", markup.table(header, by_class[:ROWS]), *rest),
+            markup.table(["label", "taken for", "views"], confused),
+        )
+        parts.append(tag("div", *tables, class_="row wide"))
+    return parts
+
+
+def _suspects(player: Player, lost: np.ndarray, evidence: Evidence, names: list[str]) -> list[Html]:
+    ranked, figures = evidence.suspects(), []
+    for n in ranked[~np.isin(ranked, lost)][:SHOWN].tolist():
+        key, row = player.samples.keys[n], player.samples.rows[n]
+        data = sources.read_sample(player.roots, key, row)
+        if data and sources.content_hash(data) == row["hash"]:
+            label = tag("div", tag("b", names[evidence.labels[n]]), f" {evidence.support[n]:.3f}")
+            rival = f"or {names[evidence.rival[n]]}?" if evidence.rival[n] >= 0 else ""
+            picture = np.asarray(ImageOps.pad(open_rgb(data), (126, 126), color="white"))
+            figures.append(markup.figure(picture, label, rival, tag("div", key.rpartition("/")[2], title=key)))
+    note = "Ranked by the teacher's mean probability of the label. A teacher that was trained on these labels hides their errors."
+    return [tag("h2", "Likeliest mislabelled images"), tag("p", note), tag("div", *figures, class_="row")]
+
+
+def _run(folder: Path) -> list[Html]:
+    try:
+        # The last line may still be in the writing.
+        lines: list[dict[str, Any]] = [json.loads(line) for line in (folder / "log.jsonl").read_text().split("\n")[:-1]]
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{folder} is not the folder of a run: {error}.") from error
+
+    def series(event: str, key: str) -> list[tuple[float, float]]:
+        return [(line["epoch"], line[key]) for line in lines if line["event"] == event and line.get(key) is not None]
+
+    views = {"student": "student_acc", "teacher": "teacher_acc", "agreement": "agreement"}
+    charts = [
+        markup.curves("Training loss", {"loss": series("train", "loss")}),
+        markup.curves(
+            "Student against teacher on views (%)", {name: series("train", key) for name, key in views.items()}
+        ),
+        markup.curves("Validation (%)", {key: series("validation", key) for key in ("top1", "balanced")}),
+    ]
+    return [tag("h2", f"The run {folder.name}"), tag("div", *charts, class_="row")]

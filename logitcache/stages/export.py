@@ -1,0 +1,57 @@
+"""`export`: a model as one ONNX file, proved against torch."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from timm.utils import reparameterize_model
+from torch import nn
+
+from logitcache import files
+from logitcache.config.commands import ExportConfig
+from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models import loading, onnx, teaching
+from logitcache.models.model import Normalize
+from logitcache.replay import operations, probes
+
+TOLERANCE = 1e-3  # relative to the largest logit
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output: str
+    bytes: int
+    error: float
+    """The largest difference between a logit from ONNX Runtime and torch's."""
+
+
+def export(config: ExportConfig) -> ExportResult:
+    if config.output.suffix.lower() != ".onnx":
+        raise ConfigError(f"--output must end in .onnx, unlike {config.output}.")
+    onnx.require()
+    model = loading.resized(loading.load(config.model), config.img_size)
+    outputs, _ = teaching.examine(model)
+    graph = onnx.convert(
+        nn.Sequential(Normalize(model.mean, model.std), reparameterize_model(model.module.cpu().eval())), model.size
+    )
+    values = (
+        outputs.named(),
+        model.size,
+        model.interpolation,
+        model.crop_pct,
+        model.crop_mode,
+        model.notes.get("aliases", {}),
+    )
+    for key, value in zip(onnx.METADATA, values):
+        graph.metadata_props.add(key=key, value=json.dumps(value))
+    data = graph.SerializeToString()
+
+    operations.resize(probes.picture(), picture := np.empty((*model.size, 3), np.uint8))
+    images = torch.from_numpy(np.stack([picture, picture[::-1], operations.noise(*model.size)])).permute(0, 3, 1, 2)
+    run, expected = onnx.runner(data, len(images)), model.try_on(images)
+    error = max(float((run(images[:count]) - expected[:count]).abs().max()) for count in (1, 3))
+    if not error <= TOLERANCE * max(1, float(expected.abs().max())):
+        raise LogitcacheError(f"ONNX Runtime's logits differ from torch's by {error:.2g}, so nothing was written.")
+    files.write_atomic(config.output, data)
+    return ExportResult(str(config.output), len(data), error)

@@ -1,0 +1,98 @@
+"""`inspect`: what a cache holds and lacks, and what its records say about the labels."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from logitcache import console, files
+from logitcache.cache.local import Local
+from logitcache.cache.store import Store
+from logitcache.config.commands import InspectConfig
+from logitcache.errors import CacheError, ConfigError
+from logitcache.replay import opening, probes
+from logitcache.report import evidence as evidences
+from logitcache.report import page
+from logitcache.text import write_rows
+
+MAX_SUSPECTS = 100_000
+
+
+@dataclass(frozen=True)
+class InspectResult:
+    cache: str
+    samples: int
+    labelled: int
+    skipped: list[str]
+    classes: int
+    topk: int
+    epochs: int
+    """Complete ones."""
+    incomplete_epochs: list[int]
+    records: int
+    bytes: int
+    teachers: list[str]
+    img_size: tuple[int, int]
+    precision: str
+    seed: int
+    recipe: dict[str, Any]
+    written: list[str]
+    """The page and the list of suspects, if asked for."""
+
+
+def inspect(config: InspectConfig) -> InspectResult:
+    if config.run and not config.html:
+        raise ConfigError("--run adds to the page, so it needs --html FILE.")
+    store = Store(config.cache)
+    manifest, complete = store.manifest, store.complete_epochs()
+    result = InspectResult(
+        cache=str(config.cache),
+        samples=sum(store.sizes),
+        labelled=int(np.count_nonzero(opening.stored_samples(store).labels(opening.label_index(manifest)) >= 0)),
+        skipped=sorted({key for segment in store.segments for key in segment.skipped}),
+        classes=len(manifest.classes),
+        topk=manifest.topk,
+        epochs=len(complete),
+        incomplete_epochs=sorted({*range(Local.read(store.folder).epochs), *store.started_epochs()} - set(complete)),
+        records=store.record_count(),
+        bytes=store.disk_bytes(),
+        teachers=[info.name for info in manifest.teachers],
+        img_size=manifest.size,
+        precision=manifest.precision,
+        seed=manifest.seed,
+        recipe=manifest.recipe.model_dump(),
+        written=[],
+    )
+    return _report(config, store, result) if config.html or config.suspects else result
+
+
+def _report(config: InspectConfig, store: Store, result: InspectResult) -> InspectResult:
+    if not result.epochs:
+        raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")
+    probes.verify(store.manifest)
+    located = opening.find_images(store, config.data, config.unlabelled)
+    for problem in opening.image_problems(located):
+        console.warn(str(problem))
+    player, epochs = opening.player_of(store, located), store.complete_epochs()
+    evidence, written = evidences.gather(player, epochs), []
+    if config.html:
+        summary = (
+            f"{result.samples:,} images × {result.epochs} epochs from {' + '.join(result.teachers)}. The top {result.topk} of "
+            f"{result.classes:,} classes hold {evidence.mean_mass:.1%} of the mass. {console.size_text(result.bytes)}."
+        )
+        title = f"logitcache: {store.folder.absolute().name}"
+        files.write_atomic(
+            config.html, page.build(title, summary, player, epochs[0], located.lost, evidence, config.run)
+        )
+        written.append(str(config.html))
+    if path := config.suspects or (
+        config.html and (evidence.labels >= 0).any() and config.html.with_suffix(".suspects.csv")
+    ):
+        names, keys = [*store.manifest.classes, ""], located.samples.keys
+        rows = (
+            (keys[n], names[evidence.labels[n]], names[evidence.rival[n]], float(evidence.support[n]))
+            for n in evidence.suspects()[:MAX_SUSPECTS].tolist()
+        )
+        write_rows(path, ["path", "label", "suggestion", "label_probability"], rows)
+        written.append(str(path))
+    return replace(result, written=written)

@@ -1,0 +1,116 @@
+"""`plan`: what a cache would cost and give, from a short pilot."""
+
+import shlex
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from logitcache.cache.local import Local
+from logitcache.config.commands import PlanConfig, SaveConfig, TrainConfig
+from logitcache.errors import ConfigError
+from logitcache.models.devices import Compute
+from logitcache.models.model import Model
+from logitcache.stages import creating, pilot, teachers
+from logitcache.stages.save import DEFAULT_EPOCHS
+from logitcache.training import fitting
+
+_FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
+
+
+@dataclass(frozen=True)
+class Choice:
+    topk: int
+    retained_mass: float
+    kl: float
+    """From the dense teacher to the rebuilt target, in nats."""
+    bytes: int
+    """Of all records."""
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    images: int
+    epochs: int
+    choices: list[Choice]
+    topk: int
+    """The recommendation, which `--topk auto` takes."""
+    save_seconds: float
+    student_epoch_seconds: float | None
+    speedup: float | None
+    """Of an epoch from the cache over one with a live teacher."""
+    break_even_epochs: float | None
+    """Student epochs, over all students, after which the cache has paid for itself."""
+    command: str
+
+
+def plan(config: PlanConfig) -> PlanResult:
+    if not config.teacher:
+        raise ConfigError("Give the teacher with --teacher.")
+    compute, listings = Compute.set_up(config), creating.listings_of(config.data, list(config.unlabelled))
+    faculty = teachers.load(config, config.cache, Local(), [config.img_size])
+    classes = creating.class_plan(config, listings, faculty)
+    trial = pilot.fly(config, listings, faculty, classes, compute)
+    images, epochs = sum(len(listing.keys) for listing in listings), config.epochs or DEFAULT_EPOCHS
+
+    def with_loader(seconds: float) -> float:
+        workers = compute.delivery.workers
+        return max(seconds, trial.render_seconds / workers) if workers else seconds + trial.render_seconds
+
+    saving, epoch, speedup, break_even = with_loader(trial.teacher_seconds), None, None, None
+    if config.student is not None:
+        settings = TrainConfig(model=config.student, data=".", model_kwargs=config.model_kwargs)
+        student = fitting.new_student(
+            config.student, classes.classes, settings, trial.image_side, faculty.models[0].size
+        )
+        step = _student_seconds(student, config.batch_size or pilot.BATCH, compute)
+        cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)
+        epoch, speedup = cached * images, live / cached
+        break_even = epochs * saving / (live - cached) if live > cached else None
+    return PlanResult(
+        images=images,
+        epochs=epochs,
+        choices=[Choice(o.topk, o.retained_mass, o.kl, round(o.record_bytes * images * epochs)) for o in trial.options],
+        topk=trial.topk,
+        save_seconds=saving * images * epochs,
+        student_epoch_seconds=epoch,
+        speedup=speedup,
+        break_even_epochs=break_even,
+        command=_command(config, epochs, trial.topk),
+    )
+
+
+def _student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
+    """Per view of training."""
+    module = student.module.to(compute.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    images = torch.randn(max(batch_size, 2), len(student.mean), *student.size, device=compute.device)
+    optimizer, times = torch.optim.AdamW(module.parameters(), 0, fused=compute.device.type != "mps"), []
+    for _ in range(5):
+        started = time.perf_counter()
+        optimizer.zero_grad()
+        with compute.autocast():
+            loss = module(images.contiguous(memory_format=torch.channels_last)).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        next(module.parameters()).sum().item()  # waits for the device
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:]) / len(images)
+
+
+def _command(config: PlanConfig, epochs: int, topk: int) -> str:
+    given: dict[str, Any] = {
+        key: getattr(config, key) for key in SaveConfig.model_fields if key in config.model_fields_set
+    }
+    words = ["logitcache", "save"]
+    for key, value in (given | {"epochs": epochs, "topk": topk}).items():
+        if key in _FLAGS:
+            for each in value if isinstance(value, tuple) else [value] * (value is not None):
+                words += [f"--{key.replace('_', '-')}", str(each)]
+        else:
+            words += [
+                "--set",
+                f"{key}={'null' if value is None else list(value) if isinstance(value, tuple) else value}",
+            ]
+    return shlex.join(words)

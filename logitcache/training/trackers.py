@@ -1,0 +1,49 @@
+"""Copies the log's figures to TensorBoard or Weights & Biases."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from logitcache import files
+from logitcache.errors import LogitcacheError, missing_extra
+
+
+def _imported(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise missing_extra(name, f"Logging to {name}") from None
+
+
+class Trackers:
+    def __init__(self, names: tuple[str, ...], folder: Path, settings: dict[str, Any], step: int) -> None:
+        self._board: Any = None
+        self._wandb: Any = None
+        if "tensorboard" in names:
+            _imported("tensorboard")
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        if "wandb" in names:
+            wandb = _imported("wandb")
+            if not (marker := folder / "wandb-id").exists():  # so that a resumed run stays one run
+                files.write_atomic(marker, wandb.util.generate_id().encode())
+            try:
+                self._wandb = wandb.init(
+                    dir=folder, id=marker.read_text(), name=folder.name, config=settings, resume="allow"
+                )
+            except wandb.Error as error:
+                raise LogitcacheError(f"wandb cannot start: {error} Log in, or set WANDB_MODE=offline.") from error
+
+    def log(self, line: dict[str, Any]) -> None:
+        figures = {f"{line['event']}/{k}": v for k, v in line.items() if isinstance(v, int | float) and k != "step"}
+        for name, value in figures.items() if self._board else ():
+            self._board.add_scalar(name, value, line["step"])
+        if self._wandb:
+            self._wandb.log(figures, step=line["step"])
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        if self._wandb:
+            self._wandb.finish()
