@@ -32,9 +32,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--samples", type=int, nargs="+", default=[1_400_000, 14_000_000])
     arguments = parser.parse_args()
-    print(
-        "| samples | writing an epoch | disk per record | opening and first batch | reading an epoch | private memory per worker |"
-    )
+    print("| samples | writing an epoch | per record | opening and first batch | reading an epoch | worker memory |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         real = storage.cheap_cache(arguments.data, Path(scratch))

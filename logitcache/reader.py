@@ -136,7 +136,8 @@ class Cache:
     def _require(self, epoch: int) -> None:
         if epoch not in self.complete_epochs:
             raise CacheError(
-                f"Epoch {epoch} is not complete in {self._store.folder} (complete: {some(self.complete_epochs, 10) or 'none'}). "
+                f"Epoch {epoch} is not complete in {self._store.folder} "
+                f"(complete: {some(self.complete_epochs, 10) or 'none'}). "
                 "`logitcache save --epochs N` adds what is missing.",
                 "incomplete_epoch",
             )

@@ -30,7 +30,7 @@ def test_defaults_then_presets_then_overrides_then_flags(empty):
     "content",
     [
         b"lr: 1e-3\nfreeze_bn: true\nmodel_kwargs: {drop_rate: 1e-1}\n",
-        b"\xef\xbb\xbf---\r\n# mine\r\n\r\nlr: 1.0E-3\r\nfreeze_bn: yes\r\nmodel_kwargs:\r\n  drop_rate: .1\r\nsave:\r\n",
+        b"\xef\xbb\xbf---\r\n#\r\n\r\nlr: 1.0E-3\r\nfreeze_bn: yes\r\nmodel_kwargs:\r\n  drop_rate: .1\r\nsave:\r\n",
         "lr: '0.001'\nfreeze_bn: True\nmodel_kwargs: {drop_rate: 0.1}".encode("utf-16"),
     ],
 )
@@ -88,4 +88,19 @@ def test_shipped_presets_run_and_say_whether_they_were_measured(project, name):
     make_teacher("backbone", ["red", "cyan"])
     assert cli("train", *quick, "--model", "backbone", "--data", "data", "--img-size", "32").json["steps"] > 3
     assert cli("save", *quick, "--teacher", "teacher", "--data", "data", "--cache", "new").json["records"] == 37
-    assert cli("distill", *quick, "--student", "backbone", *STUDENT, "--cache", "new", "--val", "val").json["top1"] >= 0
+    assert (
+        cli(
+            "distill",
+            *quick,
+            "--student",
+            "resnet10t",
+            "--set",
+            "pretrained=false",
+            *STUDENT,
+            "--cache",
+            "new",
+            "--val",
+            "val",
+        ).json["top1"]
+        >= 0
+    )

@@ -207,3 +207,13 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(capsys, monkeypatch):
             progress.advance(4)
         said = capsys.readouterr().err
         assert "4/10" in said and "ETA" in said and ("\x1b" in said) is terminal
+
+
+@pytest.mark.parametrize("data", [[], ["--data", "data"]])
+def test_the_demo_compares_twins_at_equal_steps(project, monkeypatch, data):
+    monkeypatch.setattr("logitcache.stages.demo_cases.FASHION_EPOCHS", (2, 1, 2))
+    monkeypatch.setattr("logitcache.stages.demo_cases.OWN_VIEWS", (50, 50, 50))
+    monkeypatch.setattr("logitcache.stages.demo_data.PARTS", {"labelled": 100, "unlabelled": 100, "test": 50})
+    teacher, distilled, twin = cli("demo", "--set", "backbone=teacher", *data).json["models"]
+    assert (distilled["steps"], distilled["parameters"]) == (twin["steps"], twin["parameters"])
+    assert "labelled images" in teacher["saw"] and ("100 unlabelled" in distilled["saw"]) == (not data)

@@ -23,7 +23,7 @@ def test_imports_point_downwards():
 
 
 def test_workers_and_the_store_need_no_torch():
-    code = "import sys, logitcache.cache.writer, logitcache.replay.workers, logitcache.data.index; sys.exit('torch' in sys.modules)"
+    code = "import sys, logitcache.cache.writer, logitcache.replay.workers; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

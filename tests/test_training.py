@@ -190,6 +190,7 @@ def test_validation_can_be_restricted_to_its_own_classes(project):
 def test_a_run_takes_more_epochs_and_another_batch_but_no_other_change(project):
     command = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "1", "--temperature", "2"]
     cli(*command)
+    assert "is complete" in cli("distill", "-c", "runs/distill-resnet10t/config.yaml").stderr
     assert "temperature: was 2.0, now 3.0" in cli(*command, "--temperature", "3", status=2).stderr
     assert cli(*command, "--epochs", "2", "-b", "4").json["steps"] == 20
     assert "has 0.8, you gave 0.0" in cli(*command, "--set", "mixup=0", status=3).stderr

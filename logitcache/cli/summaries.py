@@ -7,17 +7,12 @@ from logitcache.errors import some
 
 
 def save(result: Any) -> str:
-    lines = [
-        f"{result.cache}: {result.samples:,} images, {result.epochs} epochs, {result.records:,} records, {size_text(result.bytes)}"
-    ]
+    held = f"{result.samples:,} images, {result.epochs} epochs, {result.records:,} records, {size_text(result.bytes)}"
+    lines = [f"{result.cache}: {held} ({time_text(result.seconds)})"]
     if result.new_records:
-        accuracy = (
-            "" if result.teacher_top1 is None else f"top-1 {result.teacher_top1:.1f}, top-5 {result.teacher_top5:.1f}, "
-        )
-        lines.append(
-            f"teacher on {result.new_records:,} new augmented views: {accuracy}retained mass {result.retained_mass:.1%} "
-            f"({time_text(result.seconds)})"
-        )
+        top1, top5, mass = result.teacher_top1, result.teacher_top5, result.retained_mass
+        accuracy = "" if top1 is None else f"top-1 {top1:.1f}, top-5 {top5:.1f}, "
+        lines.append(f"teacher on {result.new_records:,} new augmented views: {accuracy}retained mass {mass:.1%}")
     return "\n".join(lines)
 
 
@@ -68,7 +63,8 @@ def plan(result: Any) -> str:
     lines.append(f"save takes about {time_text(result.save_seconds)}")
     if result.speedup:
         lines.append(
-            f"a student epoch takes {time_text(result.student_epoch_seconds)}: {result.speedup:.1f}× as fast as with a live teacher"
+            f"a student epoch takes {time_text(result.student_epoch_seconds)}: "
+            f"{result.speedup:.1f}× as fast as with a live teacher"
         )
     if result.break_even_epochs:
         lines.append(
@@ -79,7 +75,7 @@ def plan(result: Any) -> str:
 
 def inspect(result: Any) -> str:
     facts = {
-        "images": f"{result.samples:,} ({result.labelled:,} labelled; {len(result.skipped):,} undecodable files left out)",
+        "images": f"{result.samples:,} ({result.labelled:,} labelled; {len(result.skipped):,} files left out)",
         "teacher": f"{' + '.join(result.teachers)} at {result.img_size[0]}x{result.img_size[1]}, {result.precision}",
         "targets": f"top {result.topk} of {result.classes:,} classes",
         "epochs": f"{result.epochs} complete; incomplete: {some(result.incomplete_epochs, 10) or 'none'}",

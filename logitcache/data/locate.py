@@ -96,7 +96,7 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
 
 
 def _by_name(samples: Samples, entries: list[tuple[int, str, Span]]) -> np.ndarray:
-    """Each sample's entry, or -1. Two origins may use one key, and origins are numbered anew when an archive is added."""
+    """Each sample's entry, or -1. Two origins may use one key, and adding an archive numbers them anew."""
     exact, anywhere = (
         {entry[:2]: n for n, entry in enumerate(entries)},
         {key: n for n, (_, key, _) in enumerate(entries)},

@@ -41,8 +41,8 @@ def read_item(images: Any, number: int) -> bytes:
         image = Image.fromarray(image)
     if not isinstance(image, Image.Image):
         raise ConfigError(
-            f"Item {number} of the data is a {type(image).__name__}. Give PIL images, uint8 [H, W, 3] arrays, file bytes "
-            "or paths, alone or as (image, label), with no transform."
+            f"Item {number} of the data is a {type(image).__name__}. Give PIL images, uint8 [H, W, 3] arrays, "
+            "file bytes or paths, alone or as (image, label), with no transform."
         )
     image.save(buffer := io.BytesIO(), "PPM" if image.mode in ("RGB", "L") else "TIFF")
     return buffer.getvalue()

@@ -203,7 +203,8 @@ def _wrapped(given: Any, name: str) -> Model:
             size = parse_size(given.size)
         except ValueError as error:
             raise ConfigError(f"Bad size for a Teacher: {error}.") from error
-        return Model(given.module, name, size, tuple(map(float, given.mean)), tuple(map(float, given.std)), classes)
+        mean, std = tuple(map(float, given.mean)), tuple(map(float, given.std))
+        return Model(given.module, name, size, mean, std, classes, interpolation="bilinear", crop_pct=1.0)
     if not isinstance(given, nn.Module):
         raise ConfigError(f"{name} gave a {type(given).__name__}, not an nn.Module or a logitcache.Teacher.")
     if not hasattr(given, "pretrained_cfg"):

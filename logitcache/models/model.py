@@ -19,7 +19,10 @@ class WrongSize(ConfigError):
 
 @dataclass(frozen=True)
 class Teacher:
-    """Any module that maps normalised float images [B, channels, H, W] to logits [B, C]."""
+    """Any module that maps normalised float images [B, channels, H, W] to logits [B, C].
+
+    Where it is scored on whole images, they are resized to `size` and cropped to its shape.
+    """
 
     module: nn.Module
     size: int | tuple[int, int] = 224

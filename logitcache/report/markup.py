@@ -16,7 +16,8 @@ h1{margin-bottom:0}h2{margin:1.6rem 0 .3rem;font-size:1.15rem}p{margin:.2rem 0 .
 .row{display:flex;flex-wrap:wrap;gap:.9rem;align-items:flex-start}.wide{column-gap:3rem}
 figure{margin:0;width:126px;font-size:12px}figure img{width:126px;border-radius:4px;display:block}
 figcaption div{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}
-table{border-collapse:collapse;font-size:13px}td,th{padding:2px 12px 2px 0;text-align:left;border-bottom:1px solid #e5e7eb}
+table{border-collapse:collapse;font-size:13px}
+td,th{padding:2px 12px 2px 0;text-align:left;border-bottom:1px solid #e5e7eb}
 td{max-width:16rem;overflow-wrap:anywhere}svg{font-size:11px;fill:#4b5563}
 """
 _WIDTH, _HEIGHT, _LEFT, _TOP = 290, 110, 44, 26

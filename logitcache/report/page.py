@@ -85,7 +85,7 @@ def _suspects(player: Player, lost: np.ndarray, evidence: Evidence, names: list[
             rival = f"or {names[evidence.rival[n]]}?" if evidence.rival[n] >= 0 else ""
             picture = np.asarray(ImageOps.pad(open_rgb(data), (126, 126), color="white"))
             figures.append(markup.figure(picture, label, rival, tag("div", key.rpartition("/")[2], title=key)))
-    note = "Ranked by the teacher's mean probability of the label. A teacher that was trained on these labels hides their errors."
+    note = "By the teacher's mean probability of the label. A teacher trained on these labels hides their errors."
     return [tag("h2", "Likeliest mislabelled images"), tag("p", note), tag("div", *figures, class_="row")]
 
 

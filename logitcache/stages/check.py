@@ -133,8 +133,8 @@ def _completeness(store: Store, local: Local, findings: _Findings) -> None:
         epochs, rows = sorted({cell.epoch for cell in unfinished}), sum(cell.end - cell.start for cell in unfinished)
         findings.add(
             CacheError(
-                f"Incomplete epoch(s) {some(epochs)}: shards for {rows:,} views are still to come, from {unfinished[0]}. "
-                f"`logitcache save` carries on. The {len(store.complete_epochs())} complete epoch(s) can be used now.",
+                f"Incomplete epoch(s) {some(epochs)}: shards for {rows:,} views are to come, from {unfinished[0]}. "
+                f"`logitcache save` carries on. {len(store.complete_epochs())} complete epoch(s) can be used now.",
                 "incomplete_epoch",
             )
         )

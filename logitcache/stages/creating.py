@@ -112,8 +112,8 @@ def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listi
     found = training_index(listings, config, manifest.val_fraction, 0)
     if segments.chain("", found.samples) != manifest.samples:
         raise CacheError(
-            f"The sample list of {config.cache} is lost, and the data no longer holds exactly the images that the cache "
-            "was made with. Restore the list from a copy, or move later additions away for one `save`.",
+            f"The sample list of {config.cache} is lost, and the data no longer holds exactly the images that "
+            "the cache was made with. Restore the list from a copy, or move later additions away for one `save`.",
             "samples",
         )
     segments.write(config.cache, 0, "", found.samples, found.skipped)

@@ -44,6 +44,7 @@ def distill(config: DistillConfig) -> TrainResult:
         if probes.verify(manifest).rounded:
             console.say("This installation's pixels differ from the teacher's by rounding only.")
         val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else manifest.val_fraction
+        val_fraction = config.val_fraction if config.val is not None else val_fraction
         # Held-out images are found among the files that the cache lacks, so the data must be listed.
         local = Local.read(store.folder).model_copy(update={"roots": []} if val_fraction else {})
         located = opening.find_images(store, config.data, config.unlabelled, thorough=config.skip_changed, local=local)

@@ -77,8 +77,8 @@ def _report(config: InspectConfig, store: Store, result: InspectResult) -> Inspe
     evidence, written = evidences.gather(player, epochs), []
     if config.html:
         summary = (
-            f"{result.samples:,} images × {result.epochs} epochs from {' + '.join(result.teachers)}. The top {result.topk} of "
-            f"{result.classes:,} classes hold {evidence.mean_mass:.1%} of the mass. {console.size_text(result.bytes)}."
+            f"{result.samples:,} images × {result.epochs} epochs from {' + '.join(result.teachers)}. "
+            f"The top {result.topk} of {result.classes:,} classes hold {evidence.mean_mass:.1%} of the mass."
         )
         title = f"logitcache: {store.folder.absolute().name}"
         files.write_atomic(

@@ -45,7 +45,7 @@ class Pilot:
 
 
 def fly(config: SaveConfig, listings: list[Listing], faculty: Faculty, plan: ClassPlan, compute: Compute) -> Pilot:
-    samples = index(_subset(listings), config).samples
+    samples = index(subset(listings, VIEWS), config).samples
     if not len(samples):
         raise ConfigError("None of the images tried can be decoded.")
     first, classes = faculty.models[0], len(plan.classes)
@@ -79,14 +79,15 @@ def fly(config: SaveConfig, listings: list[Listing], faculty: Faculty, plan: Cla
     )
 
 
-def _subset(listings: list[Listing]) -> list[Listing]:
+def subset(listings: list[Listing], count: int) -> list[Listing]:
+    """That many files, drawn evenly from all."""
     ends = np.cumsum([len(listing.keys) for listing in listings])
-    chosen = np.unique(draws.permute(np.arange(min(VIEWS, ends[-1])), int(ends[-1]), draws.hashed(0)))
-    subset = [Listing(listing.root) for listing in listings]
+    chosen = np.sort(draws.permute(np.arange(min(count, ends[-1])), int(ends[-1]), draws.hashed(0)))
+    parts = [Listing(listing.root) for listing in listings]
     for origin, number in zip(np.searchsorted(ends, chosen, "right"), chosen):
-        whole = listings[origin]
-        subset[origin].add(whole.keys[number - ends[origin]], None, whole.spans[number - ends[origin]])
-    return subset
+        whole, place = listings[origin], number - ends[origin]
+        parts[origin].add(whole.keys[place], whole.labels[place], whole.spans[place])
+    return parts
 
 
 def _option(dense: torch.Tensor, seeds: torch.Tensor, topk: int, rebuilder: targets.Rebuilder) -> Option:

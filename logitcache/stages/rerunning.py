@@ -84,7 +84,8 @@ class Comparison:
             return None
         return CacheError(
             f"The teacher no longer gives the stored probabilities: their relative distance is {mean:.3f} on average "
-            f"(allowed: {self.tolerance[0]}) and {self.worst[0]:.3f} for {self.worst[1]} (allowed: {self.tolerance[1]}). "
+            f"(allowed: {self.tolerance[0]}) and {self.worst[0]:.3f} for {self.worst[1]} "
+            f"(allowed: {self.tolerance[1]}). "
             "Its code or the image libraries have changed, or it is not deterministic. Save a new cache.",
             "different_targets",
         )

@@ -44,7 +44,8 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np
     if not guesses:
         return
     finding = (
-        f"The teacher gets {hits} of {len(guesses)} unaugmented images right, where chance gets {chance * len(guesses):.1f}. "
+        f"The teacher gets {hits} of {len(guesses)} unaugmented images right, "
+        f"where chance gets {chance * len(guesses):.1f}. "
         "Likely causes: a random head, classes in another order (--class-map), or a wrong mean and std "
         "(teacher_mean, teacher_std)."
     )

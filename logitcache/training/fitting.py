@@ -100,6 +100,8 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
 
     settings = _plain(config, course, schedule)
     identity = {key: value for key, value in settings.items() if key not in FREE_KEYS} | course.identity
+    if folder.resumed and config.lr == folder.resumed["lr"]:  # the automatic rate, as config.yaml spells it out
+        identity["lr"] = folder.resumed["identity"]["lr"]
     identity["architecture"] = model.architecture or type(model.module).__name__
     identity["starting weights"] = weights.fingerprint(model.module) if model.trained and model.architecture else None
     identity["validation images"] = trainer.validation.samples.digest() if trainer.validation else None
@@ -113,7 +115,8 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
     folder.start(identity, {course.command: settings | {"lr": lr}}, model, notes)
 
     console.say(
-        f"{model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs at {'x'.join(map(str, model.size))}. "
+        f"{model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
+        f"at {'x'.join(map(str, model.size))}. "
         f"{course.material.count:,} images, {schedule.epochs} epochs of {schedule.epoch_steps:,} steps, "
         f"batch {schedule.batch_size}, lr {lr:.3g}, {compute.device}, {compute.precision}."
     )

@@ -172,7 +172,8 @@ class Trainer:
             part = -(-size // self.world.size // self.config.grad_accum_steps)
             scores = self.validation.score(network, self.compute.device, self.world, max(part, 8))
             self.folder.log({"event": "validation", "step": self.step, "epoch": epoch, **asdict(scores)})
-            line += f"  top-1 {scores.top1:.2f}  top-5 {scores.top5:.2f}  balanced {scores.balanced:.2f}  val loss {scores.loss:.3f}"
+            line += f"  top-1 {scores.top1:.2f}  top-5 {scores.top5:.2f}"
+            line += f"  balanced {scores.balanced:.2f}  val loss {scores.loss:.3f}"
         if self.folder.rank_epoch(epoch, scores) and scores:
             self.folder.export(module.state_dict())
         self.folder.save(self.state_dict())
@@ -192,6 +193,7 @@ class Trainer:
             "step": self.step,
             "epoch_steps": self.schedule.epoch_steps,
             "batch_size": self.schedule.batch_size,
+            "lr": self.stepper.lr,
             "model": self.learner.student.state_dict(),
             "objective": objective.state_dict() if objective is not None else {},
             **self.stepper.state_dict(),

@@ -73,7 +73,7 @@ class RunFolder:
                 print(json.dumps(finite | {"seconds": round(self.seconds, 2)}), file=log)
 
     def rank_epoch(self, epoch: int, scores: Scores | None) -> bool:
-        """Enters the epoch that the next checkpoint ends, and tells whether it is the best. With no scores, the last is."""
+        """Enters the epoch that the next checkpoint ends. Is it the best? With no scores, the last one is."""
         entry = {"epoch": epoch, "serial": self.serial + 1, "scores": asdict(scores) if scores else None}
         metric = self.config.eval_metric
 

@@ -1,6 +1,7 @@
 """Copies the log's figures to TensorBoard or Weights & Biases."""
 
 import importlib
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ class Trackers:
         if "wandb" in names:
             wandb = _imported("wandb")
             if not (marker := folder / "wandb-id").exists():  # so that a resumed run stays one run
-                files.write_atomic(marker, wandb.util.generate_id().encode())
+                files.write_atomic(marker, uuid.uuid4().hex.encode())
             try:
                 self._wandb = wandb.init(
                     dir=folder, id=marker.read_text(), name=folder.name, config=settings, resume="allow"
