@@ -121,6 +121,10 @@ class Experiment:
                 self.student(f"T{temperature}", full, temperature=temperature)
             ]
         rows["cached, label_weight 1"] = [self.student("blend", full, label_weight=1)]
+        rows["cached, four views per decode"] = [
+            self.student("shared", full, seed, views_per_decode=4) for seed in SEEDS
+        ]
+        rows["cached, growing from 16 px"] = [self.student("growing", full, start_size=16)]
         return rows
 
 

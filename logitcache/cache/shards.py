@@ -17,7 +17,7 @@ from logitcache.errors import CacheError, LogitcacheError
 _NAME = re.compile(r"s(\d{3,})-e(\d{5})-(\d{9,})-(\d{9,})-([0-9a-f]{16})\.mdb")
 _META = b"meta"
 # Files of engine 0 open in every release of py-lmdb; release 3 added the choice.
-_ENGINE = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
+_ENGINE: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
 
 # LMDB refuses to open a path twice in a process, and an open handle does not survive a fork. So a shard is open
 # only under this lock, for the length of one read.

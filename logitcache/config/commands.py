@@ -50,7 +50,7 @@ Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
 Place = Annotated[Path, BeforeValidator(_path)]
 Source = Annotated[Any, BeforeValidator(_source)]  # a path, or a Python sequence of images
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_several)]
-Models = Annotated[tuple[Any, ...], BeforeValidator(_several)]
+Models = Annotated[Any, BeforeValidator(_several)]  # one or several, kept as a tuple
 
 
 class Runtime(Settings):

@@ -60,7 +60,7 @@ def _open(data: bytes) -> Image.Image:
 def _orientation(image: Image.Image) -> int:
     with contextlib.suppress(Exception):  # broken metadata does not make a broken picture
         if (value := image.getexif().get(0x0112)) in range(1, 9):
-            return int(value)
+            return int(value or 1)
     return 1
 
 

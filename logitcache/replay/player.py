@@ -105,7 +105,7 @@ class Player:
 
     def mixed(self, views: Views) -> Mixed:
         both = self.pairing.draw(Views.join([views, self.pairing.partners(views)]))
-        (own, other), (seeds, other_seeds) = both.positions.reshape(2, -1), both.seeds.reshape(2, -1)
+        (own, other), (seeds, other_seeds) = np.split(both.positions, 2), np.split(both.seeds, 2)
         mixes = choices.mixes(self.recipe, seeds, own != other)
         alone = mixes.ratio == 1
         return Mixed(Drawn(own, seeds), Drawn(np.where(alone, own, other), np.where(alone, seeds, other_seeds)), mixes)

@@ -128,7 +128,7 @@ def blend(own: np.ndarray, other: np.ndarray, ratio: float, out: np.ndarray) -> 
 
 def _mix(augmented: np.ndarray, task: Task, out: np.ndarray) -> None:
     cut = task.mixes.boxes.any(1)
-    columns = (task.slots, task.own, task.other, task.mixes.ratio, cut)
+    columns: tuple[Any, ...] = (task.slots, task.own, task.other, task.mixes.ratio, cut)
     boxes = _in_pixels(task.mixes.boxes, out.shape[1:3])
     for slot, own, other, ratio, is_cut, (top, left, bottom, right) in zip(*(c.tolist() for c in columns), boxes):
         if is_cut or ratio == 1:

@@ -77,11 +77,15 @@ def fill(store: Store, player: Player, teacher: Ensemble, units: list[list[Cell]
                         batches.append(Views.of(cell.epoch, chosen + cell.start + store.starts[cell.segment]))
                 yield Window(batches, teacher.frames)
 
+    def close_journals() -> None:
+        for writer in opened:
+            writer.close()
+
+    opened: set[ShardWriter] = set()
     largest = Window([Views.of(0, np.zeros(batch_size, np.int64))] * max(map(len, units)), teacher.frames)
     with progress, contextlib.ExitStack() as cleanup:
         batches = cleanup.enter_context(contextlib.closing(player.play(windows(), compute.delivery, largest)))
-        opened: set[ShardWriter] = set()
-        cleanup.callback(lambda: [writer.close() for writer in opened])
+        cleanup.callback(close_journals)
         for batch in on_device(batches, compute.device):
             writer, rows, last = awaited.popleft()
             log_probs = teacher([batch.images, *batch.other_frames])

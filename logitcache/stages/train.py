@@ -32,9 +32,7 @@ def train(config: TrainConfig) -> TrainResult:
         roots, memo = sources.roots_of(listings), fitting.output_folder("train", config.model, config) / creating.MEMO
         samples = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
         if len(samples.classes) < 2:
-            raise ConfigError(
-                f"`train` needs two classes or more; {sources.name_of(config.data)} has {len(samples.classes)}."
-            )
+            raise ConfigError(f"`train` needs two classes or more, unlike {sources.name_of(config.data)}.")
         if unlabelled := np.count_nonzero(samples.rows["label"] < 0):
             console.say(f"Leaving out {unlabelled:,} image(s) with no label.")
         held = samples.held_out(config.val_fraction)

@@ -34,7 +34,8 @@ class Learner(nn.Module):
         super().__init__()
         self.student, self.normalize = model.module, Normalize(model.mean, model.std)
         self.objective = targets.objective if targets else None
-        self.teacher_weight, self.label_weight = (targets.teacher_weight, targets.label_weight) if targets else (0, 1)
+        self.teacher_weight = targets.teacher_weight if targets else 0.0
+        self.label_weight = targets.label_weight if targets else 1.0
         self.smoothing = smoothing
         self.forward_student: Callable[[Tensor], Any] = model.module.__call__
         self.register_buffer("class_weights", class_weights, persistent=False)

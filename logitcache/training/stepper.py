@@ -59,7 +59,11 @@ class Stepper:
             )
             if learner.objective is not None and (own := list(learner.objective.parameters())):
                 self.optimizer.add_param_group({"params": own})
-            timing = {"warmup_lr": lr / 100, "decay_epochs": schedule.epochs / 3, "warmup_prefix": False}
+            timing: dict[str, Any] = {
+                "warmup_lr": lr / 100,
+                "decay_epochs": schedule.epochs / 3,
+                "warmup_prefix": False,
+            }
             timing["decay_milestones"] = [schedule.epochs / 2, schedule.epochs * 3 / 4]
             # A constant rate is a step schedule that never decays; it keeps warm-up and layer decay.
             timing |= {"decay_rate": 1.0} if config.sched in ("none", "poly") else {}

@@ -1,0 +1,68 @@
+"""The manual's commands and snippets run, and its reference pages are complete."""
+
+import dataclasses
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+from support import cli
+
+import logitcache
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def follow(page):
+    """With a tiny model in place of each one that would be downloaded, and few epochs."""
+    scope = {}
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", PAGES[page], re.DOTALL):
+        if language == "python":
+            exec(block, scope)
+            continue
+        for program, command, *rest in filter(None, (shlex.split(line, comments=True) for line in block.splitlines())):
+            if program == "logitcache":
+                rest = ["tiny" if word.endswith(".a1_in1k") else word for word in rest]
+                cli(command, *rest, *["--epochs", "2"] * (command in ("train", "save", "distill")))
+    return scope
+
+
+@pytest.fixture
+def photos(project):
+    Path("data").rename("photos")
+    Path("teacher").rename("tiny")
+    Path("cache").rename("old")
+
+
+def test_tutorial_then_python_page(photos):
+    pytest.importorskip("onnxruntime")
+    assert follow("tutorial.md")["model"].num_classes == 3
+    assert Path("report.html").exists() and Path("predictions.csv").exists()
+    assert follow("python.md")["targets"].shape == (16, 3)
+
+
+def test_readme(photos):
+    follow("README.md")
+    assert Path("runs/distill-resnet10t/model/config.json").exists()
+
+
+def test_the_settings_page_is_current():
+    assert runpy.run_path(str(ROOT / "docs/make_config.py"))["text"]() == PAGES["config.md"]
+
+
+def test_every_export_and_result_field_is_documented():
+    for name in logitcache.__all__:
+        assert f"`{name}`" in PAGES["python.md"] or f"logitcache.{name}(" in PAGES["python.md"]
+        if name.endswith("Result"):
+            fields = ", ".join(f"`{field.name}`" for field in dataclasses.fields(getattr(logitcache, name)))
+            assert f"`{name}`: {fields} |" in PAGES["python.md"]
+
+
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", text)):
+            path = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
+            assert path.exists(), f"{name}: {target}"
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), f"{name}: {anchor}"
