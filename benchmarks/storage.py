@@ -81,7 +81,7 @@ def worker_memory(folder: Path, method: str) -> float:
         psutil.Process().children(),
         iter(logitcache.Cache(folder).loader(0, 32, workers=1, start_method=method, decoded_mb=0)),
     )
-    for _ in range(12):
+    for _ in range(5):
         next(batches)
     return max(child.memory_full_info().uss for child in psutil.Process().children() if child not in others) / 1e6
 

@@ -29,7 +29,8 @@ Each starts with its commands, and says whether its result was measured.
 
 The keys from `scale` to `block_epochs` are the recipe, which a cache freezes. A recipe key that you do not set comes
 from the existing cache, else from a teacher made by `train`, else from the defaults. Images whose median short side is
-at most {SMALL_IMAGE_SIDE} px get milder defaults: {", ".join(f"`{k}: {json.dumps(v)}`" for k, v in SMALL_IMAGE_RECIPE.items())}.
+at most {SMALL_IMAGE_SIDE} px get milder defaults:
+{", ".join(f"`{k}: {json.dumps(v)}`" for k, v in SMALL_IMAGE_RECIPE.items())}.
 
 The operations for `aa_ops` are {", ".join(f"`{name}`" for name in OPERATIONS)}.
 They differ from timm's in three ways that keep a view independent of the model: uncovered corners are grey (128),

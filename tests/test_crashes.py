@@ -81,7 +81,7 @@ def test_indexing_resumes(project, monkeypatch):
     monkeypatch.setattr("logitcache.data.index.examine", None)
     cli(*SAVE)
     assert_same_cache("cache", "new")
-    assert not Path("new/index").exists()
+    assert not Path("new/.indexing").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -183,4 +183,13 @@ def test_train_resumes_exactly_with_shared_decodes_and_growing_size(project):
     cli(*train, "--output", "whole")
     Command(*train, "--output", "run", prepare=at(Stepper, "finish", 18, signal.SIGTERM)).wait(130)
     cli(*train, "--output", "run")
+    assert_same_weights("run", "whole")
+
+
+def test_a_resumed_run_keeps_its_plan_and_its_optimisers_count(project):
+    command = ["distill", "--student", "resnet10t", *STUDENT, "--set", "opt=lamb"]
+    cli(*command, "--output", "whole")
+    Command(*command, "--output", "run", prepare=at(Stepper, "finish", 8, signal.SIGTERM)).wait(130)
+    cli("save", "--epochs", "7")
+    assert cli(*command, "--output", "run").json["epochs"] == 5
     assert_same_weights("run", "whole")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import CLASSES, STUDENT, TINY, cli, log_lines, make_teacher, plain_timm, views
+from support import CLASSES, STUDENT, TINY, cli, kinds, log_lines, make_teacher, plain_timm, views
 
 import logitcache
 
@@ -133,6 +133,9 @@ def test_an_exported_student_runs_in_onnx_runtime_and_scores_the_same(project):
     assert np.mean([row["label"] == row["prediction"] for row in rows("p.csv")]) * 100 == pytest.approx(result["top1"])
     card = Path("run/model/README.md").read_text()
     assert f"top-1 {result['top1']:.2f}" in card and "37 images" in card and "teacher" in card and "mixup=0.8" in card
+    cli("export", "--model", "teacher", "--output", "teacher.onnx")
+    cli("save", "--teacher", "teacher.onnx", "--data", "val", "--cache", "new", "--epochs", "1")
+    assert "weights" in kinds("--cache", "new", "--teacher", "student.onnx")["different_teacher"]
     assert "not be trained" in cli(*DISTILL, "--student", "student.onnx", status=2).stderr
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import lmdb
 import numpy as np
 import pytest
 import torch
@@ -225,3 +226,32 @@ def test_another_precision_is_recorded_and_passes(project, saved, checked):
     )
     assert Store(Path("new")).manifest.precision == saved
     assert cli("check", "--cache", "new", "--set", f"precision={checked}").json["error"] > 2e-4
+
+
+def test_an_unfinished_append_leaves_the_cache_usable_and_a_lost_manifest_recoverable(project):
+    make_images("data", 5, seed=3)
+    cli("save", "--append", "--epochs", "0")
+    result = cli(*DISTILL)
+    assert result.json["steps"] == 25 and "5 appended" in result.stderr
+    Path("cache/manifest.msgpack").unlink()
+    assert cli("save", "--topk", "2").json["new_records"] == 25
+
+
+def test_repair_keeps_shards_that_are_not_at_fault(project, monkeypatch):
+    def no_memory(*_, **__):
+        raise lmdb.MemoryError("Cannot allocate memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(lmdb, "open", no_memory)
+        assert "Cannot map" in cli("check", "--repair", status=1).stderr
+    with monkeypatch.context() as patch:
+        patch.setattr("logitcache.replay.draws._GOLDEN", np.uint64(1))
+        assert "drifted_pixels" in kinds("--repair", "--no-teacher")
+    assert logitcache.Cache().epochs == 5
+
+
+def test_damage_is_reported_even_if_the_teacher_is_gone_and_parts_share_the_work(project):
+    assert [cli("check", "--all", "-b", "8", "--part", f"{n}/2").json["views"] for n in (0, 1)] == [105, 80]
+    shutil.rmtree("teacher")
+    flip_bit(shard(1))
+    assert set(kinds()) == {"damaged_shard"}

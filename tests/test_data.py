@@ -146,3 +146,10 @@ def test_bad_lists_name_the_cause(empty, content, words):
     Path("list.csv").write_bytes(content)
     with pytest.raises(logitcache.ConfigError, match=words):
         sources.find(Path("list.csv")).listings[0]
+
+
+@pytest.mark.parametrize("extra", [["ant", "bee", "cow"], ["0"]])
+def test_unknown_validation_classes_are_never_guessed(project, extra):
+    make_images("val", 3, seed=9, classes=extra)
+    result = cli("distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "1")
+    assert "3 validation image(s) are not scored" in result.stderr

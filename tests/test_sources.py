@@ -182,3 +182,18 @@ def test_huge_data_opens_without_a_listing_and_is_still_verified(project, monkey
             views("cache", 0)
     cli("save")
     assert not Local.read(Path("cache")).roots and torch.equal(views("cache", 0)[0], expected)
+
+
+@pytest.mark.parametrize("item", [lambda path: np.asarray(Image.open(path)), Image.open, Path.read_bytes, str])
+def test_a_list_of_unlabelled_images_is_one_source(project, item):
+    config = logitcache.SaveConfig(
+        teacher="teacher", unlabelled=[item(path) for path in images()], cache="new", epochs=0
+    )
+    assert logitcache.save(config).samples == 37
+
+
+def test_class_archives_that_sound_like_a_split(project):
+    names = ["bullet_train", "blood_test", "test_tube"]
+    for name, path in zip(names, images()):
+        write_tar(f"classes/{name}.tar", {"a.jpg": path.read_bytes()})
+    assert sorted(listing.labels[0] for listing in sources.find(Path("classes")).listings) == sorted(names)

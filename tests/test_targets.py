@@ -56,11 +56,11 @@ def test_shaped_tail_follows_the_formula_and_is_nearer_the_teacher():
     similarity, expected = torch.tensor(head).double() @ torch.tensor(head).double().T, []
     for probs in logits.double().softmax(1):
         top, out = probs.argsort(descending=True).split([10, 190])
-        excess = probs[top].log() - probs[out].mean().log() + targets.SKEW
+        excess = 0.7 * (probs[top].log() - probs[out].mean().log()) + 2.1
         guess = (
             similarity[out][:, top] @ torch.linalg.inv(similarity[top][:, top] + targets.RIDGE * torch.eye(10)) @ excess
         )
-        tail = (guess.softmax(0) * probs[out].sum()).clamp(max=probs[top[-1]])
+        tail = 1 / (1 / (guess.softmax(0) * probs[out].sum()) + 1 / probs[top[-1]])
         expected.append(probs.index_put((out,), tail / tail.sum() * probs[out].sum()))
     torch.testing.assert_close(rebuilt(logits, 10, 1, head).double(), torch.stack(expected), rtol=0.02, atol=1e-8)
     for temperature in (1, 2, 4):

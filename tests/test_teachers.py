@@ -249,3 +249,9 @@ def test_batchnorm_is_folded_only_where_that_changes_nothing(template):
     left = [name for name, layer in folding.folded(teacher, example).named_modules() if hasattr(layer, "running_var")]
     assert left == ["bn1"]  # which follows a block, not a convolution
     assert weights.fingerprint(teacher.module) == before and folding.folded(misleading, example) is misleading.module
+
+
+def test_one_class_alone_can_vouch_for_a_teacher(project):
+    make_images("single", 150, classes=["blue"])
+    make_images("single", 40, seed=1, classes=["x", "blue"])  # some of these are not blue
+    assert "chance" not in cli(*SAVE, "teacher", "--data", "single", "--classes", "teacher", "--epochs", "0").stderr

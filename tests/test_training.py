@@ -51,6 +51,7 @@ def test_the_live_teacher_is_the_reference_for_the_cache(project):
     settings = {"model_kwargs": NO_BATCHNORM, "opt": "sgd", "img_size": 24}
     distill("cached", cache="dense", **settings)
     distill("live", live=True, teacher="teacher", data="data", **settings)
+    assert "is complete" in cli("distill", "-c", "live/config.yaml").stderr
     distill("remembered", live=True, cache="dense", **settings)
     distill("other", cache="dense", seed=1, **settings)
     assert_same_weights("cached", "live", 2e-4)
@@ -218,3 +219,21 @@ def test_workers_and_threads_suit_the_machine():
         (16, 112),
     ]
     assert [devices.split_cores(cores, "cuda", None)[0] for cores in (1, 2, 16, 128)] == [1, 1, 15, 16]
+
+
+class Unusual(torch.nn.Module):
+    """An auxiliary output in training, a 3D convolution, and no linear layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.auxiliary = torch.nn.Conv3d(3, 3, 1), torch.nn.Conv2d(3, 3, 1)
+
+    def forward(self, images):
+        logits = self.main(images[:, :, None]).mean((2, 3, 4))
+        return (logits, self.auxiliary(images).mean((2, 3))) if self.training else logits
+
+
+def test_an_unusual_module_learns_in_its_main_output(project):
+    assert distill("run", Unusual(), lr=0.1, epochs=8, val="val").top1 == 100
+    with pytest.raises(logitcache.ConfigError, match="no linear layer"):
+        distill("frozen", Unusual(), freeze_epochs=1)

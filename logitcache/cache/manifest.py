@@ -39,7 +39,7 @@ class Manifest(BaseModel):
     id: str = ""  # a checksum of the identity; each shard holds it
     samples: str  # the digest of the first sample list
     seed: Seed
-    topk: Annotated[int, Field(ge=0)]
+    topk: Count
     recipe: Recipe
     val_fraction: Fraction
     teachers: Annotated[list[TeacherInfo], Field(min_length=1)]
@@ -65,7 +65,7 @@ class Manifest(BaseModel):
         if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > 1 << 20:
             raise ValueError("its grid of shards is impossible")
         widths = {column.name: column.width for column in self.columns}
-        needed = {"seed": 1} | ({"indices": self.topk, "probs": self.topk, "log_tail": 1} if self.topk else {})
+        needed = {"seed": 1, "indices": self.topk, "probs": self.topk, "log_tail": 1}
         if any(widths.get(name) != width for name, width in needed.items()):
             raise ValueError("its columns do not fit its settings")
         return self

@@ -114,5 +114,15 @@ class Shard:
                 if size < (opened.info()["last_pgno"] + 1) * opened.stat()["psize"]:
                     raise ValueError("it is cut short")
                 yield transaction
-        except (lmdb.Error, ValueError) as error:
+        except (
+            lmdb.InvalidError,
+            lmdb.CorruptedError,
+            lmdb.PageNotFoundError,
+            lmdb.VersionMismatchError,
+            ValueError,
+        ) as error:
             raise DamagedShard(self.path, error) from error
+        except lmdb.Error as error:  # not the file's fault, so `check --repair` must not delete it
+            raise LogitcacheError(
+                f"Cannot map {self.path} into memory: {error}. Try a copy on a local disk."
+            ) from error

@@ -47,6 +47,11 @@ class Store:
             else:
                 self.strays.append(folder / name)
 
+    def forget_last_segment(self) -> None:
+        del self.segments[-1], self.sizes[-1]
+        self.starts = self.starts[:-1]
+        self.shards = {cell: shards for cell, shards in self.shards.items() if cell.segment < len(self.sizes)}
+
     def cell(self, segment: int, epoch: int, row: int) -> Cell:
         step, size = self.manifest.shard_rows, self.sizes[segment]
         start = min(row, size - 1) // step * step
@@ -119,11 +124,10 @@ class Store:
         number, count = (start - cell.start) // manifest.chunk_rows, min(manifest.chunk_rows, cell.end - start)
         try:
             columns = codec.decode(manifest.columns, shard.chunk(number), count, f"{shard.place}/{number}")
-            if manifest.topk:
-                indices, bits = columns["indices"], columns["probs"].view("<u2")
-                # As integers, the fp16 values from 0 to 1 are 0 to 0x3C00.
-                if indices.min() < 0 or indices.max() >= len(manifest.classes) or bits.max() > 0x3C00:
-                    raise ValueError("it holds impossible classes or probabilities")
+            indices, bits = columns["indices"], columns["probs"].view("<u2")
+            # As integers, the fp16 values from 0 to 1 are 0 to 0x3C00.
+            if indices.min() < 0 or indices.max() >= len(manifest.classes) or bits.max() > 0x3C00:
+                raise ValueError("it holds impossible classes or probabilities")
         except ValueError as error:
             raise DamagedShard(shard.path, error) from error
         return columns

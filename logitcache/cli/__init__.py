@@ -102,6 +102,7 @@ _command(
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher.  [default: the cache's]"),
     _option("--no-teacher", help="Verify files, images and pixels only."),
     _option("--all", help="Replay every view and hash every image."),
+    _option("--part", metavar="I/N", help="Do share I (from 0) of N."),
     _option("--repair", help="Drop damaged files, so that save makes them again."),
     *_COMMON,
 )

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from logitcache.config.recipe import Probability, Recipe, Settings
 
 MAX_VIEW_SIDE = 4096
+_PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic")
 
 
 def parse_size(value: Any) -> tuple[int, int]:
@@ -38,6 +39,19 @@ def _several(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else () if value is None else (value,)
 
 
+def _sources(value: Any) -> Any:
+    """A list is several sources, unless its items are images."""
+    if isinstance(value, list | tuple) and value:
+        first = value[0]
+        pixels = isinstance(first, bytes | dict | tuple) or hasattr(first, "getpixel") or getattr(first, "ndim", 4) < 4
+        return (
+            (value,)
+            if pixels or (isinstance(first, str | Path) and _path(first).suffix.lower() in _PICTURES)
+            else value
+        )
+    return _several(value)
+
+
 def _path(value: Any) -> Any:
     return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
 
@@ -47,9 +61,10 @@ Amount = Annotated[float, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
+Part = Annotated[tuple[int, int], BeforeValidator(_parse_part)]
 Place = Annotated[Path, BeforeValidator(_path)]
 Source = Annotated[Any, BeforeValidator(_source)]  # a path, or a Python sequence of images
-Sources = Annotated[tuple[Source, ...], BeforeValidator(_several)]
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources)]
 Models = Annotated[Any, BeforeValidator(_several)]  # one or several, kept as a tuple
 
 
@@ -100,7 +115,7 @@ class SaveConfig(Recipe, Teaching, Reading):
     unlabelled: Sources = ()
     """More images, whose folders are not classes."""
     epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
-    """Views per image. 0 only indexes. Default: the last number asked of this cache, or 20."""
+    """Views per image. 0 only indexes. Default: as many as the cache holds or was last asked for, or 20."""
     topk: Count | Literal["auto"] = 10
     """Classes stored per view, clamped to the class count. `auto` takes what `plan` recommends."""
     seed: Seed = 0
@@ -115,7 +130,7 @@ class SaveConfig(Recipe, Teaching, Reading):
     """A file that maps the data's class names to the teacher's."""
     append: bool = False
     """Add the images that the cache does not hold yet."""
-    part: Annotated[tuple[int, int], BeforeValidator(_parse_part)] = (0, 1)
+    part: Part = (0, 1)
     """I/N: do only share I (from 0) of N, for independent jobs."""
     trust_teacher: bool = False
     """Carry on although the teacher scores no better than chance on the labels."""
@@ -134,6 +149,8 @@ class CheckConfig(Teaching, Runtime):
     """Replay every view and hash every image, not a sample."""
     views: Count = 128
     """Size of the sample."""
+    part: Part = (0, 1)
+    """I/N: read and replay only share I (from 0) of N, for independent jobs."""
     repair: bool = False
     """Delete damaged files, so that `save` makes them again."""
 

@@ -14,14 +14,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from logitcache import console
 from logitcache.data import columnar, spool
 from logitcache.data.listing import Found, Listing, Span, is_clutter, is_image, splits
-from logitcache.errors import ConfigError
+from logitcache.errors import ConfigError, some
 
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|tar\.xz|tar\.bz2|zip|parquet|arrow)$", re.IGNORECASE)
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"\xfd7z": lzma, b"BZh": bz2}
 _SHARD = re.compile(r"(.*[-_.]\d+|0\d\d+)$")  # such as train-0007: a number, not a class
-_SPLIT = re.compile(r"(?:^|[-_.])(train|validation|valid|val|test)(?=[-_.])", re.IGNORECASE)
+_SPLIT = re.compile(r"(|.*[-_.])(train|validation|valid|val|test)([-_.]?\d.*)?", re.IGNORECASE)
 MAX_SIDECAR_BYTES = 1 << 20
 
 
@@ -31,10 +32,15 @@ def is_archive(name: str) -> bool:
 
 def list_archives(paths: Sequence[Path], base: Path, validation: bool) -> Found:
     """Keys start with the archive's path below `base`, unless there is only one archive."""
-    parts = [match[1].lower() if (match := _SPLIT.search(path.name)) else "" for path in paths]
-    train, val = splits(parts)
+    # Archives named like PREFIX-train-07 are a split if they share the prefix; bullet_train and blood_test are classes.
+    named = {path: match for path in paths if (match := _SPLIT.fullmatch(_ARCHIVE.sub("", path.name)))}
+    train, val = (
+        splits(m[2].lower() for m in named.values()) if len({m[1] for m in named.values()}) == 1 else ("", None)
+    )
     if val:
-        paths = [path for path, part in zip(paths, parts) if part == (val if validation else train)]
+        if others := [path.name for path in paths if path not in named]:
+            console.warn(f"Leaving out {some(others)}, which belong to neither the training nor the validation part.")
+        paths = [path for path, match in named.items() if match[2].lower() == (val if validation else train)]
     if all(path.suffix.lower() in columnar.EXTENSIONS for path in paths):
         return Found([columnar.list_rows(path, path.relative_to(base).as_posix()) for path in paths], bool(val))
     members = [_members(path) for path in paths]

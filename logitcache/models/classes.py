@@ -51,11 +51,12 @@ class _Finder:
 
 
 def match(
-    names: Sequence[str], outputs: Outputs, map_file: Path | None = None, *, verified: bool = True
+    names: Sequence[str], outputs: Outputs, map_file: Path | None = None, *, guess: str = "bold"
 ) -> dict[str, list[int]]:
     """The outputs that stand for each name: none for a class that the model lacks. Unresolved names are left out.
 
-    `verified` says that the teacher's accuracy will be tested, which allows a bolder guess.
+    `guess` says when order or numbers may stand in for names: "bold" if no resolved name disagrees, which suits a
+    teacher whose accuracy will be tested; "careful" if no name resolves; or "never".
     """
     mapping = class_map.read(map_file, names, outputs.count) if map_file else class_map.ClassMap()
     known = mapping.names or outputs.names
@@ -80,9 +81,9 @@ def match(
         elif (place := finder.find(name)) is not None:
             found[name] = [place]
     rest = [name for name in names if name not in found]
-    if not rest:
+    if not rest or guess == "never":
         return found
-    agreeing = all(found.get(name, [n]) == [n] for n, name in enumerate(names)) if verified else not found
+    agreeing = all(found.get(name, [n]) == [n] for n, name in enumerate(names)) if guess == "bold" else not found
     if len(names) == outputs.count and agreeing:
         if known and not all(canonical(name) == str(n) for n, name in enumerate(names)):
             console.warn(f"The names {some(rest, 3)} are not those of {outputs.model}. Taking the classes in order.")
@@ -145,6 +146,6 @@ def label_index(
     index = {canonical(name): known[canonical(name)] for name in names if canonical(name) in known}
     if len(index) < len(names):
         rest = [name for name in names if canonical(name) not in index]
-        found = match(rest, outputs, map_file, verified=False)
+        found = match(rest, outputs, map_file, guess="never" if index else "careful")
         index = {canonical(name): places[0] for name, places in found.items() if len(places) == 1} | index
     return index

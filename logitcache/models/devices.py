@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from logitcache import processes
 from logitcache.config.commands import Runtime
@@ -39,6 +40,13 @@ class Compute:
         processes.keep_freed_memory()
         delivery = Delivery(workers, runtime.start_method, pinned=device.type == "cuda")
         return cls(device, "fp32" if precision == "auto" else precision, delivery)
+
+    def place(self, module: nn.Module) -> nn.Module:
+        """On the device, in channels-last memory. `Module.to` would stumble over a 3D convolution."""
+        for tensor in module.to(self.device).parameters():
+            if tensor.ndim == 4:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        return module
 
     def autocast(self) -> Any:
         return torch.autocast(self.device.type, _DTYPES.get(self.precision), enabled=self.precision in _DTYPES)

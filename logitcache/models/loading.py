@@ -121,8 +121,8 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
                 f"Cannot get {name} of {spec}: {reason} Check the name and the connection."
             ) from error
 
-    if "architecture" in fetch("config.json"):
-        return _from_timm(create(spec, arguments, pretrained=True), spec, arguments)
+    if "architecture" in (config := fetch("config.json")):
+        return _from_timm(create(spec, arguments, pretrained=True), spec, {**config.get("model_args", {}), **arguments})
     return hugging_face.load(repository, revision, spec, fetch(_PROCESSOR))
 
 
@@ -218,7 +218,8 @@ def _call_factory(spec: str, arguments: dict[str, Any]) -> Any:
         sys.path.append(os.getcwd())
     try:
         factory = getattr(importlib.import_module(module), name)
-        if "num_classes" not in inspect.signature(factory).parameters:
+        taken = inspect.signature(factory).parameters.values()
+        if not any(each.name == "num_classes" or each.kind is each.VAR_KEYWORD for each in taken):
             arguments.pop("num_classes", None)
         return factory(**arguments)
     except Exception as error:  # the user's own code

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from logitcache import files
 from logitcache.errors import ConfigError, LogitcacheError, missing_extra
 
 INPUT, OUTPUT = "images", "logits"
@@ -84,9 +85,10 @@ class Network(nn.Module):
         super().__init__()
         require()
         try:
-            self.session = session(path.read_bytes(), torch.get_num_threads())
+            self.session = session(data := path.read_bytes(), torch.get_num_threads())
         except Exception as error:  # ONNX Runtime's exceptions have no common base
             raise ConfigError(f"Cannot load {path}: {error}") from error
+        self.register_buffer("checksum", torch.tensor(list(files.checksum(data).encode())))  # stands for its weights
         metadata = self.session.get_modelmeta().custom_metadata_map
         if not set(METADATA) <= set(metadata):
             raise ConfigError(f"{path} does not state its classes and resizing. Make it with `logitcache export`.")

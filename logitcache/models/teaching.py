@@ -99,7 +99,7 @@ class _Member:
             share = settings.micro_batch or max(1, CPU_PIXELS // 2 // math.prod(model.size))
             self.run, self.micro_batch = onnx.runner(onnx.convert(network.cpu(), model.size), share), 1 << 20
         else:
-            self.run = network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.run = compute.place(network)
             if settings.backend == "compile":
                 self.run = torch.compile(self.run, options={"freezing": True})
         self.places = self.kept = None

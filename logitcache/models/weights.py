@@ -90,7 +90,8 @@ def fingerprint(module: nn.Module) -> str:
     """The same for the same values, whatever the file, device or memory layout."""
     state = xxhash.xxh3_64()
     for name, tensor in module.state_dict().items():
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+        if isinstance(tensor, Tensor) and not name.endswith("num_batches_tracked"):
             state.update(f"{name}{tuple(tensor.shape)}".encode())
-            state.update(tensor.detach().cpu().float().contiguous().reshape(-1).numpy().data)
+            values = tensor.detach().cpu().to(torch.float32 if tensor.is_floating_point() else torch.int64)
+            state.update(values.contiguous().reshape(-1).numpy().data)
     return state.hexdigest()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitcache.errors import LogitcacheError
 from logitcache.replay.pairing import Views
 from logitcache.replay.targets import Rebuilder, soften
 
@@ -39,8 +38,7 @@ class Batch:
         """float32 [B, C], on the batch's device. `tail` is "shaped" or "flat"."""
         if tail not in ("shaped", "flat"):
             raise ValueError(f"tail is 'shaped' or 'flat', not {tail!r}.")
-        if self.rebuilder is None:
-            raise LogitcacheError("This cache holds no class probabilities.")
+        assert self.rebuilder
         return soften(self.rebuilder.log_probs(self.records, tail == "shaped"), temperature).exp()
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":

@@ -25,7 +25,6 @@ class Stream(enum.IntEnum):
     NOISE = 10
     ORDER = 11
     TORCH = 12
-    VARIANT = 13
 
 
 def scramble(words: np.ndarray) -> np.ndarray:

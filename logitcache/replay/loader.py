@@ -14,6 +14,7 @@ from logitcache.replay.batch import Batch
 from logitcache.replay.player import Delivery, Player, Window
 from logitcache.replay.render import Frame
 
+WINDOW_VIEWS = 256
 _REPEATED = (
     "This {} is serving the views of epoch {} again. Call set_epoch(n) before each epoch, or the student never sees "
     "the cache's other epochs."
@@ -51,7 +52,7 @@ class Loader:
         if self._served and len(self._stored) > 1:
             warnings.warn(_REPEATED.format("loader", self.epoch), stacklevel=2)
         stream = self._order.stream([(abs(self._turn), [self.epoch])], self._share.start)
-        step = order.WINDOW_STEPS * max(1, 16 // max(self._sizes, default=1))
+        step = max(1, WINDOW_VIEWS // max(self._sizes, default=1))
         dealt = order.deal(stream, (self._sizes[n : n + step] for n in range(0, len(self._sizes), step)))
         return self._serve(Window(batches, (self._frame,)) for batches in dealt)
 

@@ -11,7 +11,7 @@ from logitcache.data import sources
 from logitcache.data.decode import Header, decode, decoded_shape
 from logitcache.data.listing import Root
 from logitcache.errors import CacheError
-from logitcache.replay import choices, draws, operations
+from logitcache.replay import choices, operations
 from logitcache.replay.choices import Choices, Mixes
 from logitcache.replay.shared import DecodedImages
 
@@ -19,10 +19,9 @@ _FLIP_CODES = (None, 1, 0, -1)
 
 
 class Frame(NamedTuple):
-    """One rendering of each view. Variants above 0 augment the same images with other draws."""
+    """One rendering of each view."""
 
     size: tuple[int, int]
-    variant: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,8 @@ class Renderer:
     def render(self, task: Task, frames: tuple[Frame, ...], outputs: list[np.ndarray]) -> None:
         heights, widths = decoded_shape(task.images["height"], task.images["width"], self.recipe.decode_size)
         augmented = [np.empty((len(task.seeds), *frame.size, 3), np.uint8) for frame in frames]
-        steps = [
-            _steps(self._choose(task, frame.variant, heights[task.image], widths[task.image]), frame.size)
-            for frame in frames
-        ]
+        drawn = choices.choose(self.recipe, task.seeds, heights[task.image], widths[task.image], self.aspect)
+        steps = [_steps(drawn, frame.size) for frame in frames]
         shapes = list(zip(heights.tolist(), widths.tolist()))
         positions, offsets = task.positions.tolist(), None if task.offsets is None else task.offsets.tolist()
         current, pixels = -1, np.empty(0)
@@ -73,12 +70,6 @@ class Renderer:
                 augment(pixels, views[n], *chosen[n])
         for views, out in zip(augmented, outputs):
             _mix(views, task, out)
-
-    def _choose(self, task: Task, variant: int, heights: np.ndarray, widths: np.ndarray) -> Choices:
-        seeds = task.seeds
-        if variant:
-            seeds = draws.hashed(draws.Stream.VARIANT, variant, seeds.view(np.uint32)).astype(np.uint32)
-        return choices.choose(self.recipe, seeds, heights, widths, self.aspect)
 
     def _decode(self, row: np.void, key: str, shape: tuple[int, int]) -> np.ndarray:
         data = sources.read_sample(self.roots, key, row)

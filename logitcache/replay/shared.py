@@ -1,5 +1,6 @@
 """Memory that the main process and its workers all see."""
 
+import os
 from multiprocessing import heap
 from typing import Any
 
@@ -16,6 +17,13 @@ class SharedBytes:
     def __init__(self, size: int) -> None:
         self._block = heap.BufferWrapper(max(size, 1))
         self.array = np.frombuffer(self._block.create_memoryview(), np.uint8)
+        if hasattr(os, "posix_fallocate"):
+            # The file is sparse. Where room is tight, claim it now: the next block then sees that it is taken and goes
+            # elsewhere, instead of a later write ending in SIGBUS.
+            (arena, start, stop), _ = self._block._state  # type: ignore[attr-defined]
+            room = os.fstatvfs(arena.fd)
+            if 16 * size > room.f_bavail * room.f_frsize:
+                os.posix_fallocate(arena.fd, start, stop - start)
 
     def __getstate__(self) -> Any:
         return self._block

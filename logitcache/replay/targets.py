@@ -8,7 +8,8 @@ from torch import Tensor
 
 IMPOSSIBLE = -3e4  # a log-probability that is zero at any temperature, yet safe to multiply by zero, also in fp16
 RIDGE = 0.01  # relative to the mean squared length of the head's rows
-SKEW = 1.0  # a typical left-out class lies this far below the log of the tail's mean probability
+# The stored classes' excess over the tail is mostly a sign of what is in the picture; its size is noisy, and is shrunk.
+GAIN, OFFSET = 0.7, 2.1
 
 
 def compress(log_probs: Tensor, topk: int) -> dict[str, Tensor]:
@@ -39,10 +40,10 @@ class Rebuilder:
             tail = log_tail - in_tail.sum(1, keepdim=True).clamp(min=1).log()
             top = probs.log()
             if shaped and head is not None:
-                guess = _regress(head, indices, torch.where(stored, top - tail.clamp(min=-100) + SKEW, 0), stored)
+                guess = _regress(head, indices, torch.where(stored, GAIN * (top - tail.clamp(min=-100)) + OFFSET, 0), stored)
                 guess = log_tail + guess.masked_fill(~in_tail, IMPOSSIBLE).log_softmax(1)
-                # No class outside the top k was likelier than the last one in it.
-                guess = guess.minimum(torch.where(stored[:, -1:], top[:, -1:], 0).maximum(tail))
+                # No class outside the top k was likelier than the last one in it: a soft minimum.
+                guess = -torch.logaddexp(-guess, -torch.where(stored[:, -1:], top[:, -1:], 0).maximum(tail))
                 tail = log_tail + guess.masked_fill(~in_tail, IMPOSSIBLE).log_softmax(1)
             dense = torch.where(in_tail, tail, IMPOSSIBLE)
             return dense.scatter(1, indices, torch.where(stored, top, dense.gather(1, indices))).clamp(min=IMPOSSIBLE)

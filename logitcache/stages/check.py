@@ -12,7 +12,7 @@ from logitcache.cache.local import Local
 from logitcache.cache.segments import DamagedList
 from logitcache.cache.store import HEAD, Store
 from logitcache.config.commands import CheckConfig
-from logitcache.errors import CacheError, some
+from logitcache.errors import CacheError, LogitcacheError, some
 from logitcache.models.devices import Compute
 from logitcache.replay import opening, probes
 from logitcache.stages import rerunning, teachers
@@ -93,26 +93,33 @@ def _check(config: CheckConfig, store: Store, findings: _Findings, compute: Comp
     with findings.noting(store.folder / HEAD if world.leads else None):
         store.head()
     _completeness(store, local, findings)
-    _shards(store, findings, world)
-    result.epochs = len(store.complete_epochs())
     with findings.noting():
         result.pixels = "different"
         result.pixels = probes.verify(store.manifest).word
+    part = (config.part[0] * world.size + world.rank, config.part[1] * world.size)
+    _shards(store, findings, world, part, with_seeds=result.pixels != "different")
+    result.epochs = len(store.complete_epochs())
     with findings.noting():
         located = opening.find_images(store, config.data, config.unlabelled, thorough=config.all, local=local)
         opening.notices(store, located)
         for problem in opening.image_problems(located):
             findings.add(problem)
     teacher = None
-    if not config.no_teacher and not any(problem.kind == "local" for problem in result.problems):
-        with findings.noting():
+    if not config.no_teacher:
+        try:
             teacher = teachers.load_for(store.manifest, config, store.folder, local).ensemble(
                 store.manifest, config, compute
             )
+        except CacheError as error:
+            findings.add(error)
+        except LogitcacheError as error:
+            if result.ok:
+                raise
+            console.warn(f"The teacher was not run. {error}")  # what has been found must still be told
     comparison = rerunning.Comparison()
     if located:
         with findings.noting():
-            rerunning.rerun(config, store, located, teacher, result.pixels, compute, world, comparison)
+            rerunning.rerun(config, store, located, teacher, result.pixels, compute, part, comparison)
     comparison = rerunning.Comparison.merged(world.gather(comparison))
     result.views, result.error, result.diff_rate = comparison.views, comparison.error, comparison.diff_rate
     if problem_found := comparison.problem():
@@ -140,19 +147,19 @@ def _completeness(store: Store, local: Local, findings: _Findings) -> None:
         )
 
 
-def _shards(store: Store, findings: _Findings, world: World) -> None:
-    """Reads every record, and takes the damaged shards out of `store`."""
+def _shards(store: Store, findings: _Findings, world: World, part: tuple[int, int], with_seeds: bool) -> None:
+    """Reads every record, and takes the damaged shards out of `store`. Drifted draws are no fault of a shard."""
     for path in store.strays if world.leads else ():
         lost_list = int(path.name[1:].partition("-")[0]) >= len(store.segments)
         reason = (
-            "its sample list is missing; `logitcache save --append` makes it again"
+            "its sample list is missing. Run `logitcache save --append`; if this stays, delete the shard"
             if lost_list
             else "it has no place here"
         )
         error = CacheError(f"The shard {path} cannot be used: {reason}.", "samples" if lost_list else "damaged_shard")
         findings.add(error, None if lost_list else path)
-    mine = [(cell, shard) for cell, shards in store.shards.items() for shard in shards][world.rank :: world.size]
-    pairing, damaged = opening.pairing_of(store), []
+    mine = [(cell, shard) for cell, shards in store.shards.items() for shard in shards][part[0] :: part[1]]
+    pairing, damaged = opening.pairing_of(store) if with_seeds else None, []
     with console.Progress("reading", sum(cell.end - cell.start for cell, _ in mine)) as progress:
         for cell, shard in mine:
             try:

@@ -1,5 +1,6 @@
 """Makes a cache's identity, holds later commands to it, and appends to its samples."""
 
+import contextlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from logitcache.stages import pilot
 from logitcache.stages.teachers import Faculty
 from logitcache.stages.vetting import vet
 
-MEMO = "index"
+MEMO = ".indexing"
 
 
 def training_index(listings: list[Listing], config: SaveConfig, val_fraction: float, start: float) -> Index:
@@ -50,7 +51,8 @@ def class_plan(config: SaveConfig, listings: list[Listing], faculty: Faculty) ->
 def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, compute: Compute, start: float) -> None:
     plan, notes = class_plan(config, listings, faculty), faculty.models[0].notes
     val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else notes.get("val_fraction", 0.0)
-    found = training_index(listings, config, val_fraction, start)
+    survivor = _surviving_list(config.cache)
+    found = survivor or training_index(listings, config, val_fraction, start)
     if not len(found.samples):
         raise ConfigError("No image is left to save: all are undecodable or held out.")
     recipe = config.resolve_recipe(found.samples.short_side(), max(m.size for m in faculty.models), notes.get("recipe"))
@@ -75,12 +77,21 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
         probes=probes.record(recipe),
     )
     _refuse_foreign_shards(config.cache, manifest)
-    eager = config.model_copy(update={"backend": "eager"})
-    roots = sources.roots_of(listings)
-    labels = found.samples.labels(opening.label_index(manifest))
-    vet(faculty.ensemble(manifest, eager, compute), found.samples, roots, labels, config.trust_teacher)
-    segments.write(config.cache, 0, "", found.samples, found.skipped)
+    if not survivor:
+        teacher = faculty.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute)
+        labels = found.samples.labels(opening.label_index(manifest))
+        vet(teacher, found.samples, sources.roots_of(listings), labels, config.trust_teacher)
+        segments.write(config.cache, 0, "", found.samples, found.skipped)
     manifest.write(config.cache)
+
+
+def _surviving_list(folder: Path) -> Index | None:
+    """The samples of a cache that has lost its manifest. The data may have grown since."""
+    for path in sorted(folder.glob("samples/000-*.bin"))[: int(any(folder.glob("shards/*.mdb")))]:
+        with contextlib.suppress(CacheError):
+            segment = segments.read(path, "")
+            return Index(segment.samples, segment.skipped)
+    return None
 
 
 def _head(faculty: Faculty, projections: list[list[int] | None], count: int) -> bytes | None:

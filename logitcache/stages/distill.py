@@ -76,7 +76,7 @@ def distill(config: DistillConfig) -> TrainResult:
                 "data": Path(sources.name_of(located.roots[0])).name,
             },
         )
-        return fitting.fit(course, config, compute, world)
+        return fitting.fit(course, config.model_copy(update={"cache": store.folder}), compute, world)
 
 
 def _live_store(config: DistillConfig) -> Store:
@@ -98,6 +98,9 @@ def _live_store(config: DistillConfig) -> Store:
 
 
 def _stored_epochs(store: Store) -> list[int]:
+    while not store.complete_epochs() and len(store.segments) > 1:
+        console.warn(f"Leaving out the {store.sizes[-1]:,} appended image(s) that `logitcache save` has yet to finish.")
+        store.forget_last_segment()
     stored = store.complete_epochs()
     if not stored:
         raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")

@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from logitcache.config.commands import EvalConfig
@@ -46,7 +45,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
         labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
         validation = Validation(samples, sources.roots_of(listings), labels, model, config.restrict_classes)
         network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
-        network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        compute.place(network)
         size = (
             -(-config.batch_size // world.size)
             if config.batch_size

@@ -84,7 +84,7 @@ def plan(config: PlanConfig) -> PlanResult:
 
 def _student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
     """Per view of training."""
-    module = student.module.to(compute.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    module = compute.place(student.module).train()
     images = torch.randn(max(batch_size, 2), len(student.mean), *student.size, device=compute.device)
     optimizer, times = torch.optim.AdamW(module.parameters(), 0, fused=compute.device.type != "mps"), []
     for _ in range(5):

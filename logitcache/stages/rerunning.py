@@ -21,7 +21,6 @@ from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Pairing, Views
 from logitcache.replay.player import Window
 from logitcache.training.schedule import Material
-from logitcache.training.world import World
 
 # A view's distance is sum|p - q| / sum max(p, q) over the stored classes: 0 if equal, near 1 for another picture.
 # These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.
@@ -91,11 +90,11 @@ class Comparison:
         )
 
 
-def read_whole(store: Store, pairing: Pairing, cell: Cell, shard: Shard) -> None:
+def read_whole(store: Store, pairing: Pairing | None, cell: Cell, shard: Shard) -> None:
     for start in range(cell.start, cell.end, store.manifest.chunk_rows):
         seeds = store.decode(shard, cell, start)["seed"][:, 0]
         rows = np.arange(len(seeds)) + start + store.starts[cell.segment]
-        if not np.array_equal(seeds, pairing.draw(Views.of(cell.epoch, rows)).seeds):
+        if pairing and not np.array_equal(seeds, pairing.draw(Views.of(cell.epoch, rows)).seeds):
             raise DamagedShard(shard.path, "its seeds are not those of its views")
 
 
@@ -125,7 +124,7 @@ def _tolerance(store: Store, compute: Compute, pixels: str | None) -> tuple[floa
 
 def rerun(
     config: CheckConfig, store: Store, located: Located, teacher: Ensemble | None, pixels: str | None,
-    compute: Compute, world: World, comparison: Comparison,
+    compute: Compute, part: tuple[int, int], comparison: Comparison,
 ) -> None:  # fmt: skip
     """With no teacher the views are only rendered, which verifies their images."""
     player = replace(opening.player_of(store, located, records=False), store=store)
@@ -137,13 +136,13 @@ def rerun(
     def windows() -> Iterator[Window]:
         for views in _chosen(store, count):
             usable = views[material.usable(views)]
-            for start in range(world.rank * size, len(usable), world.size * size):
+            for start in range(part[0] * size, len(usable), part[1] * size):
                 yield Window([usable[start : start + size]], frames)
 
     if count is None and len(store.started_epochs()) > 1:
         player.keep_decoded(None)
     largest = Window([Views.of(0, np.zeros(size, np.int64))], frames)
-    total = min(count or store.record_count(), store.record_count()) // world.size
+    total = min(count or store.record_count(), store.record_count()) // part[1]
     with (
         console.Progress("replaying", total) as progress,
         contextlib.closing(player.play(windows(), compute.delivery, largest)) as batches,

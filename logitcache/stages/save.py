@@ -58,6 +58,8 @@ def save(config: SaveConfig) -> SaveResult:
         player = opening.player_of(store, located, records=False)
         units = filling.work(store, local.epochs, player.views_per_decode(config.views_per_decode), part)
         _require_images(store, located, units)
+        if world.size > 1 and 0 < (busy := int(world.sum([bool(units)])[0])) < world.size:
+            console.warn(f"Only {busy} of the {world.size} ranks have work: they share out whole shards.")
         tally = filling.Tally()
         if units:
             _announce(store, local.epochs, faculty)
@@ -113,7 +115,7 @@ def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Fa
     located, skipped, finished = locate(opening.stored_samples(store), listings), {}, local.finished
     problems = opening.image_problems(located)
     if problems and (not config.append or len(located.lost) == len(located.samples)):
-        raise problems[0]
+        raise _lost(problems[0])
     if config.append:
         skipped, before = creating.append(config, store, located, start), len(store.segments)
         store = Store(folder)
@@ -135,10 +137,15 @@ def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Fa
     return store, faculty, located, local, skipped
 
 
+def _lost(problem: CacheError) -> CacheError:
+    note = "`save` needs them all to fill an epoch; without them it can only --append, or start another --cache."
+    return CacheError(f"{problem} {note}", problem.kind)
+
+
 def _require_images(store: Store, located: Located, units: list[list[Cell]]) -> None:
     touched = np.searchsorted(store.starts, located.lost, "right") - 1
     if {cell.segment for unit in units for cell in unit} & set(touched.tolist()):
-        raise opening.image_problems(located)[0]
+        raise _lost(opening.image_problems(located)[0])
     for problem in opening.image_problems(located):
         console.warn(str(problem))
 

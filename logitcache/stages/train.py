@@ -44,10 +44,8 @@ def train(config: TrainConfig) -> TrainResult:
 
         model = fitting.new_student(config.model, samples.classes, config, samples.short_side())
         recipe = config.resolve_recipe(samples.short_side(), model.size)
-        if risky := recipe.label_changing():
-            console.say(
-                f"The recipe uses {', '.join(risky)}. If your labels depend on left and right or on colour, add -c gentle."
-            )
+        if risky := ", ".join(recipe.label_changing()):
+            console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
         labels = {canonical(name): place for place, name in enumerate(samples.classes)}
         player = Player(
             samples, roots, recipe, Pairing(config.seed, [len(samples)], recipe.block_epochs), model.size, labels

@@ -24,7 +24,10 @@ def _at_most(hits: int, trials: int, chance: float) -> float:
 def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np.ndarray, trusted: bool) -> None:
     """Shows it unaugmented labelled images, only until it has clearly beaten chance."""
     labelled = np.flatnonzero(labels >= 0)
-    chosen = labelled[np.argsort(draws.hashed(labelled))[:MOST]]
+    # Classes take turns, so that one large class does not make chance unbeatable.
+    by_class = labelled[np.lexsort((draws.hashed(labelled), labels[labelled]))]
+    turns = np.arange(len(by_class)) - np.searchsorted(labels[by_class], labels[by_class])
+    chosen = by_class[np.lexsort((draws.hashed(by_class), turns))[:MOST]]
     parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
     by_size = {model.size: model for model in teacher.models}
     streams = [Pictures(samples, roots, by_size[frame.size]).batches(parts) for frame in teacher.frames]
@@ -38,7 +41,7 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np
         truth = labels[chosen[: len(guesses)]]
         # Chance is what these guesses would score in any order, so always naming the largest class earns nothing.
         hits, chance = int((truth == guesses).sum()), float((truth[:, None] == guesses).mean())
-        chance = max(chance, 1 / log_probs.shape[1])
+        chance = max(chance * (len(set(truth)) > 1), 1 / log_probs.shape[1])
         if 1 - _at_most(hits - 1, len(guesses), chance) < LUCK:
             return
     if not guesses:

@@ -104,7 +104,7 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
         identity["lr"] = folder.resumed["identity"]["lr"]
     identity["architecture"] = model.architecture or type(model.module).__name__
     identity["starting weights"] = weights.fingerprint(model.module) if model.trained and model.architecture else None
-    identity["validation images"] = trainer.validation.samples.digest() if trainer.validation else None
+    identity["validation images and labels"] = trainer.validation.digest() if trainer.validation else None
     notes = {"command": course.command, "recipe": player.recipe.model_dump(mode="json"), **course.notes}
     notes |= {
         "val_fraction": course.val_fraction,
@@ -124,7 +124,11 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
         trainer.load_state_dict(folder.resumed)
         folder.resumed = None
         done = trainer.step >= schedule.steps
-        console.say(f"{folder.path} is complete." if done else f"Resuming {folder.path} at step {trainer.step:,}.")
+        console.say(
+            f"{folder.path} is complete; a larger --epochs goes on."
+            if done
+            else f"Resuming {folder.path} at step {trainer.step:,}."
+        )
     if schedule.epochs > 1:
         player.keep_decoded(config.decoded_mb)
     with contextlib.closing(folder):
@@ -145,6 +149,12 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
 
 def _schedule(course: Course, config: Fitting, compute: Compute, world: World, resumed: Any) -> Schedule:
     material, size = course.material, course.model.size
+    # A resumed run keeps its plan, whatever has become of the defaults since.
+    epochs = config.epochs or (resumed["epochs"] if resumed else course.epochs)
+    if material.player.store is None:
+        material = replace(material, epochs=range(epochs))
+    elif resumed and epochs == resumed["epochs"] and set(resumed["view_epochs"]) <= set(material.epochs):
+        material = replace(material, epochs=resumed["view_epochs"])
     usual = 256 if compute.device.type == "cuda" else 64 if max(size) <= 2 * SMALL_IMAGE_SIDE else 32
     # Small data gets small batches, so that an epoch is still several steps.
     automatic = max(min(usual, 1 << max(material.count.bit_length() - 5, 3)), 2 * world.size * config.grad_accum_steps)
@@ -156,7 +166,7 @@ def _schedule(course: Course, config: Fitting, compute: Compute, world: World, r
         )
     per_decode = material.player.views_per_decode(config.views_per_decode)
     frames = course.targets.frames if course.targets else ()
-    schedule = Schedule(material, config.seed, course.epochs, batch_size, per_decode, size, config.start_size, frames)
+    schedule = Schedule(material, config.seed, epochs, batch_size, per_decode, size, config.start_size, frames)
     for each in schedule.sizes():
         material.player.frame(each)
         _try_training(replace(course.model, size=each), min(smallest, 2), config.freeze_bn)
@@ -200,7 +210,9 @@ def _trainer(
     learner = Learner(model, course.targets, config.smoothing, by_class)
     if learner.label_weight and not (labels >= 0).any():
         raise ConfigError("label_weight is above 0, but no image has a label.")
-    learner.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if config.freeze_epochs and not students.head_names(model.module):
+        raise ConfigError(f"freeze_epochs trains the head alone, but {model.name} has no linear layer. Set it to 0.")
+    compute.place(learner)
     if config.compile:
         learner.forward_student = torch.compile(learner.student.__call__)
     steps = stepper.Stepper(learner, config, lr, schedule, compute)

@@ -43,7 +43,8 @@ class Learner(nn.Module):
         two_heads = (
             getattr(self.objective, "uses_distillation_head", False) and self.label_weight and self.teacher_weight
         )
-        if two_heads and hasattr(self.student, "set_distilled_training"):
+        self.taught_head = int(bool(two_heads) and hasattr(self.student, "set_distilled_training"))
+        if self.taught_head:
             self.student.set_distilled_training(True)  # type: ignore[operator]
 
     def forward(self, batch: Batch, teacher: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -55,7 +56,7 @@ class Learner(nn.Module):
             if self.label_weight:
                 loss = loss + self.label_weight * self._label_loss(heads[0].float(), batch)
             if self.objective is not None and teacher is not None and self.teacher_weight:
-                taught = self.objective(Lesson(heads[-1].float(), teacher, batch))
+                taught = self.objective(Lesson(heads[self.taught_head].float(), teacher, batch))
                 loss = loss + self.teacher_weight * self._view_weights(batch, teacher) * taught
         return loss.mean(), heads[0].detach()
 

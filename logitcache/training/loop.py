@@ -194,6 +194,8 @@ class Trainer:
             "epoch_steps": self.schedule.epoch_steps,
             "batch_size": self.schedule.batch_size,
             "lr": self.stepper.lr,
+            "epochs": self.schedule.epochs,
+            "view_epochs": list(self.schedule.material.epochs),
             "model": self.learner.student.state_dict(),
             "objective": objective.state_dict() if objective is not None else {},
             **self.stepper.state_dict(),

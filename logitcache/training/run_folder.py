@@ -51,14 +51,16 @@ class RunFolder:
                 f"{self.path} holds a run with other settings or data:{''.join(changes)}\n"
                 "Give the same ones to resume it, or another --output for a new run."
             )
-        if not self.resumed and (self.path / "model").exists() and not (self.path / LOG).exists():
-            raise ConfigError(f"{self.path / 'model'} exists and is not part of a run. Give another --output.")
+        for path in (self.path / "model", self.path / "config.yaml"):
+            if not self.resumed and path.exists() and not (self.path / LOG).exists():
+                raise ConfigError(f"{path} exists and is not part of a run. Give another --output.")
         self.world.wait()  # every rank has read what rank 0 is about to change
         if self.world.leads:
-            files.write_atomic(self.path / "config.yaml", yaml.safe_dump(settings, default_flow_style=None).encode())
+            self.path.mkdir(parents=True, exist_ok=True)
             files.sweep_partials(self.path, time.time())
             with open(self.path / LOG, "ab") as log:  # lines after the checkpoint will be written again
                 log.truncate(min(self._log_bytes, log.tell()))
+            files.write_atomic(self.path / "config.yaml", yaml.safe_dump(settings, default_flow_style=None).encode())
             self._trackers = Trackers(self.config.trackers, self.path, settings, (self.resumed or {}).get("step", 0))
 
     def close(self) -> None:

@@ -120,11 +120,14 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """The hyperparameters are left out: they follow from the settings."""
-        state = {"optimizer": self.optimizer.state_dict()["state"], "scaler": self.scaler.state_dict()}
+        state: dict[str, Any] = {"optimizer": self.optimizer.state_dict()["state"], "scaler": self.scaler.state_dict()}
+        state["group_steps"] = [group.get("step") for group in self.optimizer.param_groups]  # where LAMB and Adan count
         return state | ({"model_ema": self.ema.module.state_dict()} if self.ema else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
+        for group, step in zip(self.optimizer.param_groups, state["group_steps"]):
+            group.update({} if step is None else {"step": step})
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if self.ema:

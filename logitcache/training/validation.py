@@ -10,7 +10,7 @@ import torch
 from timm.data import create_transform
 from torch import Tensor
 
-from logitcache import console, processes
+from logitcache import console, files, processes
 from logitcache.data import sources
 from logitcache.data.decode import open_rgb
 from logitcache.data.listing import Root
@@ -81,7 +81,7 @@ class Validation:
         if not (labels >= 0).any():
             raise ConfigError(
                 f"No validation image has one of the model's classes ({some(model.classes, 3)}); the data has "
-                f"{some(samples.classes, 3) or 'no labels'}. Use class folders with the model's names, or --class-map."
+                f"{some(samples.classes, 3) or 'no labels'}. Name the folders after the model's classes."
             )
         if (labels < 0).any():
             strangers = [name for name in samples.classes if canonical(name) not in index]
@@ -92,6 +92,9 @@ class Validation:
         self._others = torch.bincount(self.labels, minlength=len(self.classes)) == 0 if restrict else None
         self._size, self._kept = model.size, list[Tensor]()
         self.predictions: list[tuple[int, int, float]] = []  # position, class and confidence, from this rank
+
+    def digest(self) -> str:
+        return files.checksum(self.samples.digest().encode() + self.labels.numpy().tobytes())
 
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> Scores:
