@@ -175,6 +175,7 @@ def test_append_runs_the_teacher_on_new_images_alone(project):
 
 
 def test_moved_copied_and_read_only(project, tmp_path, monkeypatch):
+    cli("save")
     shutil.copytree("cache", tmp_path / "alone")
     assert cli("check", "--cache", tmp_path / "alone").json["ok"]
     monkeypatch.chdir(project.rename(tmp_path / "together"))

@@ -157,12 +157,18 @@ def test_head_rows_carry_over_by_name(empty, names):
     assert torch.equal(new.layer1[0].conv1.weight, old.layer1[0].conv1.weight)
 
 
-def test_class_weights_reach_the_teachers_loss(project):
+def test_class_weights_reach_the_teachers_loss(project, seen):
     labels, index = np.array([0, 0, 0, 1, -1]), {"a": 0, "b": 1}
     assert class_weights("balanced", labels, index, 2).tolist() == pytest.approx([2 / 3, 2])
     assert class_weights({"b": 5}, labels, index, 2).tolist() == pytest.approx([0.5, 2.5])
-    result = distill("run", class_weights={"red": 0, "green": 0}, epochs=12, val="val", val_every=12, temperature=1)
-    assert result.recall["blue"] == 100 and result.top1 < distill("plain", epochs=12, val="val", val_every=12).top1
+    distill("run", class_weights={"red": 0, "green": 0}, label_weight=1, epochs=1)
+    learner, batch, _ = seen[0]
+    teacher = batch.soft_targets().log()
+    blue = batch.mix_ratio * (batch.labels == 0) + (1 - batch.mix_ratio) * (batch.partner_labels == 0)
+    loss, logits = learner.eval()(batch, teacher)
+    taught = learner.objective(objectives.Lesson(logits, teacher, batch))
+    labelled = torch.nn.functional.cross_entropy(logits, torch.zeros(8).long(), reduction="none", label_smoothing=0.1)
+    assert blue.any() and loss.item() == pytest.approx((37 / 13 * blue * (taught + labelled)).mean().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("metric", ["balanced", "loss"])

@@ -94,8 +94,9 @@ class Store:
         columns = codec.empty(self.manifest.columns, len(rows))
         for chosen in np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1) if len(rows) else ():
             chunk = self._chunk(*divmod(int(chunks[chosen[0]]), 1 << 40))
+            to, source = _sliced(chosen), _sliced(within[chosen])
             for name, values in columns.items():
-                codec.as_items(values)[chosen] = codec.as_items(chunk[name])[within[chosen]]
+                codec.as_items(values)[to] = codec.as_items(chunk[name])[source]
         if len(wrong := np.flatnonzero(columns["seed"][:, 0] != seeds)):
             raise CacheError(
                 f"Epoch {epochs[wrong[0]]} of {self.folder} holds records of other views than this installation draws. "
@@ -141,3 +142,8 @@ class Store:
         if files.checksum(data) != self.manifest.head or not data or len(data) % (2 * len(self.manifest.classes)):
             raise CacheError(f"{path} is missing or damaged. `logitcache save` writes it again.", "head")
         return np.frombuffer(data, "<f2").reshape(len(self.manifest.classes), -1)
+
+
+def _sliced(places: np.ndarray) -> Any:
+    """A run of neighbours as a slice, which is copied in one go."""
+    return slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else places

@@ -90,15 +90,21 @@ def _beta_steps(alpha: float) -> np.ndarray:
 
 
 def permute(values: np.ndarray, size: int, keys: np.ndarray, *, inverse: bool = False) -> np.ndarray:
-    """A keyed permutation of range(size), for any values at once and with no table: a Feistel network."""
-    side = math.isqrt(size - 1) + 1
-    result, keys = values.astype(np.int64), np.broadcast_to(keys, values.shape)
+    """A keyed permutation of range(size), with one key or a key per value: a Feistel network."""
+    side, result = math.isqrt(size - 1) + 1, values.astype(np.int64)
+
+    def steps(key: np.ndarray, halves: np.ndarray, turn: int) -> np.ndarray:
+        if len(key) == 1 and len(halves) > side:  # one key has only `side` different steps
+            return steps(key, np.arange(side), turn)[halves]
+        return below(scramble(key + (halves * 8 + turn).astype(np.uint64)), side)
+
     pending: Any = slice(None)
     while True:
-        halves, key = list(np.divmod(result[pending], side)), keys[pending]
+        halves, key = list(np.divmod(result[pending], side)), keys if len(keys) == 1 else keys[pending]
         for turn in range(5, -1, -1) if inverse else range(6):
-            step = below(scramble(key + (halves[1 - turn % 2] * 8 + turn).astype(np.uint64)), side)
-            halves[turn % 2] = (halves[turn % 2] + (-step if inverse else step)) % side
+            step = steps(key, halves[1 - turn % 2], turn)
+            moved = halves[turn % 2] + (side - step if inverse else step)
+            halves[turn % 2] = moved - side * (moved >= side)
         result[pending] = halves[0] * side + halves[1]
         pending = np.flatnonzero(result >= size)  # the square is a little too large: walk on until inside
         if not len(pending):

@@ -82,7 +82,10 @@ class Pairing:
         result, segments = np.empty(len(views), np.int64), self._segments(views.rows)
         for segment in np.unique(segments):
             chosen, start = slice(None) if np.isscalar(segments) else segments == segment, self.starts[segment]
-            keys = draws.hashed(Stream.GROUPS, self.seed, segment, views.epochs[chosen] // self.block_epochs)
+            blocks = views.epochs[chosen] // self.block_epochs
+            keys = draws.hashed(
+                Stream.GROUPS, self.seed, segment, blocks[:1] if (blocks == blocks[:1]).all() else blocks
+            )
             size = int(self.sizes[segment])
             result[chosen] = start + draws.permute(views.rows[chosen] - start, size, keys, inverse=inverse)
         return result

@@ -40,7 +40,9 @@ class Rebuilder:
             tail = log_tail - in_tail.sum(1, keepdim=True).clamp(min=1).log()
             top = probs.log()
             if shaped and head is not None:
-                guess = _regress(head, indices, torch.where(stored, GAIN * (top - tail.clamp(min=-100)) + OFFSET, 0), stored)
+                guess = _regress(
+                    head, indices, torch.where(stored, GAIN * (top - tail.clamp(min=-100)) + OFFSET, 0), stored
+                )
                 guess = log_tail + guess.masked_fill(~in_tail, IMPOSSIBLE).log_softmax(1)
                 # No class outside the top k was likelier than the last one in it: a soft minimum.
                 guess = -torch.logaddexp(-guess, -torch.where(stored[:, -1:], top[:, -1:], 0).maximum(tail))
