@@ -12,7 +12,7 @@ from loading import Row
 import logitcache
 from logitcache.cache import segments
 from logitcache.cache.local import Local
-from logitcache.cache.manifest import SEED_COLUMN, Manifest, logit_columns
+from logitcache.cache.manifest import Manifest, layout
 from logitcache.cache.store import Store
 from logitcache.cache.writer import ShardWriter
 from logitcache.data.samples import Keys, Samples
@@ -55,7 +55,7 @@ def synthetic(folder: Path, real: Store, log_probs: torch.Tensor, count: int, to
         np.tile(source.rows, repeats)[:count], Keys(np.tile(source.keys.text, repeats)[: ends[-1]], ends), []
     )
     fields = dict(real.manifest) | {"samples": segments.chain("", samples), "topk": topk, "head": None}
-    fields |= {"classes": list(map(str, range(classes))), "columns": [SEED_COLUMN, *logit_columns(topk, classes)]}
+    fields |= {"classes": list(map(str, range(classes))), "columns": layout(topk, classes)}
     del fields["chunk_rows"], fields["shard_rows"]
     segments.write(folder, 0, "", samples, {})
     Manifest.new(**fields).write(folder)

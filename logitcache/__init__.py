@@ -32,7 +32,7 @@ _HOMES = {
     "stages.plan": ["plan", "PlanResult"],
     "stages.inspect": ["inspect", "InspectResult"],
     "stages.export": ["export", "ExportResult"],
-    "training.fitting": ["TrainResult"],
+    "training.outcome": ["TrainResult"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from logitcache.stages.plan import PlanResult, plan
     from logitcache.stages.save import SaveResult, save
     from logitcache.stages.train import train
-    from logitcache.training.fitting import TrainResult
+    from logitcache.training.outcome import TrainResult
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,8 @@ import torch
 
 from logitcache.cache import codec
 from logitcache.cache.store import Store
-from logitcache.config.commands import CheckConfig, parse_size
+from logitcache.config.commands import CheckConfig
+from logitcache.config.fields import parse_size
 from logitcache.errors import CacheError, ConfigError, some
 from logitcache.replay import opening, probes
 from logitcache.replay.loader import Dataset, Loader
@@ -35,6 +36,8 @@ class Records:
     """float16 [N, k]."""
     log_tail: np.ndarray
     """float16 [N]: the log of the mass that `probs` leaves out."""
+    embeddings: np.ndarray
+    """float32 [N, D]; D is 0 if the cache holds none."""
 
 
 class Cache:
@@ -68,7 +71,13 @@ class Cache:
 
     @property
     def topk(self) -> int:
+        """0 for a headless teacher."""
         return self._store.manifest.topk
+
+    @property
+    def embedding_size(self) -> int:
+        """0 if the cache holds no embeddings."""
+        return self._store.manifest.embedding_size
 
     @property
     def img_size(self) -> tuple[int, int]:
@@ -87,7 +96,14 @@ class Cache:
             positions, seeds = pairing.draw(views)
             for name, values in store.read(views.epochs, views.rows, seeds).items():
                 codec.as_items(columns[name])[positions] = codec.as_items(values)
-        return Records(columns["seed"][:, 0], columns["indices"], columns["probs"], columns["log_tail"][:, 0])
+        none = np.zeros((count, 0), np.float16)
+        return Records(
+            seeds=columns["seed"][:, 0],
+            indices=columns.get("indices", none.astype(np.int16)),
+            probs=columns.get("probs", none),
+            log_tail=columns["log_tail"][:, 0] if self.topk else np.zeros(count, np.float16),
+            embeddings=columns.get("embedding", none) * columns.get("embedding_scale", none.astype(np.float32)),
+        )
 
     def loader(
         self,

@@ -64,12 +64,12 @@ def read_rows(path: Path, delimiters: str = "\t;,|") -> list[tuple[int, list[str
     return rows
 
 
-def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
     """CSV in which no name can act as a spreadsheet's formula."""
 
-    def cell(value: str | float) -> str:
+    def cell(value: str | float | None) -> str:
         if not isinstance(value, str):
-            return f"{value:.4g}"
+            return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
         return "'" + value if value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")) else value
 
     with (

@@ -63,6 +63,13 @@ def make_teacher(folder, classes, *, trained=False, seed=0, size=32, sharpness=1
     return model.eval()
 
 
+def make_transformer(folder, width):
+    arguments = {"img_size": 32, "patch_size": 8, "embed_dim": width, "depth": 2}
+    model = timm.create_model("test_vit", num_classes=len(CLASSES), **arguments)
+    model.pretrained_cfg = {**model.pretrained_cfg, "input_size": (3, 32, 32), "num_classes": len(CLASSES)}
+    save_for_hf(model, folder, {"label_names": CLASSES}, model_args=arguments, safe_serialization=True)
+
+
 def plain_timm(folder, images):
     """Probabilities from timm alone."""
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()

@@ -84,6 +84,8 @@ def test_shipped_presets_run_and_say_whether_they_were_measured(project, name):
     assert "measured" in presets.shipped()[name].read_text().lower()
     for command, config in COMMANDS.items():
         presets.build(command, [name], **{key: value for key, value in REQUIRED.items() if key in config.model_fields})
+    if name == "relation":  # test_methods.py runs it, on transformers
+        return
     quick = ["-c", name, "--epochs", "1", "-b", "8"]
     make_teacher("backbone", ["red", "cyan"])
     assert cli("train", *quick, "--model", "backbone", "--data", "data", "--img-size", "32").json["steps"] > 3

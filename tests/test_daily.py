@@ -179,7 +179,7 @@ def test_a_transformers_teacher_with_its_own_preprocessing_and_names(project):
         expected = network(**processor(list(images), return_tensors="pt")).logits[:, [2, 3, 0]].softmax(1)
     torch.testing.assert_close(targets, expected, atol=1e-3, rtol=0)
     assert cli("check", "--cache", "new").json["ok"] and Path("new/head.bin").exists()
-    assert "stay random" in cli("save", "--teacher", "headless", "--data", "data", "--cache", "x", status=2).stderr
+    assert "-c embeddings" in cli("save", "--teacher", "headless", "--data", "data", "--cache", "x", status=2).stderr
 
 
 def test_trackers_get_the_logs_figures(project, monkeypatch):

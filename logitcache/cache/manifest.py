@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from logitcache import files
 from logitcache.cache.codec import MAX_CHUNK_BYTES, Column, record_bytes
-from logitcache.config.commands import Count, Fraction, Seed, Size
+from logitcache.config.fields import Count, Fraction, Seed, Size
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
 
@@ -39,7 +39,7 @@ class Manifest(BaseModel):
     id: str = ""  # a checksum of the identity; each shard holds it
     samples: str  # the digest of the first sample list
     seed: Seed
-    topk: Count
+    topk: Annotated[int, Field(ge=0)]  # 0 for a headless teacher
     recipe: Recipe
     val_fraction: Fraction
     teachers: Annotated[list[TeacherInfo], Field(min_length=1)]
@@ -64,9 +64,9 @@ class Manifest(BaseModel):
             raise ValueError(f"its chunks are larger than the limit of {MAX_CHUNK_BYTES:,} bytes")
         if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > 1 << 20:
             raise ValueError("its grid of shards is impossible")
-        widths = {column.name: column.width for column in self.columns}
-        needed = {"seed": 1, "indices": self.topk, "probs": self.topk, "log_tail": 1}
-        if any(widths.get(name) != width for name, width in needed.items()):
+        if len(self.columns) < 2 or self.columns != layout(
+            self.topk, len(self.classes), self.embeddings, self.embedding_size
+        ):
             raise ValueError("its columns do not fit its settings")
         return self
 
@@ -85,6 +85,22 @@ class Manifest(BaseModel):
     @property
     def size(self) -> tuple[int, int]:
         return self.teachers[0].size
+
+    @property
+    def embeddings(self) -> str | None:
+        """The format that they are stored in."""
+        return next(("int8" if c.dtype == "int8" else "fp16" for c in self.columns if c.name == "embedding"), None)
+
+    @property
+    def embedding_size(self) -> int:
+        return next((column.width for column in self.columns if column.name == "embedding"), 0)
+
+    @property
+    def contents(self) -> str:
+        logits = [f"top {self.topk} of {len(self.classes):,} classes"] * bool(self.topk)
+        return " and ".join(
+            logits + [f"{self.embeddings} embeddings of {self.embedding_size:,}"] * bool(self.embeddings)
+        )
 
     def write(self, folder: Path) -> None:
         """Does nothing if another writer was first."""
@@ -116,12 +132,17 @@ class Manifest(BaseModel):
             raise CacheError(f"{path} is damaged: {error}. {remedy}", "manifest") from error
 
 
-def logit_columns(topk: int, classes: int) -> list[Column]:
-    return [
-        Column(name="indices", dtype="int16" if classes <= 32768 else "int32", width=topk),
-        Column(name="probs", dtype="float16", width=topk, descending=True),
-        Column(name="log_tail", dtype="float16", width=1),
-    ]
-
-
-SEED_COLUMN = Column(name="seed", dtype="int32", width=1)
+def layout(topk: int, classes: int, embeddings: str | None = None, embedding_size: int = 0) -> list[Column]:
+    columns = [Column(name="seed", dtype="int32", width=1)]
+    if topk:
+        columns += [
+            Column(name="indices", dtype="int16" if classes <= 32768 else "int32", width=topk),
+            Column(name="probs", dtype="float16", width=topk, descending=True),
+            Column(name="log_tail", dtype="float16", width=1),
+        ]
+    if embeddings:
+        columns += [
+            Column(name="embedding", dtype="int8" if embeddings == "int8" else "float16", width=embedding_size),
+            Column(name="embedding_scale", dtype="float32", width=1),
+        ]
+    return columns

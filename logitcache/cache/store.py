@@ -125,10 +125,11 @@ class Store:
         number, count = (start - cell.start) // manifest.chunk_rows, min(manifest.chunk_rows, cell.end - start)
         try:
             columns = codec.decode(manifest.columns, shard.chunk(number), count, f"{shard.place}/{number}")
-            indices, bits = columns["indices"], columns["probs"].view("<u2")
-            # As integers, the fp16 values from 0 to 1 are 0 to 0x3C00.
-            if indices.min() < 0 or indices.max() >= len(manifest.classes) or bits.max() > 0x3C00:
-                raise ValueError("it holds impossible classes or probabilities")
+            if manifest.topk:
+                indices, bits = columns["indices"], columns["probs"].view("<u2")
+                # As integers, the fp16 values from 0 to 1 are 0 to 0x3C00.
+                if indices.min() < 0 or indices.max() >= len(manifest.classes) or bits.max() > 0x3C00:
+                    raise ValueError("it holds impossible classes or probabilities")
         except ValueError as error:
             raise DamagedShard(shard.path, error) from error
         return columns
@@ -139,7 +140,12 @@ class Store:
             return None
         path = self.folder / HEAD
         data = path.read_bytes() if path.is_file() else b""
-        if files.checksum(data) != self.manifest.head or not data or len(data) % (2 * len(self.manifest.classes)):
+        if (
+            files.checksum(data) != self.manifest.head
+            or not data
+            or not self.manifest.topk
+            or len(data) % (2 * len(self.manifest.classes))
+        ):
             raise CacheError(f"{path} is missing or damaged. `logitcache save` writes it again.", "head")
         return np.frombuffer(data, "<f2").reshape(len(self.manifest.classes), -1)
 

@@ -77,7 +77,7 @@ def _command(name: str, summary: str, *options: Decorator) -> None:
 
 _command(
     "save",
-    "Run the teacher on seeded views and store its top classes.",
+    "Run the teacher on seeded views and store its top classes or embeddings.",
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
     _option("--data", metavar="DATA", help="The training images."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
@@ -121,7 +121,7 @@ _command(
 )
 _command(
     "train",
-    "Train on labels alone: a baseline, or a teacher for your classes.",
+    "Train with no teacher: a baseline, or a teacher for your classes.",
     _option("--model", metavar="MODEL", help="The model to train."),
     _option("--data", metavar="DATA", help="The training images."),
     *_FITTING,

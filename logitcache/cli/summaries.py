@@ -9,7 +9,7 @@ from logitcache.errors import some
 def save(result: Any) -> str:
     held = f"{result.samples:,} images, {result.epochs} epochs, {result.records:,} records, {size_text(result.bytes)}"
     lines = [f"{result.cache}: {held} ({time_text(result.seconds)})"]
-    if result.new_records:
+    if result.retained_mass is not None:
         top1, top5, mass = result.teacher_top1, result.teacher_top5, result.retained_mass
         accuracy = "" if top1 is None else f"top-1 {top1:.1f}, top-5 {top5:.1f}, "
         lines.append(f"teacher on {result.new_records:,} new augmented views: {accuracy}retained mass {mass:.1%}")
@@ -23,6 +23,8 @@ def check(result: Any) -> str:
         lines.append(f"{result.epochs} complete epochs, {result.views:,} views replayed, pixels {result.pixels}")
     if result.error is not None:
         lines.append(f"error {result.error:.2e}, diff_rate {result.diff_rate:.2%}")
+    if result.embedding_error is not None:
+        lines.append(f"embedding_error {result.embedding_error:.2e}")
     return "\n".join([*lines, "OK" if result.ok else "FAILED"])
 
 
@@ -34,7 +36,13 @@ def _scores(result: Any) -> str:
 
 def train(result: Any) -> str:
     text = f"{result.model}: epoch {result.best_epoch} of {result.epochs} ({time_text(result.seconds)})"
-    return text if result.top1 is None else f"{text}\n{_scores(result)}"
+    lines = [text] if result.top1 is None else [text, _scores(result)]
+    for shape in result.shapes if len(result.shapes) > 1 else ():
+        top1 = "" if shape.top1 is None else f"  top-1 {shape.top1:.2f}"
+        lines.append(
+            f"{shape.macs / 1e6:>9,.1f} M MACs {shape.parameters / 1e6:>7.2f} M parameters{top1}  {shape.model}"
+        )
+    return "\n".join(lines)
 
 
 distill = train
@@ -54,11 +62,16 @@ def demo(result: Any) -> str:
 
 
 def plan(result: Any) -> str:
-    lines = [f"{result.images:,} images × {result.epochs} epochs", f"{'k':>5}  retained mass  KL to dense  {'disk':>9}"]
+    embeddings = f", with embeddings of {result.embedding_size:,}" if result.embedding_size else ""
+    lines = [f"{result.images:,} images × {result.epochs} epochs{embeddings}"]
+    if result.topk:
+        lines.append(f"{'k':>5}  retained mass  KL to dense  {'disk':>9}")
     for choice in result.choices:
-        mark = "  <- recommended" if choice.topk == result.topk else ""
+        mark, disk = "  <- recommended" if choice.topk == result.topk else "", size_text(choice.bytes)
         lines.append(
-            f"{choice.topk:>5}  {choice.retained_mass:>13.1%}  {choice.kl:>11.3f}  {size_text(choice.bytes):>9}{mark}"
+            f"{choice.topk:>5}  {choice.retained_mass:>13.1%}  {choice.kl:>11.3f}  {disk:>9}{mark}"
+            if choice.topk
+            else f"they take {disk}"
         )
     lines.append(f"save takes about {time_text(result.save_seconds)}")
     if result.speedup:
@@ -77,7 +90,8 @@ def inspect(result: Any) -> str:
     facts = {
         "images": f"{result.samples:,} ({result.labelled:,} labelled; {len(result.skipped):,} files left out)",
         "teacher": f"{' + '.join(result.teachers)} at {result.img_size[0]}x{result.img_size[1]}, {result.precision}",
-        "targets": f"top {result.topk} of {result.classes:,} classes",
+        "logits": f"top {result.topk} of {result.classes:,} classes" if result.topk else "none",
+        "features": f"{result.embeddings} embeddings of {result.embedding_size:,}" if result.embeddings else "none",
         "epochs": f"{result.epochs} complete; incomplete: {some(result.incomplete_epochs, 10) or 'none'}",
         "records": f"{result.records:,} in {size_text(result.bytes)}",
         "recipe": ", ".join(
@@ -90,4 +104,4 @@ def inspect(result: Any) -> str:
 
 
 def export(result: Any) -> str:
-    return f"{result.output}: {size_text(result.bytes)}; its logits are within {result.error:.1e} of torch's"
+    return f"{result.output}: {size_text(result.bytes)}; its outputs are within {result.error:.1e} of torch's"

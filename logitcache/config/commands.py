@@ -1,71 +1,25 @@
 """The settings of each stage. A field's docstring is its entry in docs/config.md."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from logitcache.config.fields import (
+    Amount,
+    Count,
+    Fraction,
+    Models,
+    Part,
+    Place,
+    Seed,
+    Size,
+    Source,
+    Sources,
+    Weighted,
+    several,
+)
 from logitcache.config.recipe import Probability, Recipe, Settings
-
-MAX_VIEW_SIDE = 4096
-_PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic")
-
-
-def parse_size(value: Any) -> tuple[int, int]:
-    sides = list(value) if isinstance(value, list | tuple) else str(value).lower().split("x")
-    if len(sides) not in (1, 2) or not all(str(s).isdecimal() and 1 <= int(s) <= MAX_VIEW_SIDE for s in sides):
-        raise ValueError(f"Give pixels as 224, or height and width as 192x256, up to {MAX_VIEW_SIDE}")
-    return int(sides[0]), int(sides[-1])
-
-
-def _parse_part(value: Any) -> tuple[int, int]:
-    text = "/".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    match = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise ValueError("Give I/N with I from 0 to N-1, e.g. 0/4")
-    return int(match[1]), int(match[2])
-
-
-def _source(value: Any) -> Any:
-    if value is None or isinstance(value := _path(value), Path):
-        return value
-    if isinstance(value, dict | bytes) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
-        raise ValueError("Give a path, or a sequence of images")
-    return value
-
-
-def _several(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else () if value is None else (value,)
-
-
-def _sources(value: Any) -> Any:
-    """A list is several sources, unless its items are images."""
-    if isinstance(value, list | tuple) and value:
-        first = value[0]
-        pixels = isinstance(first, bytes | dict | tuple) or hasattr(first, "getpixel") or getattr(first, "ndim", 4) < 4
-        return (
-            (value,)
-            if pixels or (isinstance(first, str | Path) and _path(first).suffix.lower() in _PICTURES)
-            else value
-        )
-    return _several(value)
-
-
-def _path(value: Any) -> Any:
-    return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
-
-
-Count = Annotated[int, Field(ge=1)]
-Amount = Annotated[float, Field(ge=0)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
-Part = Annotated[tuple[int, int], BeforeValidator(_parse_part)]
-Place = Annotated[Path, BeforeValidator(_path)]
-Source = Annotated[Any, BeforeValidator(_source)]  # a path, or a Python sequence of images
-Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources)]
-Models = Annotated[Any, BeforeValidator(_several)]  # one or several, kept as a tuple
 
 
 class Runtime(Settings):
@@ -97,9 +51,9 @@ class Teaching(Settings):
     """The teacher: a MODEL or a `Teacher`. Several make an ensemble. Default: the one that the cache remembers."""
     teacher_kwargs: dict[str, Any] | None = None
     """Arguments for the teacher's constructor."""
-    teacher_mean: Annotated[tuple[float, ...], BeforeValidator(_several)] = ()
+    teacher_mean: Annotated[tuple[float, ...], BeforeValidator(several)] = ()
     """Replaces the teacher's mean, which a bare checkpoint file does not state."""
-    teacher_std: Annotated[tuple[float, ...], BeforeValidator(_several)] = ()
+    teacher_std: Annotated[tuple[float, ...], BeforeValidator(several)] = ()
     """Replaces the teacher's std."""
     micro_batch: Count | None = None
     """Views per forward pass of the teacher. Default: suits the device and the view size."""
@@ -118,6 +72,8 @@ class SaveConfig(Recipe, Teaching, Reading):
     """Views per image. 0 only indexes. Default: as many as the cache holds or was last asked for, or 20."""
     topk: Count | Literal["auto"] = 10
     """Classes stored per view, clamped to the class count. `auto` takes what `plan` recommends."""
+    embeddings: Literal["fp16", "int8"] | None = None
+    """Also store the teacher's pooled embedding of each view, in this format. A headless teacher gives nothing else."""
     seed: Seed = 0
     """Seed of the views."""
     img_size: Size | None = None
@@ -216,10 +172,20 @@ class Fitting(Recipe, Reading):
     """Keep BatchNorm's running statistics as they are."""
     freeze_epochs: Amount = 0
     """Train only the head for this many epochs."""
+    label_weight: Amount = 1.0
+    """Weight of the cross-entropy with the labels. At 0 the model gets no head."""
     smoothing: Fraction = 0.1
     """Label smoothing."""
     class_weights: Literal["balanced"] | dict[str | int, Amount] | None = None
     """`balanced` (inverse frequency), or weights by class name; unnamed classes get 1."""
+    extra_objectives: Weighted = Field(default_factory=dict)
+    """More [objectives](methods.md) by name, each with its weight or a mapping of `weight` and its arguments."""
+    transform: str | None = None
+    """A [shape](methods.md#students-that-change-shape) to train the model in: `sandwich` or `dbb`."""
+    transform_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The transform's arguments."""
+    recalibrate_bn: Annotated[int, Field(ge=0)] = 0
+    """Batches over which BatchNorm's statistics are averaged anew, before each validation and export."""
     compile: bool = False
     """Train through `torch.compile`."""
     sync: Literal["allreduce", "gossip", "gossip_overlap"] = "allreduce"
@@ -234,7 +200,7 @@ class Fitting(Recipe, Reading):
     """Best checkpoints kept, beside the two newest."""
     checkpoint_seconds: Amount = 300
     """Time between checkpoints within an epoch."""
-    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_several)] = ()
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(several)] = ()
     """Where the log's figures go, beside `log.jsonl`: `tensorboard`, `wandb` or both. Each is an extra."""
     log_every: Count = 50
     """Steps between lines of `log.jsonl`."""
@@ -244,7 +210,7 @@ class TrainConfig(Fitting):
     model: Any
     """The MODEL to train."""
     data: Source
-    """The training images, with labels."""
+    """The training images. They need labels unless `label_weight` is 0."""
 
 
 class DistillConfig(Fitting, Teaching):
@@ -269,15 +235,9 @@ class DistillConfig(Fitting, Teaching):
     tail: Literal["shaped", "flat"] = "shaped"
     """How the mass outside the top k is spread. `shaped` needs one teacher with a linear head, and is else flat."""
     teacher_weight: Amount = 1.0
-    """Weight of the objective."""
+    """Weight of the objective. A student that learns from neither logits nor labels gets no head."""
     label_weight: Amount = 0.0
     """Weight of the cross-entropy with the labels."""
-
-    @model_validator(mode="after")
-    def _learns(self) -> Self:
-        if not self.teacher_weight and not self.label_weight:
-            raise ValueError("teacher_weight and label_weight are both 0, so nothing would be learnt")
-        return self
 
 
 class EvalConfig(Runtime):
@@ -293,6 +253,10 @@ class EvalConfig(Runtime):
     """A file that maps the data's class names to the model's."""
     restrict_classes: bool = False
     """Score over the data's classes only, ignoring the model's other outputs."""
+    neighbours: Count | None = None
+    """Score by a vote of this many nearest neighbours in the model's features. Default: 20 for a headless model."""
+    reference: Source = None
+    """The labelled images that vote. Default: the training part of the data, or else the scored images themselves."""
     predictions: Place | None = None
     """A CSV file to write, with each image's label, prediction and confidence."""
 

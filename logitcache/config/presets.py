@@ -26,8 +26,11 @@ def build(command: str, presets: Sequence[str] = (), overrides: Sequence[str] = 
 
 def _merge(values: dict[str, Any], later: dict[str, Any]) -> None:
     for key, value in later.items():
-        both_maps = isinstance(value, dict) and value and isinstance(values.get(key), dict)
-        values[key] = {**values[key], **value} if both_maps else value
+        if isinstance(value, dict) and value and isinstance(values.get(key), dict):
+            values[key] = dict(values[key])
+            _merge(values[key], value)
+        else:
+            values[key] = value
 
 
 def _override(text: str) -> dict[str, Any]:
@@ -35,8 +38,10 @@ def _override(text: str) -> dict[str, Any]:
     if not equals or not key.strip():
         raise ConfigError(f"--set takes key=value, not '{text}'.")
     parsed = parse_yaml(value, f"--set {key}")
-    outer, dot, inner = key.strip().partition(".")
-    return {outer.replace("-", "_"): {inner: parsed} if dot else parsed}
+    outer, *inner = key.strip().split(".")
+    for name in reversed(inner):
+        parsed = {name: parsed}
+    return {outer.replace("-", "_"): parsed}
 
 
 def _preset(name: str, command: str) -> dict[str, Any]:

@@ -83,6 +83,8 @@ class Recipe(Settings):
     """Probability of an upside-down flip."""
     color_jitter: Probability = 0.0
     """Largest relative change of brightness, contrast and saturation."""
+    grayscale_prob: Probability = 0.0
+    """Probability of taking all colour out."""
     aa: str | None = "rand-m9-mstd0.5-inc1"
     """RandAugment, in timm's notation. `null` switches it off."""
     aa_ops: tuple[str, ...] = OPERATIONS
@@ -139,5 +141,5 @@ class Recipe(Settings):
 
     def label_changing(self) -> list[str]:
         """The active operations that can turn an image of one class into one of another."""
-        flips = [name for name in ("hflip", "vflip") if getattr(self, name)]
+        flips = [name for name in ("hflip", "vflip", "grayscale_prob") if getattr(self, name)]
         return flips + [name for name in ("invert", "solarize", "solarize_add") if self.aa and name in self.aa_ops]

@@ -12,8 +12,9 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         "architecture": model.architecture or type(model.module).__name__,
         "size": f"{notes['parameters']:,} parameters, {notes['macs']:,} MACs",
         "input": f"{len(model.mean)}×{model.size[0]}×{model.size[1]}, mean {model.mean}, std {model.std}",
-        "teacher": " + ".join(notes.get("teachers", [])) or "none: trained on labels",
-        "data": f"{notes['data']}: {notes['images']:,} images, {len(model.classes):,} classes",
+        "teacher": " + ".join(notes.get("teachers", [])) or "none",
+        "data": f"{notes['data']}: {notes['images']:,} images",
+        "outputs": "features; scored by nearest neighbours" if model.headless else f"{len(model.classes):,} classes",
         "recipe": ", ".join(f"{key}={value}" for key, value in notes["recipe"].items()),
         "accuracy": "not measured: the run had no validation data",
     }
@@ -24,5 +25,6 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         )
     lines = "".join(f"- **{name}**: {value}\n" for name, value in facts.items())
     usage = '\n```python\nmodel = timm.create_model("local-dir:THIS_FOLDER", pretrained=True).eval()\n```\n'
-    header = "---\nlibrary_name: timm\npipeline_tag: image-classification\n---\n"
+    task = "image-feature-extraction" if model.headless else "image-classification"
+    header = f"---\nlibrary_name: timm\npipeline_tag: {task}\n---\n"
     return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage if model.architecture else ''}"

@@ -96,6 +96,8 @@ def match(
 
 
 def plan(data_classes: list[str], teachers: Sequence[Outputs], source: str, map_file: Path | None) -> ClassPlan:
+    if not all(teacher.count for teacher in teachers):  # headless: the classes are for labels only
+        return ClassPlan(data_classes, "data", {}, [], [None] * len(teachers))
     if source == "data" and data_classes:
         if len(data_classes) < 2:
             raise ConfigError(

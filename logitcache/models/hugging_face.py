@@ -1,5 +1,6 @@
-"""Image classifiers in the format of Hugging Face transformers."""
+"""Image classifiers and backbones in the format of Hugging Face transformers."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,13 +11,40 @@ from logitcache.models.model import Model
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
-class Logits(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
+class Network(nn.Module):
+    """Gives the logits of a classifier, or the pooled embedding of a backbone."""
+
+    def __init__(self, network: Any, output: str) -> None:
         super().__init__()
-        self.network = network
+        self.network, self._output = network, output
+        resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if resizes else {}
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(pixel_values=images).logits
+        output = getattr(self.network(pixel_values=images, **self._options), self._output)
+        return output[:, 0] if self._output == "last_hidden_state" else output.flatten(1)
+
+
+def _network(transformers: Any, source: str, revision: str | None, name: str) -> tuple[Any, str]:
+    options = {"revision": revision or "main", "trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, **options)
+        classifies = any("Classification" in kind for kind in config.architectures or ["Classification"])
+        maker = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+        network, report = maker.from_pretrained(source, output_loading_info=True, **options)
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise LogitcacheError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}") from error
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+    if random := [key for key in missing if classifies or not key.startswith("pooler.")]:
+        raise ConfigError(f"{name} has no weights for {some(random, 3)}, which would stay random.")
+    if classifies:
+        return network, "logits"
+    network = getattr(network, "vision_model", network)  # the image tower of CLIP and its kin
+    # ViT's pooler is a layer that published backbones leave untrained or out. Their embedding is the class token.
+    if missing or hasattr(getattr(network, "pooler", None), "dense"):
+        network.pooler = None
+        return network, "last_hidden_state"
+    return network, "pooler_output"
 
 
 def load(source: str, revision: str | None, name: str, preprocessing: dict[str, Any]) -> Model:
@@ -27,17 +55,9 @@ def load(source: str, revision: str | None, name: str, preprocessing: dict[str, 
         raise missing_extra("transformers", f"{name}, a transformers model,") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        network, report = transformers.AutoModelForImageClassification.from_pretrained(
-            source, revision=revision or "main", trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:  # transformers, the hub client and the network each have their own
-        raise LogitcacheError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}") from error
-    if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
-        raise ConfigError(
-            f"{name} has no weights for {some(missing, 3)}, which would stay random. Use a model with a classifier."
-        )
-    names = [str(network.config.id2label[number]) for number in range(network.config.num_labels)]
+    network, output = _network(transformers, source, revision, name)
+    headless = output != "logits"
+    names = [] if headless else [str(network.config.id2label[n]) for n in range(network.config.num_labels)]
     mean, std = (0.0,) * 3, (1.0,) * 3
     if preprocessing.get("do_normalize", True):
         if "image_mean" not in preprocessing:
@@ -45,15 +65,16 @@ def load(source: str, revision: str | None, name: str, preprocessing: dict[str, 
         mean, std = (tuple(map(float, preprocessing[key])) for key in ("image_mean", "image_std"))  # type: ignore[assignment]
     size, crop_pct, crop_mode = _geometry(preprocessing)
     return Model(
-        Logits(network.float()),
+        Network(network.float(), output),
         name,
         size,
         mean,
         std,
-        classes=None if names[0] == "LABEL_0" else names,
+        classes=None if headless or names[0] == "LABEL_0" else names,
         interpolation=_RESAMPLING.get(preprocessing.get("resample", 2), "bicubic"),
         crop_pct=crop_pct,
         crop_mode=crop_mode,
+        headless=headless,
     )
 
 

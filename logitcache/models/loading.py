@@ -14,7 +14,7 @@ import timm
 from torch import nn
 
 from logitcache import console
-from logitcache.config.commands import parse_size
+from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, suggestion
 from logitcache.models import hugging_face, onnx, weights
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model, Teacher
@@ -130,7 +130,9 @@ def _from_onnx(path: Path) -> Model:
     network = onnx.Network(path)
     said = dict(network.metadata)
     size, notes = parse_size(said.pop("size")), {"aliases": said.pop("aliases")}
-    return Model(network, str(path), size, (0.0,) * 3, (1 / 255,) * 3, notes=notes, **said)
+    return Model(
+        network, str(path), size, (0.0,) * 3, (1 / 255,) * 3, notes=notes, headless=not said["classes"], **said
+    )
 
 
 def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
@@ -193,6 +195,7 @@ def _described(module: nn.Module, name: str, config: dict[str, Any]) -> Model:
         interpolation=data.get("interpolation") or "bicubic",
         crop_pct=data.get("crop_pct") or 0.875,
         crop_mode=data.get("crop_mode") or "center",
+        headless=config.get("num_classes", getattr(module, "num_classes", None)) == 0,
     )
 
 
@@ -204,7 +207,7 @@ def _wrapped(given: Any, name: str) -> Model:
         except ValueError as error:
             raise ConfigError(f"Bad size for a Teacher: {error}.") from error
         mean, std = tuple(map(float, given.mean)), tuple(map(float, given.std))
-        return Model(given.module, name, size, mean, std, classes, interpolation="bilinear", crop_pct=1.0)
+        return Model(given.module, name, size, mean, std, classes, "bilinear", 1.0, headless=given.headless)
     if not isinstance(given, nn.Module):
         raise ConfigError(f"{name} gave a {type(given).__name__}, not an nn.Module or a logitcache.Teacher.")
     if not hasattr(given, "pretrained_cfg"):

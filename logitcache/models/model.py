@@ -31,6 +31,8 @@ class Teacher:
     std: Sequence[float] = IMAGENET_STD
     classes: Sequence[str] | None = None
     """A name for each output."""
+    headless: bool = False
+    """The outputs are embeddings, not logits."""
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Model:
     arguments: dict[str, Any] = field(default_factory=dict)  # for timm's constructor
     notes: dict[str, Any] = field(default_factory=dict)  # what `train` or `distill` wrote beside the weights
     trained: bool = True
+    headless: bool = False  # its outputs are features
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
@@ -65,7 +68,7 @@ class Model:
             shape = "x".join(map(str, inputs.shape[1:]))
             raise WrongSize(f"{self.name} cannot take {shape} inputs: {error}. Try another --img-size.") from error
         if not isinstance(outputs, Tensor) or outputs.ndim != 2:
-            raise ConfigError(f"{self.name} must return one tensor of shape [batch, classes].")
+            raise ConfigError(f"{self.name} must return one tensor of shape [batch, outputs].")
         return outputs.float().cpu()
 
     def output_count(self) -> int:

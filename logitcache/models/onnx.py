@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from logitcache import files
 from logitcache.errors import ConfigError, LogitcacheError, missing_extra
 
-INPUT, OUTPUT = "images", "logits"
+INPUT = "images"
 METADATA = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # each holds JSON
 MAX_STREAMS = 16
 
@@ -27,7 +27,7 @@ def require() -> None:
         raise missing_extra("onnx", "ONNX")
 
 
-def convert(network: nn.Module, size: tuple[int, int]) -> Any:
+def convert(network: nn.Module, size: tuple[int, int], output: str = "logits") -> Any:
     """A ModelProto from uint8 [batch, 3, H, W], with any batch size."""
     require()
     example = torch.zeros(2, 3, *size, dtype=torch.uint8)
@@ -38,7 +38,7 @@ def convert(network: nn.Module, size: tuple[int, int]) -> Any:
                 network.eval(),
                 (example,),
                 input_names=[INPUT],
-                output_names=[OUTPUT],
+                output_names=[output],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 dynamo=True,
                 verbose=False,
@@ -71,9 +71,7 @@ def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:
     def run(images: Tensor) -> Tensor:
         parts = [{INPUT: part.contiguous().numpy()} for part in images.split(share * threads // streams)]
         with ThreadPoolExecutor(streams) as pool:
-            return torch.cat(
-                [torch.from_numpy(out) for (out,) in pool.map(lambda part: opened.run([OUTPUT], part), parts)]
-            )
+            return torch.cat([torch.from_numpy(out) for (out,) in pool.map(lambda part: opened.run(None, part), parts)])
 
     return run
 
@@ -96,4 +94,4 @@ class Network(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = pixels.round().to("cpu", torch.uint8).contiguous().numpy()
-        return torch.from_numpy(self.session.run([OUTPUT], {INPUT: images})[0]).to(pixels.device)
+        return torch.from_numpy(self.session.run(None, {INPUT: images})[0]).to(pixels.device)

@@ -14,14 +14,14 @@ from logitcache.config.commands import Fitting
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models import hugging_face, imagenet, loading, onnx
+from logitcache.models import hugging_face, imagenet, loading, onnx, taps
 from logitcache.models.model import Model
 
 
 def build(
     spec: Any, classes: list[str], config: Fitting, image_side: int, size: tuple[int, int] | None = None
 ) -> Model:
-    """`size` is the default input size, if that is not the model's own."""
+    """`size` is the default input size, if that is not the model's own. With no classes it gets no head."""
     arguments = dict(config.model_kwargs)
     if "num_classes" in arguments:
         raise ConfigError("Leave num_classes out of model_kwargs: the data or the cache sets it.")
@@ -31,7 +31,7 @@ def build(
     model = loading.load(
         spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
     )
-    if isinstance(model.module, hugging_face.Logits | onnx.Network):
+    if isinstance(model.module, hugging_face.Network | onnx.Network):
         raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
     size = config.img_size or _default_size(model, size or model.size, image_side)
     if model.trained or not model.architecture:
@@ -43,8 +43,8 @@ def build(
         if model.trained:
             _carry_over(model, fresh, classes)
         model = replace(model, module=fresh)
-    model = replace(model, size=size, classes=classes, notes={})
-    if (count := model.output_count()) != len(classes):
+    model = replace(model, size=size, classes=classes, notes={}, headless=not classes)
+    if (count := model.output_count()) != len(classes) and classes:
         raise ConfigError(f"{model.name} has {count:,} outputs, but there are {len(classes):,} classes.")
     return model
 
@@ -59,13 +59,8 @@ def _default_size(model: Model, size: tuple[int, int], image_side: int) -> tuple
 
 def head_names(module: Any) -> set[str]:
     """The names of the classifier's parameters."""
-    if hasattr(module, "get_classifier"):
-        found = module.get_classifier()
-        layers = list(found) if isinstance(found, tuple | list) else [found]
-    else:
-        layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)][-1:]
-    chosen = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    return {name for name, parameter in module.named_parameters() if id(parameter) in chosen}
+    layers = taps.classifiers(module)
+    return {name for layer in layers for name, _ in module.get_submodule(layer).named_parameters(layer)}
 
 
 def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> None:
@@ -87,9 +82,8 @@ def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> None:
                 tensor.copy_(source[name])
             else:
                 raise ConfigError(f"{old.name}'s weight {name} does not fit this input size. Keep its own --img-size.")
-    console.say(
-        f"Starting from the weights of {old.name}; {len(pairs):,} of {len(classes):,} classes keep their head rows."
-    )
+    rows = f"; {len(pairs):,} of {len(classes):,} classes keep their head rows" if classes else ""
+    console.say(f"Starting from the weights of {old.name}{rows}.")
 
 
 def cost(model: Model) -> tuple[int, int]:

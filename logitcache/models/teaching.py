@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 from logitcache.cache.manifest import TeacherInfo
 from logitcache.config.commands import Teaching
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import folding, imagenet, onnx, weights
+from logitcache.models import folding, imagenet, onnx, taps, weights
 from logitcache.models.classes import Outputs
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model, Normalize
 from logitcache.replay import operations, probes, targets
 from logitcache.replay.render import Frame
+from logitcache.replay.targets import Answer
 
 # Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
 CPU_PIXELS = 4 * 224 * 224
@@ -41,17 +43,15 @@ def not_finite(name: str, precision: str) -> LogitcacheError:
         if precision == "fp16"
         else "Its weights or its std are broken"
     )
-    return LogitcacheError(f"The teacher {name} gave logits that are not finite. {cause}. None of them was stored.")
+    return LogitcacheError(f"The teacher {name} gave outputs that are not finite. {cause}. None of them was stored.")
 
 
 def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
     """The teacher's classes and identity, before any projection."""
-    if getattr(model.module, "num_classes", None) == 0:
-        raise ConfigError(f"{model.name} has no classifier. Give it one with `logitcache train --pretrained`.")
     logits = model.try_on(_probe(model))[0]
     if not logits.isfinite().all():
         raise not_finite(model.name, "fp32")
-    if model.classes and len(model.classes) != len(logits):
+    if model.classes and not model.headless and len(model.classes) != len(logits):
         raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
     info = TeacherInfo(
         name=model.name,
@@ -62,6 +62,8 @@ def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
         projection=None,
         response=(logits - logits.mean())[:64].tolist(),
     )
+    if model.headless:
+        return Outputs(model.name, 0, None), info
     return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits))), info
 
 
@@ -87,11 +89,20 @@ def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.
 
 class _Member:
     def __init__(
-        self, model: Model, projection: list[int] | None, classes: int, settings: Teaching, compute: Compute
+        self,
+        model: Model,
+        projection: list[int] | None,
+        classes: int,
+        embeds: bool,
+        settings: Teaching,
+        compute: Compute,
     ) -> None:
-        self.compute, self.classes = compute, classes
+        self.compute, self.classes, self.headless = compute, classes, model.headless
         self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device)
-        network = nn.Sequential(Normalize(model.mean, model.std), folding.folded(model, _probe(model))).eval()
+        self.embedding_size = taps.feature_size(model) if embeds or model.headless else 0
+        model = replace(model, module=folding.folded(model, _probe(model)))
+        self.model = taps.with_features(model, _probe(model)) if embeds and not model.headless else model
+        network = nn.Sequential(Normalize(model.mean, model.std), self.model.module).eval()
         self.run: Callable[[Tensor], Tensor]
         if settings.backend == "onnx":
             if compute.device.type != "cpu" or compute.precision != "fp32":
@@ -108,11 +119,21 @@ class _Member:
             self.kept = torch.nonzero(places >= 0)[:, 0]
             self.places = places[self.kept]
 
-    def __call__(self, images: Tensor) -> Tensor:
-        with self.compute.autocast():
-            logits = torch.cat([self.run(part).float() for part in images.split(self.micro_batch)])
+    def __call__(self, images: Tensor, layers: Sequence[str]) -> tuple[Answer, list[taps.Seen]]:
+        parts, seen = [], []
+        for part in images.split(self.micro_batch):
+            with self.compute.autocast(), taps.watching(self.model.module, layers) as inner:
+                parts.append(self.run(part).float())
+            seen.append(inner)
+        outputs = torch.cat(parts)
         # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
-        logits = logits + 0 * logits.sum(1, keepdim=True)
+        outputs = outputs + 0 * outputs.sum(1, keepdim=True)
+        logits, embeddings = outputs.tensor_split([outputs.shape[1] - self.embedding_size], 1)
+        return Answer(
+            None if self.headless else self._projected(logits), embeddings if self.embedding_size else None
+        ), seen
+
+    def _projected(self, logits: Tensor) -> Tensor:
         if self.places is None or self.kept is None:
             return logits.log_softmax(1)
         # Outputs that stand for one class add their probabilities.
@@ -128,17 +149,30 @@ class Ensemble:
         models: Sequence[Model],
         projections: Sequence[list[int] | None],
         classes: int,
+        embeds: bool,
         settings: Teaching,
         compute: Compute,
     ) -> None:
+        if len(models) > 1 and (embeds or any(model.headless for model in models)):
+            raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
         self.models, self.compute = models, compute
         self.name = " + ".join(model.name for model in models)
         self.frames = tuple(dict.fromkeys(Frame(model.size) for model in models))
-        self._members = [_Member(model, p, classes, settings, compute) for model, p in zip(models, projections)]
+        self._members = [_Member(model, p, classes, embeds, settings, compute) for model, p in zip(models, projections)]
+        self.embedding_size = self._members[0].embedding_size
 
     @torch.no_grad()
-    def __call__(self, images: Sequence[Tensor]) -> Tensor:
-        """float32 log-probabilities [B, C], from one uint8 batch for each of `frames`."""
+    def __call__(self, images: Sequence[Tensor], layers: Sequence[str] = ()) -> Answer:
+        """Takes one uint8 batch for each of `frames`. `layers` are those of a lone teacher whose outputs are wanted."""
         placed = {frame: part.to(self.compute.device, non_blocking=True) for frame, part in zip(self.frames, images)}
-        each = [member(placed[Frame(model.size)]) for model, member in zip(self.models, self._members)]
-        return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
+        answers, seen = zip(*(member(placed[Frame(member.model.size)], layers) for member in self._members))
+        if len(answers) > 1:
+            return Answer(torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers)))
+        return answers[0]._replace(layers={name: torch.cat([part[name][1] for part in seen[0]]) for name in layers})
+
+    def finite(self, images: Sequence[Tensor]) -> Answer:
+        """The same, but it waits for the device to make sure."""
+        answer = self(images)
+        if any(part is not None and part.isnan().any() for part in (answer.log_probs, answer.embeddings)):
+            raise not_finite(self.name, self.compute.precision)
+        return answer

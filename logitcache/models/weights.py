@@ -16,6 +16,7 @@ from logitcache.errors import ConfigError, some
 
 EXTENSIONS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 _WRAPPERS = (
+    "exported",
     "state_dict_ema",
     "model_ema",
     "ema_state_dict",

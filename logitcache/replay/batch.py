@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logitcache.errors import ConfigError
+from logitcache.replay import targets
 from logitcache.replay.pairing import Views
-from logitcache.replay.targets import Rebuilder, soften
 
 
 @dataclass
@@ -29,17 +30,29 @@ class Batch:
     other_frames: list[Tensor]
     records: dict[str, Tensor]
     views: Views
-    rebuilder: Rebuilder | None
+    rebuilder: targets.Rebuilder | None
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    @property
+    def main_labels(self) -> Tensor:
+        """Of the image that shows more."""
+        return torch.where(self.mix_ratio >= 0.5, self.labels, self.partner_labels)
 
     def soft_targets(self, temperature: float = 1.0, tail: str = "shaped") -> Tensor:
         """float32 [B, C], on the batch's device. `tail` is "shaped" or "flat"."""
         if tail not in ("shaped", "flat"):
             raise ValueError(f"tail is 'shaped' or 'flat', not {tail!r}.")
-        assert self.rebuilder
-        return soften(self.rebuilder.log_probs(self.records, tail == "shaped"), temperature).exp()
+        if self.rebuilder is None:
+            raise ConfigError("This cache's teacher is headless, so it has no soft targets. Use batch.embeddings().")
+        return targets.soften(self.rebuilder.log_probs(self.records, tail == "shaped"), temperature).exp()
+
+    def embeddings(self) -> Tensor:
+        """float32 [B, D], on the batch's device."""
+        if "embedding" not in self.records:
+            raise ConfigError("This cache holds no embeddings. Make one with `logitcache save -c embeddings`.")
+        return targets.embeddings(self.records)
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))

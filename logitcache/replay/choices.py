@@ -68,6 +68,10 @@ def _operations(recipe: Recipe, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarr
         factors = uniform(draws.words(Stream.JITTER, seeds, 3), 1 - recipe.color_jitter, 1 + recipe.color_jitter)
         operations.append(np.repeat(_JITTERED, len(seeds)).reshape(3, -1))
         amounts.append(np.rint(factors * 256) / 256)
+    if recipe.grayscale_prob:
+        grey = uniform(draws.words(Stream.GREY, seeds, 1)) < recipe.grayscale_prob
+        operations.append(np.where(grey, OPERATIONS.index("color"), -1))
+        amounts.append(np.zeros(grey.shape))
     if recipe.aa and recipe.aa_ops:
         policy = _policy(recipe.aa)
         bits = draws.words(Stream.OPERATIONS, seeds, 4 * policy.layers).reshape(policy.layers, 4, len(seeds))

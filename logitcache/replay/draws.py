@@ -25,6 +25,9 @@ class Stream(enum.IntEnum):
     NOISE = 10
     ORDER = 11
     TORCH = 12
+    GREY = 13
+    TWIN = 14
+    WIDTH = 15
 
 
 def scramble(words: np.ndarray) -> np.ndarray:

@@ -71,7 +71,7 @@ def _batch_sizes(total: int, share: slice, batch_size: int, world_size: int) -> 
 
 
 class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """Item n is the view of sample n in the current epoch: (uint8 [3, H, W], float32 [C])."""
+    """Item n is the view of sample n in the current epoch: (uint8 [3, H, W], soft target, or else embedding)."""
 
     def __init__(self, player: Player, stored: Sequence[int], epoch: int, frame: Frame, temperature: float) -> None:
         self._player, self._stored, self._frame, self._temperature = player, stored, frame, temperature
@@ -98,4 +98,5 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             warnings.warn(_REPEATED.format("dataset", self.epoch), stacklevel=2)
         window = Window([self._player.pairing.views_of(self.epoch, positions)], (self._frame,))
         (batch,) = self._player.play([window], Delivery())
-        return list(zip(batch.images.contiguous(), batch.soft_targets(self._temperature)))
+        targets = batch.soft_targets(self._temperature) if batch.rebuilder else batch.embeddings()
+        return list(zip(batch.images.contiguous(), targets))

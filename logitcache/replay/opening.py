@@ -120,7 +120,7 @@ def pairing_of(store: Store) -> Pairing:
 
 def player_of(store: Store, located: Located, *, records: bool = True) -> Player:
     manifest = store.manifest
-    rebuilder = Rebuilder(len(manifest.classes), manifest.absent, store.head()) if records else None
+    rebuilder = Rebuilder(len(manifest.classes), manifest.absent, store.head()) if records and manifest.topk else None
     return Player(
         located.samples,
         located.roots,

@@ -105,7 +105,7 @@ def _probes(recipe: Recipe, encoded: dict[str, bytes]) -> Iterator[tuple[str, Ca
     for name, data in encoded.items():
         for halvings in range(4 if name == "JPEG" else 2):
             yield f"{name} decoding at 1/{1 << halvings}", functools.partial(_decoded, data, halvings)
-    used = set(recipe.aa_ops if recipe.aa else ())
+    used = set(recipe.aa_ops if recipe.aa else ()) | ({"color"} if recipe.grayscale_prob else set())
     for name in sorted(used | ({"brightness", "contrast", "color"} if recipe.color_jitter else set())):
         yield name, functools.partial(_applied, name)
     yield "enlarging", functools.partial(_resized, 29)

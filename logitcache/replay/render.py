@@ -11,7 +11,7 @@ from logitcache.data import sources
 from logitcache.data.decode import Header, decode, decoded_shape
 from logitcache.data.listing import Root
 from logitcache.errors import CacheError
-from logitcache.replay import choices, operations
+from logitcache.replay import choices, draws, operations
 from logitcache.replay.choices import Choices, Mixes
 from logitcache.replay.shared import DecodedImages
 
@@ -22,6 +22,7 @@ class Frame(NamedTuple):
     """One rendering of each view."""
 
     size: tuple[int, int]
+    twin: bool = False  # the same images and mix, augmented independently
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,11 @@ class Renderer:
     def render(self, task: Task, frames: tuple[Frame, ...], outputs: list[np.ndarray]) -> None:
         heights, widths = decoded_shape(task.images["height"], task.images["width"], self.recipe.decode_size)
         augmented = [np.empty((len(task.seeds), *frame.size, 3), np.uint8) for frame in frames]
-        drawn = choices.choose(self.recipe, task.seeds, heights[task.image], widths[task.image], self.aspect)
-        steps = [_steps(drawn, frame.size) for frame in frames]
+        drawn = {}
+        for twin in {frame.twin for frame in frames}:
+            seeds = draws.hashed(draws.Stream.TWIN, task.seeds).astype(np.uint32) if twin else task.seeds
+            drawn[twin] = choices.choose(self.recipe, seeds, heights[task.image], widths[task.image], self.aspect)
+        steps = [_steps(drawn[frame.twin], frame.size) for frame in frames]
         shapes = list(zip(heights.tolist(), widths.tolist()))
         positions, offsets = task.positions.tolist(), None if task.offsets is None else task.offsets.tolist()
         current, pixels = -1, np.empty(0)

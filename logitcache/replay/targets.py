@@ -1,6 +1,8 @@
-"""Between a teacher's log-probabilities and the few numbers that are stored of them."""
+"""Between what a teacher says and the few numbers that are stored of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +12,30 @@ IMPOSSIBLE = -3e4  # a log-probability that is zero at any temperature, yet safe
 RIDGE = 0.01  # relative to the mean squared length of the head's rows
 # The stored classes' excess over the tail is mostly a sign of what is in the picture; its size is noisy, and is shrunk.
 GAIN, OFFSET = 0.7, 2.1
+
+
+class Answer(NamedTuple):
+    """What a teacher says about a batch, in float32."""
+
+    log_probs: Tensor | None  # [B, C] at temperature 1; None from a headless teacher
+    embeddings: Tensor | None = None  # [B, D]
+    layers: Mapping[str, Tensor] = MappingProxyType({})  # outputs of a live teacher's inner layers
+
+
+def columns(answer: Answer, topk: int, embeddings: str | None) -> dict[str, Tensor]:
+    """`embeddings` is the format to store them in."""
+    stored = {} if answer.log_probs is None else compress(answer.log_probs, topk)
+    if answer.embeddings is None:
+        return stored
+    # Each is divided by its own peak, so that neither format overflows or runs out of small numbers.
+    scale = answer.embeddings.abs().amax(1, keepdim=True).clamp(min=1e-30) / (127 if embeddings == "int8" else 1)
+    values = answer.embeddings / scale
+    values = values.round().to(torch.int8) if embeddings == "int8" else values.half()
+    return stored | {"embedding": values, "embedding_scale": scale}
+
+
+def embeddings(records: dict[str, Tensor]) -> Tensor:
+    return records["embedding"].float() * records["embedding_scale"]
 
 
 def compress(log_probs: Tensor, topk: int) -> dict[str, Tensor]:

@@ -59,7 +59,7 @@ def figure(pixels: np.ndarray, *lines: Any) -> Html:
     )
 
 
-def _chart(title: str, marks: list[Html], xs: tuple[str, str], ys: tuple[str, str]) -> Html:
+def _chart(title: str, marks: list[Html], xs: tuple[str, str], ys: tuple[str, str], **attributes: Any) -> Html:
     bottom = _TOP + _HEIGHT
     frame = [
         tag("text", title, x=_LEFT, y=14, font_weight="600", font_size=13),
@@ -68,7 +68,7 @@ def _chart(title: str, marks: list[Html], xs: tuple[str, str], ys: tuple[str, st
         tag("text", xs[1], x=_LEFT + _WIDTH, y=bottom + 14, text_anchor="end"),
         *(tag("text", label, x=_LEFT - 4, y=y, text_anchor="end") for label, y in zip(ys, (bottom, _TOP + 8))),
     ]
-    return tag("svg", *marks, *frame, width=_LEFT + _WIDTH + 8, height=bottom + 34, role="img")
+    return tag("svg", *marks, *frame, width=_LEFT + _WIDTH + 8, height=bottom + 34, role="img", **attributes)
 
 
 def histogram(title: str, counts: np.ndarray) -> Html:
@@ -79,6 +79,23 @@ def histogram(title: str, counts: np.ndarray) -> Html:
         for n, h in enumerate(heights)
     ]
     return _chart(title, bars, ("0", "1"), ("0", f"{counts.max() / max(counts.sum(), 1):.0%}"))
+
+
+def labelled(title: str, points: Sequence[tuple[float, float, str]], unit: str) -> Html:
+    """A picture that stands alone, of named points on a line."""
+    xs, ys, names = (np.array(values) for values in zip(*sorted(points)))
+    low, high = np.floor(ys.min() - 1 - np.ptp(ys) / 4), np.ceil(ys.max() + 0.5)
+    placed = list(zip(_LEFT + xs / xs.max() * _WIDTH, _TOP + (high - ys) / (high - low) * _HEIGHT))
+    marks = [tag("rect", width="100%", height="100%", fill="white")]
+    marks.append(tag("path", d="M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in placed), fill="none", stroke=COLOURS[0]))
+    for (x, y), value, name in zip(placed, ys, names):
+        marks.append(tag("circle", cx=f"{x:.1f}", cy=f"{y:.1f}", r=3, fill=COLOURS[0]))
+        anchor = "end" if x > _LEFT + 0.8 * _WIDTH else "start"
+        marks.append(
+            tag("text", f"{name}: {value:.1f}", x=f"{x:.1f}", y=f"{y + 13:.1f}", text_anchor=anchor, font_size=9)
+        )
+    style = {"xmlns": "http://www.w3.org/2000/svg", "font_family": "sans-serif", "font_size": 11}
+    return _chart(title, marks, ("0", f"{xs.max():,.1f} {unit}"), (f"{low:.0f}", f"{high:.0f}"), **style)
 
 
 def curves(title: str, series: dict[str, list[tuple[float, float]]]) -> Html:

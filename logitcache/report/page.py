@@ -19,10 +19,11 @@ from logitcache.report.markup import Html, tag
 
 SHOWN = 16  # pictures per section
 ROWS = 10
+SEARCHED = 8192  # views
 
 
 def build(
-    title: str, summary: str, player: Player, epoch: int, lost: np.ndarray, evidence: Evidence, run: Path | None
+    title: str, summary: str, player: Player, epoch: int, lost: np.ndarray, evidence: Evidence | None, run: Path | None
 ) -> bytes:
     assert player.store
     names = [
@@ -30,27 +31,57 @@ def build(
         for name in player.store.manifest.classes
     ]
     names.append("no label")
-    sections = [tag("h1", title), tag("p", summary), *_views(player, epoch, lost, names), *_teacher(evidence, names)]
-    if (evidence.labels >= 0).any():
+    sections = [tag("h1", title), tag("p", summary), *_views(player, epoch, lost, names)]
+    if evidence:
+        sections += _teacher(evidence, names)
+    if evidence and (evidence.labels >= 0).any():
         sections += _suspects(player, lost, evidence, names)
+    if player.store.manifest.embeddings:
+        sections += _neighbours(player, epoch, lost, names)
     return markup.document(title, *sections, *(_run(run) if run else ()))
 
 
+def _intact(player: Player, epoch: int, rows: np.ndarray, lost: np.ndarray) -> Views:
+    mixed = player.mixed(views := Views.of(epoch, rows))
+    return views[~np.isin([mixed.own.positions, mixed.other.positions], lost).any(0)]
+
+
 def _views(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
-    views = Views.of(epoch, np.unique(np.linspace(0, len(player.samples) - 1, SHOWN).astype(np.int64)))
-    mixed = player.mixed(views)
-    views, figures = views[~np.isin([mixed.own.positions, mixed.other.positions], lost).any(0)], []
+    rows, figures = np.unique(np.linspace(0, len(player.samples) - 1, SHOWN).astype(np.int64)), []
+    views = _intact(player, epoch, rows, lost)
     for batch in player.play([Window([views], (player.frame(),))] if len(views) else [], Delivery()):
         for n, ratio in enumerate(batch.mix_ratio.tolist()):
             shares = sorted(
                 [(ratio, names[batch.labels[n]]), (1 - ratio, names[batch.partner_labels[n]])], reverse=True
             )
             mix = " + ".join(f"{share:.0%} {name}" for share, name in shares if share > 0)
-            top = zip(batch.records["indices"][n, :3].tolist(), batch.records["probs"][n, :3].tolist())
+            top = zip(*(batch.records[key][n, :3].tolist() for key in ("indices", "probs") if key in batch.records))
             lines = [tag("div", tag("b", mix), title=mix), *(f"{prob:.2f} {names[index]}" for index, prob in top)]
             figures.append(markup.figure(batch.images[n].permute(1, 2, 0).numpy(), *lines))
-    note = "What the teacher saw. Bold: the labels in the mix. Below: its likeliest classes."
+    note = "What the teacher saw. Bold: the labels in the mix." + " Below: its likeliest classes." * bool(
+        player.rebuilder
+    )
     return [tag("h2", "Views"), tag("p", note), tag("div", *figures, class_="row")]
+
+
+def _neighbours(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
+    assert player.store
+    views = _intact(player, epoch, np.arange(min(len(player.samples), SEARCHED)), lost)
+    if not len(views):
+        return []
+    stored = player.store.read(views.epochs, views.rows, player.pairing.draw(views).seeds)["embedding"].astype(
+        np.float32
+    )
+    stored /= np.linalg.norm(stored, axis=1, keepdims=True).clip(min=1e-9)
+    note = f"Each row: a view, then the nearest of {len(views):,} by the cosine of their stored embeddings."
+    parts = [tag("h2", "Neighbours"), tag("p", note)]
+    for cosines in stored[:: -(-len(views) // 4)] @ stored.T:
+        nearest = np.argsort(-cosines)[: SHOWN // 2]
+        (batch,) = player.play([Window([views[nearest]], (player.frame(),))], Delivery())
+        shown = zip(batch.images.permute(0, 2, 3, 1).numpy(), cosines[nearest], batch.main_labels.tolist())
+        figures = (markup.figure(image, f"{cosine:.2f} {names[label]}") for image, cosine, label in shown)
+        parts.append(tag("div", *figures, class_="row"))
+    return parts
 
 
 def _teacher(evidence: Evidence, names: list[str]) -> list[Html]:

@@ -34,6 +34,8 @@ class CheckResult:
     """Mean absolute difference of the probabilities at the stored classes. None if the teacher did not run."""
     diff_rate: float | None = None
     """Share of the top-k places that hold another class."""
+    embedding_error: float | None = None
+    """Mean distance between the stored embeddings and the teacher's, relative to their length."""
     views: int = 0
     """How many were replayed."""
     pixels: str | None = None
@@ -122,6 +124,7 @@ def _check(config: CheckConfig, store: Store, findings: _Findings, compute: Comp
             rerunning.rerun(config, store, located, teacher, result.pixels, compute, part, comparison)
     comparison = rerunning.Comparison.merged(world.gather(comparison))
     result.views, result.error, result.diff_rate = comparison.views, comparison.error, comparison.diff_rate
+    result.embedding_error = comparison.embedding_error
     if problem_found := comparison.problem():
         findings.add(problem_found)
 

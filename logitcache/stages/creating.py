@@ -7,7 +7,7 @@ from typing import Any
 
 from logitcache import console, files
 from logitcache.cache import segments, shards
-from logitcache.cache.manifest import MAX_CLASSES, SEED_COLUMN, Manifest, logit_columns
+from logitcache.cache.manifest import MAX_CLASSES, Manifest, layout
 from logitcache.cache.store import HEAD, Store
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import Recipe
@@ -17,7 +17,7 @@ from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
 from logitcache.data.names import canonical, natural_order
 from logitcache.errors import CacheError, ConfigError, some
-from logitcache.models import classes
+from logitcache.models import classes, taps
 from logitcache.models.devices import Compute
 from logitcache.replay import opening, probes
 from logitcache.stages import pilot
@@ -38,6 +38,11 @@ def training_index(listings: list[Listing], config: SaveConfig, val_fraction: fl
 
 def class_plan(config: SaveConfig, listings: list[Listing], faculty: Faculty) -> classes.ClassPlan:
     first = faculty.models[0]
+    if not config.embeddings and (headless := [model.name for model in faculty.models if model.headless]):
+        raise ConfigError(
+            f"{headless[0]} has no classifier. Store its embeddings with -c embeddings, "
+            "or give it a head with `logitcache train --pretrained`."
+        )
     for model in faculty.models[1:]:
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
@@ -57,8 +62,10 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
         raise ConfigError("No image is left to save: all are undecodable or held out.")
     recipe = config.resolve_recipe(found.samples.short_side(), max(m.size for m in faculty.models), notes.get("recipe"))
     topk = pilot.fly(config, listings, faculty, plan, compute).topk if config.topk == "auto" else config.topk
-    topk = min(topk, len(plan.classes) - len(plan.absent))
-    head = _head(faculty, plan.projections, len(plan.classes)) if topk < len(plan.classes) - len(plan.absent) else None
+    known = 0 if faculty.models[0].headless else len(plan.classes) - len(plan.absent)
+    topk = min(topk, known)
+    head = _head(faculty, plan.projections, len(plan.classes)) if topk < known else None
+    embedding_size = taps.feature_size(faculty.models[0]) if config.embeddings else 0
     manifest = Manifest.new(
         samples=segments.chain("", found.samples),
         seed=config.seed,
@@ -70,7 +77,7 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
         class_source=plan.source,
         aliases=plan.aliases,
         absent=plan.absent,
-        columns=[SEED_COLUMN, *logit_columns(topk, len(plan.classes))],
+        columns=layout(topk, len(plan.classes), config.embeddings, embedding_size),
         head=files.checksum(head) if head else None,
         precision=compute.precision,
         versions=probes.versions(),
@@ -80,7 +87,8 @@ def create(config: SaveConfig, listings: list[Listing], faculty: Faculty, comput
     if not survivor:
         teacher = faculty.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute)
         labels = found.samples.labels(opening.label_index(manifest))
-        vet(teacher, found.samples, sources.roots_of(listings), labels, config.trust_teacher)
+        if topk:
+            vet(teacher, found.samples, sources.roots_of(listings), labels, config.trust_teacher)
         segments.write(config.cache, 0, "", found.samples, found.skipped)
     manifest.write(config.cache)
 
@@ -151,11 +159,14 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
         "seed": (manifest.seed, config.seed),
         "topk": (
             manifest.topk,
-            manifest.topk if config.topk == "auto" else min(config.topk, len(manifest.classes) - len(manifest.absent)),
+            manifest.topk
+            if config.topk == "auto" or not manifest.topk
+            else min(config.topk, len(manifest.classes) - len(manifest.absent)),
         ),
+        "embeddings": (manifest.embeddings, config.embeddings),
         "img_size": (manifest.size, config.img_size or manifest.size),
         "val_fraction": (manifest.val_fraction, config.val_fraction),
-        "classes": (manifest.class_source, config.classes if labelled else "teacher"),
+        "classes": (manifest.class_source, (config.classes if labelled else "teacher") if manifest.topk else "data"),
     }
     given = {key: pair for key, pair in pairs.items() if key in config.model_fields_set}
     refuse_changes(store.folder, given | recipe_changes(config, manifest))
@@ -180,7 +191,7 @@ def append(config: SaveConfig, store: Store, located: Located, start: float) -> 
         opening.label_index(store.manifest),
     )
     strangers = [name for name in found.samples.classes if canonical(name) not in known]
-    if strangers and store.manifest.class_source == "data":
+    if strangers and store.manifest.class_source == "data" and store.manifest.topk:
         raise CacheError(
             f"The new images bring new classes ({some(strangers)}), and the stored targets cover only the cache's "
             f"{len(store.manifest.classes):,}. Save a new cache, or move those images to an --unlabelled folder."

@@ -1,11 +1,10 @@
 """`distill`: train a student on a cache's views and targets, or with the teacher running beside it."""
 
-import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from logitcache import console
 from logitcache.cache import manifest as manifests
@@ -22,12 +21,15 @@ from logitcache.models.devices import Compute
 from logitcache.replay import opening, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
+from logitcache.replay.targets import Answer
+from logitcache.report import shapes
 from logitcache.stages import creating, holdout, teachers
 from logitcache.stages.save import DEFAULT_EPOCHS, save
-from logitcache.training import fitting, objectives
+from logitcache.training import extras, fitting, objectives
 from logitcache.training import world as worlds
-from logitcache.training.fitting import Course, TrainResult
+from logitcache.training.fitting import Course
 from logitcache.training.learner import Targets
+from logitcache.training.outcome import TrainResult
 from logitcache.training.schedule import Material
 
 
@@ -53,8 +55,9 @@ def distill(config: DistillConfig) -> TrainResult:
         held_out = _held_out(config, store, located, val_fraction, excluded)
 
         player = opening.player_of(store, located, records=not config.live)
+        classifies = config.label_weight or (manifest.topk and config.teacher_weight)
         model = fitting.new_student(
-            config.student, manifest.classes, config, player.samples.short_side(), manifest.size
+            config.student, manifest.classes if classifies else [], config, player.samples.short_side(), manifest.size
         )
         epochs = config.epochs or len(stored) or DEFAULT_EPOCHS
         material = Material(player, range(epochs) if config.live else stored, manifest.chunk_rows, excluded)
@@ -76,7 +79,10 @@ def distill(config: DistillConfig) -> TrainResult:
                 "data": Path(sources.name_of(located.roots[0])).name,
             },
         )
-        return fitting.fit(course, config.model_copy(update={"cache": store.folder}), compute, world)
+        result = fitting.fit(course, config.model_copy(update={"cache": store.folder}), compute, world)
+        if world.leads:
+            shapes.write(result.shapes)
+        return result
 
 
 def _live_store(config: DistillConfig) -> Store:
@@ -93,7 +99,10 @@ def _live_store(config: DistillConfig) -> Store:
     } & config.model_fields_set
     if not config.teacher and not (folder / manifests.NAME).exists():
         raise ConfigError("--live needs --teacher, or a --cache that remembers one.")
-    save(SaveConfig(cache=folder, epochs=0, **config.given_recipe(), **{key: getattr(config, key) for key in shared}))
+    settings = config.given_recipe() | {key: getattr(config, key) for key in shared}
+    if extras.needs(config.extra_objectives) & {"embeddings", "live"}:  # so the teacher may be headless
+        settings["embeddings"] = "fp16"
+    save(SaveConfig(cache=folder, epochs=0, **settings))
     return Store(folder)
 
 
@@ -145,17 +154,24 @@ def _held_out(
     return samples, located.roots
 
 
-def _rebuilt(batch: Batch, shaped: bool) -> Tensor:
-    assert batch.rebuilder
-    return batch.rebuilder.log_probs(batch.records, shaped)
-
-
 def _targets(config: DistillConfig, store: Store, compute: Compute) -> Targets:
+    manifest, embeds = store.manifest, "embeddings" in extras.needs(config.extra_objectives)
     objective = objectives.create(config.objective, config.temperature, config.objective_kwargs)
-    source = functools.partial(_rebuilt, shaped=config.tail == "shaped")
-    targets = Targets(source, objective, config.teacher_weight, config.label_weight)
+
+    def rebuilt(batch: Batch, layers: Sequence[str]) -> Answer:
+        log_probs = batch.rebuilder.log_probs(batch.records, config.tail == "shaped") if batch.rebuilder else None
+        return Answer(log_probs, batch.embeddings() if embeds else None)
+
+    used = objective if manifest.topk and config.teacher_weight else None
+    targets = Targets(rebuilt, used, config.teacher_weight, manifest.embedding_size)
     if not config.live:
         return targets
-    faculty = teachers.load_for(store.manifest, config, store.folder, Local.read(store.folder))
-    teacher = faculty.ensemble(store.manifest, config, compute)
-    return replace(targets, log_probs=lambda batch: teacher(batch.other_frames), frames=teacher.frames)
+    faculty = teachers.load_for(manifest, config, store.folder, Local.read(store.folder))
+    teacher = faculty.ensemble(manifest, config, compute, embeds)
+    return replace(
+        targets,
+        answer=lambda batch, layers: teacher(batch.other_frames, layers),
+        embedding_size=teacher.embedding_size,
+        live=faculty.models[0] if len(faculty.models) == 1 and config.backend == "eager" else None,
+        frames=teacher.frames,
+    )

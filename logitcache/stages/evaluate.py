@@ -9,11 +9,13 @@ from logitcache.config.commands import EvalConfig
 from logitcache.data import sources
 from logitcache.data.index import index
 from logitcache.errors import ConfigError
-from logitcache.models import classes, loading, teaching
+from logitcache.models import classes, loading, taps, teaching
 from logitcache.models.devices import Compute
 from logitcache.models.model import Normalize
+from logitcache.stages.holdout import HeldOut
 from logitcache.text import write_rows
 from logitcache.training import world as worlds
+from logitcache.training.neighbours import NEIGHBOURS, Neighbours
 from logitcache.training.validation import Validation
 
 
@@ -39,11 +41,17 @@ def evaluate(config: EvalConfig) -> EvalResult:
         model = loading.resized(loading.load(config.model), config.img_size)
         outputs, _ = teaching.examine(model)
         model = replace(model, classes=outputs.named())
-        samples = index(listings, config).samples
-        if config.val_fraction:
-            samples = samples.take(samples.held_out(config.val_fraction))
-        labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
-        validation = Validation(samples, sources.roots_of(listings), labels, model, config.restrict_classes)
+        everything, roots = index(listings, config).samples, sources.roots_of(listings)
+        held = everything.held_out(config.val_fraction)
+        samples = everything.take(held) if config.val_fraction else everything
+        validation: Validation
+        if model.headless or config.neighbours or config.reference is not None:
+            model = taps.features_alone(model)
+            voters = _voters(config) or (everything.take(~held), roots)
+            validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
+        else:
+            labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
+            validation = Validation(samples, roots, labels, model, config.restrict_classes)
         network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
         compute.place(network)
         size = (
@@ -57,6 +65,19 @@ def evaluate(config: EvalConfig) -> EvalResult:
         if config.predictions and world.leads:
             _write(config.predictions, validation, predictions)
     return EvalResult(**asdict(scores), images=len(validation.samples))
+
+
+def _voters(config: EvalConfig) -> HeldOut | None:
+    """The reference images, or the training part of split data."""
+    if config.reference is None and (
+        config.val_fraction or not sources.find(config.data, validation=True).has_validation
+    ):
+        return None
+    listings = sources.find(config.data if config.reference is None else config.reference).listings
+    voters = index(listings, config).samples
+    if config.reference is not None and not voters.classes:
+        raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
+    return voters, sources.roots_of(listings)
 
 
 def _write(path: Path, validation: Validation, predictions: list[tuple[int, int, float]]) -> None:

@@ -33,7 +33,9 @@ def export(config: ExportConfig) -> ExportResult:
     model = loading.resized(loading.load(config.model), config.img_size)
     outputs, _ = teaching.examine(model)
     graph = onnx.convert(
-        nn.Sequential(Normalize(model.mean, model.std), reparameterize_model(model.module.cpu().eval())), model.size
+        nn.Sequential(Normalize(model.mean, model.std), reparameterize_model(model.module.cpu().eval())),
+        model.size,
+        "embeddings" if model.headless else "logits",
     )
     values = (
         outputs.named(),

@@ -14,7 +14,7 @@ from logitcache.cache.shards import Cell
 from logitcache.cache.store import Store
 from logitcache.cache.writer import ShardWriter
 from logitcache.models.prefetch import on_device
-from logitcache.models.teaching import Ensemble, not_finite
+from logitcache.models.teaching import Ensemble
 from logitcache.replay import order, probes, targets
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
@@ -27,18 +27,21 @@ class Tally:
 
     sums: np.ndarray = field(default_factory=lambda: np.zeros(5))  # views, retained mass, labelled, top-1, top-5
 
-    def add(self, batch: Batch, log_probs: torch.Tensor, log_tail: torch.Tensor) -> None:
-        labels = torch.where(batch.mix_ratio >= 0.5, batch.labels, batch.partner_labels)
+    def add(self, batch: Batch, log_probs: torch.Tensor | None, columns: dict[str, torch.Tensor]) -> None:
+        self.sums[0] += len(batch)
+        if log_probs is None:
+            return
+        labels = batch.main_labels
         hits = log_probs.topk(min(5, log_probs.shape[1])).indices == labels[:, None]
-        sums = [(1 - log_tail.float().exp()).sum(), (labels >= 0).sum(), hits[:, 0].sum(), hits.sum()]
-        self.sums += [len(batch), *torch.stack(sums).tolist()]
+        sums = [(1 - columns["log_tail"].float().exp()).sum(), (labels >= 0).sum(), hits[:, 0].sum(), hits.sum()]
+        self.sums[1:] += torch.stack(sums).tolist()
 
     def figures(self) -> dict[str, float | None]:
         views, mass, labelled, top1, top5 = self.sums.tolist()
         return {
             "teacher_top1": 100 * top1 / labelled if labelled else None,
             "teacher_top5": 100 * top5 / labelled if labelled else None,
-            "retained_mass": mass / views if views else None,
+            "retained_mass": mass / views if mass else None,
         }
 
 
@@ -88,16 +91,14 @@ def fill(store: Store, player: Player, teacher: Ensemble, units: list[list[Cell]
         cleanup.callback(close_journals)
         for batch in on_device(batches, compute.device):
             writer, rows, last = awaited.popleft()
-            log_probs = teacher([batch.images, *batch.other_frames])
-            if log_probs.isnan().any():
-                raise not_finite(teacher.name, compute.precision)
-            columns = batch.records | targets.compress(log_probs, store.manifest.topk)
+            answer = teacher.finite([batch.images, *batch.other_frames])
+            columns = batch.records | targets.columns(answer, store.manifest.topk, store.manifest.embeddings)
             opened.add(writer)
             writer.add(rows, {name: values.cpu().numpy() for name, values in columns.items()})
             if last:
                 writer.finish()
                 opened.remove(writer)
-            tally.add(batch, log_probs, columns["log_tail"])
+            tally.add(batch, answer.log_probs, columns)
             progress.note = describe(tally.figures())
             progress.advance(len(batch))
     return tally

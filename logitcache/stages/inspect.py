@@ -26,6 +26,9 @@ class InspectResult:
     skipped: list[str]
     classes: int
     topk: int
+    embeddings: str | None
+    """Their format."""
+    embedding_size: int
     epochs: int
     """Complete ones."""
     incomplete_epochs: list[int]
@@ -52,6 +55,8 @@ def inspect(config: InspectConfig) -> InspectResult:
         skipped=sorted({key for segment in store.segments for key in segment.skipped}),
         classes=len(manifest.classes),
         topk=manifest.topk,
+        embeddings=manifest.embeddings,
+        embedding_size=manifest.embedding_size,
         epochs=len(complete),
         incomplete_epochs=sorted({*range(Local.read(store.folder).epochs), *store.started_epochs()} - set(complete)),
         records=store.record_count(),
@@ -69,25 +74,26 @@ def inspect(config: InspectConfig) -> InspectResult:
 def _report(config: InspectConfig, store: Store, result: InspectResult) -> InspectResult:
     if not result.epochs:
         raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")
+    if config.suspects and not result.topk:
+        raise ConfigError("--suspects judges labels by the teacher's classes, and this cache's teacher is headless.")
     probes.verify(store.manifest)
     located = opening.find_images(store, config.data, config.unlabelled)
     for problem in opening.image_problems(located):
         console.warn(str(problem))
     player, epochs = opening.player_of(store, located), store.complete_epochs()
-    evidence, written = evidences.gather(player, epochs), []
+    evidence, written = evidences.gather(player, epochs) if result.topk else None, []
     if config.html:
-        summary = (
-            f"{result.samples:,} images × {result.epochs} epochs from {' + '.join(result.teachers)}. "
-            f"The top {result.topk} of {result.classes:,} classes hold {evidence.mean_mass:.1%} of the mass."
+        summary = f"{result.samples:,} images × {result.epochs} epochs from {' + '.join(result.teachers)}: "
+        summary += store.manifest.contents + (
+            f". The stored classes hold {evidence.mean_mass:.1%} of the mass." if evidence else "."
         )
         title = f"logitcache: {store.folder.absolute().name}"
         files.write_atomic(
             config.html, page.build(title, summary, player, epochs[0], located.lost, evidence, config.run)
         )
         written.append(str(config.html))
-    if path := config.suspects or (
-        config.html and (evidence.labels >= 0).any() and config.html.with_suffix(".suspects.csv")
-    ):
+    path = config.suspects or (config.html and config.html.with_suffix(".suspects.csv"))
+    if path and evidence and (config.suspects or (evidence.labels >= 0).any()):
         names, keys = [*store.manifest.classes, ""], located.samples.keys
         rows = (
             (keys[n], names[evidence.labels[n]], names[evidence.rival[n]], float(evidence.support[n]))

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from logitcache.cache import codec
-from logitcache.cache.manifest import SEED_COLUMN, logit_columns
+from logitcache.cache.manifest import layout
 from logitcache.config.commands import SaveConfig
 from logitcache.data import sources
 from logitcache.data.index import index
@@ -30,8 +31,8 @@ FEW_CLASSES = 20  # up to here, all classes cost so little that all are kept
 @dataclass(frozen=True)
 class Option:
     topk: int
-    retained_mass: float
-    kl: float
+    retained_mass: float | None
+    kl: float | None
     record_bytes: float
 
 
@@ -42,6 +43,7 @@ class Pilot:
     teacher_seconds: float  # per view
     render_seconds: float  # per view, on one core
     image_side: int
+    embedding_size: int
 
 
 def fly(config: SaveConfig, listings: list[Listing], faculty: Faculty, plan: ClassPlan, compute: Compute) -> Pilot:
@@ -52,7 +54,7 @@ def fly(config: SaveConfig, listings: list[Listing], faculty: Faculty, plan: Cla
     recipe = config.resolve_recipe(samples.short_side(), first.size, first.notes.get("recipe"))
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     player = Player(samples, sources.roots_of(listings), recipe, pairing, first.size, {})
-    teacher = teaching.Ensemble(faculty.models, plan.projections, classes, config, compute)
+    teacher = teaching.Ensemble(faculty.models, plan.projections, classes, bool(config.embeddings), config, compute)
     views = Views(*np.divmod(np.arange(VIEWS), len(samples)))
     started = time.perf_counter()
     batches = list(
@@ -61,21 +63,28 @@ def fly(config: SaveConfig, listings: list[Listing], faculty: Faculty, plan: Cla
     rendering, outputs, times = time.perf_counter() - started, [], []
     for batch in batches:
         started = time.perf_counter()
-        outputs.append(teacher([batch.images, *batch.other_frames]).cpu())
+        said = teacher.finite([batch.images, *batch.other_frames])
         times.append(time.perf_counter() - started)
-    if (dense := torch.cat(outputs)).isnan().any():
-        raise teaching.not_finite(teacher.name, compute.precision)
+        outputs.append((said.log_probs, said.embeddings))
+    dense, embeddings = (None if parts[0] is None else torch.cat(parts).cpu() for parts in zip(*outputs))
 
-    known, head = classes - len(plan.absent), faculty.head(plan.projections, classes)
+    known = 0 if dense is None else classes - len(plan.absent)
+    head = faculty.head(plan.projections, classes) if known else None
     rebuilder, seeds = targets.Rebuilder(classes, plan.absent, head), torch.cat([b.records["seed"] for b in batches])
-    options = [_option(dense, seeds, topk, rebuilder) for topk in sorted({min(k, known) for k in CANDIDATES})]
-    good = [option.topk for option in options if option.kl <= GOOD_KL and known > FEW_CLASSES]
+    options = []
+    for topk in sorted({min(k, known) for k in CANDIDATES}):
+        records = {"seed": seeds} | targets.columns(targets.Answer(dense, embeddings), topk, config.embeddings)
+        columns = layout(topk, classes, config.embeddings, teacher.embedding_size)
+        size = len(codec.encode(columns, {name: values.numpy() for name, values in records.items()}, "")) / VIEWS
+        options.append(Option(topk, None, None, size) if dense is None else _option(dense, records, rebuilder, size))
+    good = [option.topk for option in options if known > FEW_CLASSES and (option.kl or 0) <= GOOD_KL]
     return Pilot(
         options,
         min(good, default=options[-1].topk),
         float(np.median(times)) / BATCH,
         rendering / VIEWS,
         samples.short_side(),
+        teacher.embedding_size,
     )
 
 
@@ -90,10 +99,7 @@ def subset(listings: list[Listing], count: int) -> list[Listing]:
     return parts
 
 
-def _option(dense: torch.Tensor, seeds: torch.Tensor, topk: int, rebuilder: targets.Rebuilder) -> Option:
-    records = targets.compress(dense, topk)
+def _option(dense: Tensor, records: dict[str, Tensor], rebuilder: targets.Rebuilder, size: float) -> Option:
     gaps = dense.clamp(min=targets.IMPOSSIBLE) - targets.soften(rebuilder.log_probs(records), 1)
-    columns = {name: values.numpy() for name, values in {"seed": seeds, **records}.items()}
-    size = len(codec.encode([SEED_COLUMN, *logit_columns(topk, dense.shape[1])], columns, "")) / len(dense)
     mass = 1 - records["log_tail"].float().exp().mean()
-    return Option(topk, float(mass), max(0.0, float((dense.exp() * gaps).sum(1).mean())), size)
+    return Option(records["probs"].shape[1], float(mass), max(0.0, float((dense.exp() * gaps).sum(1).mean())), size)

@@ -23,9 +23,9 @@ _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "v
 @dataclass(frozen=True)
 class Choice:
     topk: int
-    retained_mass: float
-    kl: float
-    """From the dense teacher to the rebuilt target, in nats."""
+    retained_mass: float | None
+    kl: float | None
+    """From the dense teacher to the rebuilt target, in nats. None for a headless teacher."""
     bytes: int
     """Of all records."""
 
@@ -37,6 +37,7 @@ class PlanResult:
     choices: list[Choice]
     topk: int
     """The recommendation, which `--topk auto` takes."""
+    embedding_size: int
     save_seconds: float
     student_epoch_seconds: float | None
     speedup: float | None
@@ -74,6 +75,7 @@ def plan(config: PlanConfig) -> PlanResult:
         epochs=epochs,
         choices=[Choice(o.topk, o.retained_mass, o.kl, round(o.record_bytes * images * epochs)) for o in trial.options],
         topk=trial.topk,
+        embedding_size=trial.embedding_size,
         save_seconds=saving * images * epochs,
         student_epoch_seconds=epoch,
         speedup=speedup,
@@ -104,7 +106,7 @@ def _command(config: PlanConfig, epochs: int, topk: int) -> str:
         key: getattr(config, key) for key in SaveConfig.model_fields if key in config.model_fields_set
     }
     words = ["logitcache", "save"]
-    for key, value in (given | {"epochs": epochs, "topk": topk}).items():
+    for key, value in (given | {"epochs": epochs, "topk": topk or None}).items():
         if key in _FLAGS:
             for each in value if isinstance(value, tuple) else [value] * (value is not None):
                 words += [f"--{key.replace('_', '-')}", str(each)]

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from logitcache import console
 from logitcache.cache.shards import Cell, DamagedShard, Shard
@@ -20,9 +21,11 @@ from logitcache.replay import draws, opening
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Pairing, Views
 from logitcache.replay.player import Window
+from logitcache.replay.targets import Answer
 from logitcache.training.schedule import Material
 
 # A view's distance is sum|p - q| / sum max(p, q) over the stored classes: 0 if equal, near 1 for another picture.
+# For an embedding it is |a - b| / max(|a|, |b|), beyond what storing it has rounded away.
 # These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.
 TOLERANCES = {
     "fp32": (0.002, 0.01),
@@ -40,6 +43,8 @@ class Comparison:
     places: int = 0
     absolute: float = 0.0
     swapped: int = 0
+    embedded: int = 0
+    embedding_distance: float = 0.0
     distance: float = 0.0
     worst: tuple[float, str] = (0.0, "")
     tolerance: tuple[float, float] = TOLERANCES["fp32"]
@@ -52,28 +57,57 @@ class Comparison:
     def diff_rate(self) -> float | None:
         return self.swapped / self.places if self.places else None
 
-    def add(self, batch: Batch, log_probs: torch.Tensor, keys: Sequence[str]) -> None:
-        indices, stored = batch.records["indices"].long(), batch.records["probs"].float()
-        probs = log_probs.exp().nan_to_num(0)
-        now, best = probs.gather(1, indices), probs.topk(indices.shape[1]).values
-        gap = (now - stored).abs()
-        # The best probabilities must agree too, or a likelier class may have come in from outside the top k.
-        distances = torch.maximum(gap, (best - stored).abs()).sum(1) / torch.maximum(now, stored).sum(1).clamp(min=1e-9)
+    @property
+    def embedding_error(self) -> float | None:
+        return self.embedding_distance / self.embedded if self.embedded else None
+
+    def add(self, batch: Batch, answer: Answer, keys: Sequence[str]) -> None:
+        distances = torch.zeros(len(batch))
+        if answer.log_probs is not None:
+            distances = self._probabilities(batch, answer.log_probs.cpu())
+        if answer.embeddings is not None:
+            distances = distances.maximum(self._embeddings(batch, answer.embeddings.cpu().nan_to_num(0)))
         self.compared += len(batch)
-        self.places += indices.numel()
-        self.absolute += float(gap.sum())
-        self.swapped += int((log_probs.topk(indices.shape[1]).indices != indices).sum())
         self.distance += float(distances.sum())
         n = int(distances.argmax())
         self.worst = max(
             self.worst, (float(distances[n]), f"{keys[int(batch.samples[n])]} in epoch {batch.views.epochs[n]}")
         )
 
+    def _probabilities(self, batch: Batch, log_probs: Tensor) -> Tensor:
+        indices, stored = batch.records["indices"].long(), batch.records["probs"].float()
+        probs = log_probs.exp().nan_to_num(0)
+        now, best = probs.gather(1, indices), probs.topk(indices.shape[1]).values
+        gap = (now - stored).abs()
+        self.places += indices.numel()
+        self.absolute += float(gap.sum())
+        self.swapped += int((log_probs.topk(indices.shape[1]).indices != indices).sum())
+        # The best probabilities must agree too, or a likelier class may have come in from outside the top k.
+        return torch.maximum(gap, (best - stored).abs()).sum(1) / torch.maximum(now, stored).sum(1).clamp(min=1e-9)
+
+    def _embeddings(self, batch: Batch, now: Tensor) -> Tensor:
+        stored = batch.embeddings()
+        gap, length = (now - stored).abs(), now.norm(dim=1).maximum(stored.norm(dim=1)).clamp(min=1e-30)
+        self.embedded += len(batch)
+        self.embedding_distance += float((gap.norm(dim=1) / length).sum())
+        if batch.records["embedding"].dtype == torch.int8:
+            gap = (gap - batch.records["embedding_scale"] / 2).clamp(min=0)
+        return gap.norm(dim=1) / length
+
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         sums = {
             key: sum(getattr(part, key) for part in parts)
-            for key in ("views", "compared", "places", "absolute", "swapped", "distance")
+            for key in (
+                "views",
+                "compared",
+                "places",
+                "absolute",
+                "swapped",
+                "embedded",
+                "embedding_distance",
+                "distance",
+            )
         }
         return replace(parts[0], **sums, worst=max(p.worst for p in parts), tolerance=max(p.tolerance for p in parts))
 
@@ -82,7 +116,7 @@ class Comparison:
         if mean <= self.tolerance[0] and self.worst[0] <= self.tolerance[1]:
             return None
         return CacheError(
-            f"The teacher no longer gives the stored probabilities: their relative distance is {mean:.3f} on average "
+            f"The teacher no longer gives the stored targets: their relative distance is {mean:.3f} on average "
             f"(allowed: {self.tolerance[0]}) and {self.worst[0]:.3f} for {self.worst[1]} "
             f"(allowed: {self.tolerance[1]}). "
             "Its code or the image libraries have changed, or it is not deterministic. Save a new cache.",
@@ -150,5 +184,5 @@ def rerun(
         for batch in batches:
             comparison.views += len(batch)
             if teacher:
-                comparison.add(batch, teacher([batch.images, *batch.other_frames]).cpu(), player.samples.keys)
+                comparison.add(batch, teacher([batch.images, *batch.other_frames]), player.samples.keys)
             progress.advance(len(batch))

@@ -160,7 +160,7 @@ def _announce(store: Store, epochs: int, faculty: Faculty) -> None:
     manifest, count = store.manifest, sum(store.sizes)
     most = count * epochs * codec.record_bytes(manifest.columns) + epochs * len(store.cells(0)) * 16384
     console.say(
-        f"{count:,} images × {epochs} epochs, top {manifest.topk} of {len(manifest.classes):,} classes, "
+        f"{count:,} images × {epochs} epochs, {manifest.contents}, "
         f"{' + '.join(model.name for model in faculty.models)} at {'x'.join(map(str, manifest.size))}. "
         f"Expect at most {console.size_text(most)} of records."
     )

@@ -30,9 +30,11 @@ class Faculty:
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return teaching.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
 
-    def ensemble(self, manifest: Manifest, config: Teaching, compute: Compute) -> teaching.Ensemble:
-        projections = [info.projection for info in manifest.teachers]
-        return teaching.Ensemble(self.models, projections, len(manifest.classes), config, compute)
+    def ensemble(
+        self, manifest: Manifest, config: Teaching, compute: Compute, embeds: bool = False
+    ) -> teaching.Ensemble:
+        projections, embeds = [info.projection for info in manifest.teachers], embeds or bool(manifest.embeddings)
+        return teaching.Ensemble(self.models, projections, len(manifest.classes), embeds, config, compute)
 
 
 def settings(config: Teaching, local: Local) -> dict[str, Any]:
@@ -89,6 +91,8 @@ def load_for(manifest: Manifest, config: Teaching, folder: Path, local: Local) -
 def verify(manifest: Manifest, faculty: Faculty) -> None:
     if len(faculty.infos) != len(manifest.teachers):
         raise _different(manifest, f"it has {len(manifest.teachers)} teacher(s), and {len(faculty.infos)} were given")
+    if faculty.models[0].headless == bool(manifest.topk):
+        raise _different(manifest, "one of the two is headless")
     for saved, now in zip(manifest.teachers, faculty.infos):
         for key in ("weights", "size", "mean", "std"):
             if getattr(saved, key) != getattr(now, key):

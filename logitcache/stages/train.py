@@ -1,4 +1,4 @@
-"""`train`: learn from labels alone, for a baseline or to make a teacher."""
+"""`train`: learn with no teacher, for a baseline or to make one."""
 
 import shutil
 from pathlib import Path
@@ -15,10 +15,12 @@ from logitcache.errors import ConfigError
 from logitcache.models.devices import Compute
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.player import Player
+from logitcache.report import shapes
 from logitcache.stages import creating, holdout
-from logitcache.training import fitting
+from logitcache.training import extras, fitting
 from logitcache.training import world as worlds
-from logitcache.training.fitting import Course, TrainResult
+from logitcache.training.fitting import Course
+from logitcache.training.outcome import TrainResult
 from logitcache.training.schedule import Material
 
 
@@ -31,20 +33,27 @@ def train(config: TrainConfig) -> TrainResult:
         listings = creating.listings_of(config.data, [])
         roots, memo = sources.roots_of(listings), fitting.output_folder("train", config.model, config) / creating.MEMO
         samples = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
-        if len(samples.classes) < 2:
-            raise ConfigError(f"`train` needs two classes or more, unlike {sources.name_of(config.data)}.")
-        if unlabelled := np.count_nonzero(samples.rows["label"] < 0):
+        if config.label_weight and len(samples.classes) < 2:
+            raise ConfigError(
+                f"`train` needs two classes or more, unlike {sources.name_of(config.data)}. "
+                "For images with no labels, add -c simclr or -c moco."
+            )
+        # An extra objective may learn from images with no label.
+        useless = (samples.rows["label"] < 0) & ("twins" not in extras.needs(config.extra_objectives))
+        if unlabelled := np.count_nonzero(useless):
             console.say(f"Leaving out {unlabelled:,} image(s) with no label.")
         held = samples.held_out(config.val_fraction)
         held_out = (samples.take(held), roots) if config.val_fraction else holdout.own_folder(config, config.data)
         if held.any() or unlabelled:
-            samples = samples.take(~held & (samples.rows["label"] >= 0))
+            samples = samples.take(~held & ~useless)
         if config.val_fraction:
             holdout.require_both(int(held.sum()), len(samples), config.val_fraction)
 
-        model = fitting.new_student(config.model, samples.classes, config, samples.short_side())
+        model = fitting.new_student(
+            config.model, samples.classes if config.label_weight else [], config, samples.short_side()
+        )
         recipe = config.resolve_recipe(samples.short_side(), model.size)
-        if risky := ", ".join(recipe.label_changing()):
+        if config.label_weight and (risky := ", ".join(recipe.label_changing())):
             console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
         labels = {canonical(name): place for place, name in enumerate(samples.classes)}
         player = Player(
@@ -67,5 +76,6 @@ def train(config: TrainConfig) -> TrainResult:
         )
         result = fitting.fit(course, config, compute, world)
         if world.leads:
+            shapes.write(result.shapes)
             shutil.rmtree(memo, ignore_errors=True)
         return result

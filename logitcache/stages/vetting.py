@@ -7,7 +7,7 @@ from logitcache import console
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
-from logitcache.models.teaching import Ensemble, not_finite
+from logitcache.models.teaching import Ensemble
 from logitcache.replay import draws
 from logitcache.training.validation import Pictures
 
@@ -34,9 +34,8 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np
     guesses: list[int] = []
     hits, chance = 0, 1.0
     for images in zip(*streams):
-        log_probs = teacher(images)
-        if log_probs.isnan().any():
-            raise not_finite(teacher.name, teacher.compute.precision)
+        log_probs = teacher.finite(images).log_probs
+        assert log_probs is not None
         guesses += log_probs.argmax(1).tolist()
         truth = labels[chosen[: len(guesses)]]
         # Chance is what these guesses would score in any order, so always naming the largest class earns nothing.

@@ -19,10 +19,13 @@ from logitcache.errors import ConfigError, some
 from logitcache.models import classes, loading, students, weights
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model
-from logitcache.training import stepper
+from logitcache.training import extras, outcome, stepper, transforms
+from logitcache.training.finishing import Finisher
 from logitcache.training.gossip import Gossip
 from logitcache.training.learner import Learner, Targets, class_weights
 from logitcache.training.loop import Trainer, reseed
+from logitcache.training.neighbours import MAX_VOTERS, NEIGHBOURS, Neighbours
+from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.schedule import Material, Schedule
 from logitcache.training.sync import AllReduce, Sync
@@ -44,25 +47,6 @@ FREE_KEYS |= {"output", "cache", "data", "unlabelled", "val"}
 
 
 @dataclass(frozen=True)
-class TrainResult:
-    """What `train` and `distill` return. Scores are the exported model's, in percent; None with no validation data."""
-
-    model: str
-    """The exported model's folder."""
-    top1: float | None
-    top5: float | None
-    balanced: float | None
-    loss: float | None
-    recall: dict[str, float] | None
-    best_epoch: int
-    epochs: int
-    steps: int
-    parameters: int
-    macs: int
-    seconds: float
-
-
-@dataclass(frozen=True)
 class Course:
     """What a stage brings to a run."""
 
@@ -74,7 +58,7 @@ class Course:
     held_out: tuple[Samples, tuple[Root, ...]] | None  # validation images and their roots
     val_fraction: float
     identity: dict[str, Any]
-    targets: Targets | None = None
+    targets: Targets = field(default_factory=Targets)
     notes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -104,7 +88,9 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
         identity["lr"] = folder.resumed["identity"]["lr"]
     identity["architecture"] = model.architecture or type(model.module).__name__
     identity["starting weights"] = weights.fingerprint(model.module) if model.trained and model.architecture else None
-    identity["validation images and labels"] = trainer.validation.digest() if trainer.validation else None
+    identity["validation images and labels"] = (
+        validation.digest() if (validation := trainer.finisher.validation) else None
+    )
     notes = {"command": course.command, "recipe": player.recipe.model_dump(mode="json"), **course.notes}
     notes |= {
         "val_fraction": course.val_fraction,
@@ -133,18 +119,7 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
         player.keep_decoded(config.decoded_mb)
     with contextlib.closing(folder):
         trainer.run()
-    folder.export_best()
-    best = folder.ranking[0]
-    return TrainResult(
-        model=str(folder.path / "model"),
-        **(best["scores"] or dict.fromkeys(("top1", "top5", "balanced", "loss", "recall"))),
-        best_epoch=best["epoch"],
-        epochs=trainer.step // schedule.epoch_steps,
-        steps=trainer.step,
-        parameters=parameters,
-        macs=macs,
-        seconds=folder.seconds,
-    )
+    return outcome.conclude(model, trainer.finisher, folder, trainer.step)
 
 
 def _schedule(course: Course, config: Fitting, compute: Compute, world: World, resumed: Any) -> Schedule:
@@ -165,8 +140,8 @@ def _schedule(course: Course, config: Fitting, compute: Compute, world: World, r
             f"A batch of {batch_size} cannot be split over {world.size} rank(s) and {config.grad_accum_steps} part(s)."
         )
     per_decode = material.player.views_per_decode(config.views_per_decode)
-    frames = course.targets.frames if course.targets else ()
-    schedule = Schedule(material, config.seed, epochs, batch_size, per_decode, size, config.start_size, frames)
+    frames, twins = course.targets.frames, "twins" in extras.needs(config.extra_objectives)
+    schedule = Schedule(material, config.seed, epochs, batch_size, per_decode, size, config.start_size, frames, twins)
     for each in schedule.sizes():
         material.player.frame(each)
         _try_training(replace(course.model, size=each), min(smallest, 2), config.freeze_bn)
@@ -202,27 +177,43 @@ def _trainer(
     assert model.classes is not None
     player = course.material.player
     labels = player.samples.labels(player.label_index)[~course.material.excluded]
-    by_class = class_weights(config.class_weights, labels, player.label_index, len(model.classes))
+    if config.label_weight and not (labels >= 0).any():
+        raise ConfigError("label_weight is above 0, but no image has a label.")
+    if model.headless and not config.extra_objectives:
+        raise ConfigError(
+            "Nothing would be learnt: there are no logits to use, label_weight is 0 and extra_objectives is empty. "
+            + (
+                "Add -c embeddings or -c contrastive."
+                if course.targets.embedding_size
+                else "Give one of them a weight."
+            )
+        )
+    by_class = (
+        torch.ones(0)
+        if model.headless
+        else class_weights(config.class_weights, labels, player.label_index, len(model.classes))
+    )
+    validation, transform = _validation(course, config, model), transforms.create(model, config)
+    model = replace(model, module=transform.module)
     if config.sync_bn and world.size > 1:
         if compute.device.type != "cuda":
             raise ConfigError("sync_bn needs CUDA: torch has no synchronised BatchNorm for other devices.")
         model = replace(model, module=convert_sync_batchnorm(model.module))
-    learner = Learner(model, course.targets, config.smoothing, by_class)
-    if learner.label_weight and not (labels >= 0).any():
-        raise ConfigError("label_weight is above 0, but no image has a label.")
-    if config.freeze_epochs and not students.head_names(model.module):
-        raise ConfigError(f"freeze_epochs trains the head alone, but {model.name} has no linear layer. Set it to 0.")
+    learner = Learner(model, transform, course.targets, config, by_class, world)
+    if config.freeze_epochs and (model.headless or not students.head_names(model.module)):
+        raise ConfigError(f"freeze_epochs trains the head alone, but {model.name} has no linear head. Set it to 0.")
     compute.place(learner)
     if config.compile:
         learner.forward_student = torch.compile(learner.student.__call__)
     steps = stepper.Stepper(learner, config, lr, schedule, compute)
     sync: Sync
     if config.sync == "allreduce" or world.size == 1:
-        sync = AllReduce(learner, world, some_unused=config.freeze_epochs > 0)
+        unused = model.headless and "features" not in extras.needs(config.extra_objectives)
+        sync = AllReduce(learner, world, some_unused=unused or config.freeze_epochs > 0 or transform.some_unused)
     else:
         sync = Gossip(learner, world, overlap=config.sync == "gossip_overlap")
-    validation = _validation(course, config, model)
-    return Trainer(config, schedule, learner, course.targets, steps, sync, validation, folder, compute, world)
+    finisher = Finisher(config, transform, learner.normalize, schedule, validation, compute, world)
+    return Trainer(config, schedule, learner, course.targets, steps, sync, finisher, folder, compute, world)
 
 
 def _validation(course: Course, config: Fitting, model: Model) -> Validation | None:
@@ -237,6 +228,12 @@ def _validation(course: Course, config: Fitting, model: Model) -> Validation | N
         examples = some([samples.keys[n] for n in twice[:3].tolist()])
         console.warn(
             f"{len(twice):,} validation image(s) are also in the training data, which flatters the scores: {examples}"
+        )
+    if model.headless:
+        console.say(f"The model has no head, so it is scored by its {NEIGHBOURS} nearest neighbours.")
+        voters = (player.samples.rows["label"] >= 0) & ~course.material.excluded
+        return Neighbours(
+            samples, roots, player.samples.take(np.flatnonzero(voters)[:MAX_VOTERS]), player.roots, model, NEIGHBOURS
         )
     outputs = classes.Outputs(model.name, len(model.classes), model.classes)
     index = classes.label_index(samples.classes, outputs, aliases=player.label_index)

@@ -1,6 +1,6 @@
 """The student with its loss: one module, so that gradient sync and checkpoints see everything that learns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,57 +8,109 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from logitcache.config.commands import Fitting
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
+from logitcache.models import taps
 from logitcache.models.model import Model, Normalize
 from logitcache.replay.batch import Batch
 from logitcache.replay.render import Frame
+from logitcache.replay.targets import Answer
+from logitcache.training import extras
 from logitcache.training.objectives import Lesson
+from logitcache.training.scene import Scene
+from logitcache.training.transforms import Plain
+from logitcache.training.world import World
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The seam for a teacher's log-probabilities: rebuilt from a cache, or computed live."""
+    """The seam for what a teacher says: rebuilt from a cache, or computed live. The defaults are no teacher."""
 
-    log_probs: Callable[[Batch], Tensor]
-    objective: nn.Module
-    teacher_weight: float
-    label_weight: float
+    answer: Callable[[Batch, Sequence[str]], Answer] = lambda batch, layers: Answer(None)
+    objective: nn.Module | None = None  # on its logits
+    weight: float = 0.0
+    embedding_size: int = 0
+    live: Model | None = None  # a teacher whose inner layers `answer` can give
     frames: tuple[Frame, ...] = ()  # what it needs rendered beside the student's view
 
 
 class Learner(nn.Module):
     class_weights: Tensor
 
-    def __init__(self, model: Model, targets: Targets | None, smoothing: float, class_weights: Tensor) -> None:
+    def __init__(
+        self, model: Model, transform: Plain, targets: Targets, config: Fitting, class_weights: Tensor, world: World
+    ) -> None:
+        """`model` holds the transform's module."""
         super().__init__()
-        self.student, self.normalize = model.module, Normalize(model.mean, model.std)
-        self.objective = targets.objective if targets else None
-        self.teacher_weight = targets.teacher_weight if targets else 0.0
-        self.label_weight = targets.label_weight if targets else 1.0
-        self.smoothing = smoothing
+        self.student, self.normalize, self.transform = model.module, Normalize(model.mean, model.std), transform
+        self.objective, self.teacher_weight = targets.objective, targets.weight
+        self.label_weight, self.smoothing, self.headless = config.label_weight, config.smoothing, model.headless
         self.forward_student: Callable[[Tensor], Any] = model.module.__call__
         self.register_buffer("class_weights", class_weights, persistent=False)
-        # Both heads vote at test time, so they are split only if each has something to learn from.
-        two_heads = (
-            getattr(self.objective, "uses_distillation_head", False) and self.label_weight and self.teacher_weight
+
+        setting, needs = (
+            extras.Setting(model, targets.embedding_size, targets.live, world),
+            extras.needs(config.extra_objectives),
         )
-        self.taught_head = int(bool(two_heads) and hasattr(self.student, "set_distilled_training"))
-        if self.taught_head:
+        made = {name: extras.create(name, given, setting) for name, given in config.extra_objectives.items()}
+        self.extras = nn.ModuleDict(made)
+        self._weighted = [(config.extra_objectives[name]["weight"], extra) for name, extra in made.items()]
+        self._twins = "twins" in needs
+        self._classifiers = taps.classifiers(self.student) if "features" in needs and not model.headless else []
+        self.student_layers = sorted(
+            {*self._classifiers, *(n for extra in made.values() for n in extra.student_layers)}
+        )
+        self.teacher_layers = sorted({name for extra in made.values() for name in extra.teacher_layers})
+
+        # Both heads vote at test time, so they are split only if each has something to learn from.
+        two_heads = getattr(self.objective, "uses_distillation_head", False) and self.label_weight
+        if two_heads and hasattr(self.student, "set_distilled_training"):
             self.student.set_distilled_training(True)  # type: ignore[operator]
 
-    def forward(self, batch: Batch, teacher: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The mean loss, and the student's logits."""
-        outputs = self.forward_student(self.normalize(batch.images))
-        heads = outputs if isinstance(outputs, tuple) else (outputs,)
+    def aids(self) -> nn.Module:
+        """All that is trained or checkpointed beside the student."""
+        return nn.ModuleDict({"extras": self.extras} | ({"objective": self.objective} if self.objective else {}))
+
+    def begin(self, step: int) -> None:
+        self.transform.begin(step)
+        for _, extra in self._weighted:
+            extra.begin(self.student)
+
+    def forward(self, batch: Batch, teacher: Answer) -> tuple[Tensor, Tensor]:
+        """The mean loss, and the student's outputs."""
+        images = self.normalize(batch.images)
+        heads, seen = self._run(images)
+
+        def features(others: Tensor | None) -> Tensor:
+            outputs, layers = (heads, seen) if others is None else self._run(others)
+            return taps.features(layers, self._classifiers) if self._classifiers else outputs[0]
+
+        def judge(logits: Tensor, log_probs: Tensor | None) -> Tensor:
+            return self._logit_loss((logits,), teacher.log_probs if log_probs is None else log_probs, batch)
+
+        twins = self.normalize(batch.other_frames[-1]) if self._twins else None
+        scene = Scene(self.student, images, twins, heads[0], seen, features, teacher, judge)
+        loss = self._logit_loss(heads, teacher.log_probs, batch) + self.transform.loss(scene)
+        for weight, extra in self._weighted:
+            loss = loss + weight * extra(scene)
+        return loss.mean(), heads[0].detach()
+
+    def _run(self, images: Tensor) -> tuple[tuple[Tensor, ...], taps.Seen]:
+        with taps.watching(self.student, self.student_layers) as seen:
+            outputs = self.forward_student(images)
+        return outputs if isinstance(outputs, tuple) else (outputs,), seen
+
+    def _logit_loss(self, heads: tuple[Tensor, ...], teacher: Tensor | None, batch: Batch) -> Tensor:
+        """Labels teach the first head, and the teacher the last."""
         with torch.autocast(batch.images.device.type, enabled=False):
             loss = batch.mix_ratio.new_zeros(len(batch))
             if self.label_weight:
                 loss = loss + self.label_weight * self._label_loss(heads[0].float(), batch)
-            if self.objective is not None and teacher is not None and self.teacher_weight:
-                taught = self.objective(Lesson(heads[self.taught_head].float(), teacher, batch))
+            if self.objective is not None and teacher is not None:
+                taught = self.objective(Lesson(heads[-1].float(), teacher, batch))
                 loss = loss + self.teacher_weight * self._view_weights(batch, teacher) * taught
-        return loss.mean(), heads[0].detach()
+        return loss
 
     def _label_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         def loss(labels: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from logitcache import console, processes
 from logitcache.config.commands import Fitting
@@ -19,13 +18,13 @@ from logitcache.models.prefetch import on_device
 from logitcache.replay import draws, order
 from logitcache.replay.batch import Batch
 from logitcache.training import signals
+from logitcache.training.finishing import Finisher
 from logitcache.training.learner import Learner, Targets
 from logitcache.training.meter import Meter
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.schedule import Schedule
 from logitcache.training.stepper import BatchNorm, Stepper
 from logitcache.training.sync import Sync
-from logitcache.training.validation import Validation
 from logitcache.training.world import World
 
 STARVING = 0.3  # the share of time spent waiting for views that earns a warning
@@ -44,17 +43,17 @@ class Trainer:
     config: Fitting
     schedule: Schedule
     learner: Learner
-    targets: Targets | None
+    targets: Targets
     stepper: Stepper
     sync: Sync
-    validation: Validation | None
+    finisher: Finisher
     folder: RunFolder
     compute: Compute
     world: World
     step: int = 0
 
     def __post_init__(self) -> None:
-        self.meter = Meter(self.compute.device, self.world)
+        self.meter = Meter(self.compute.device, self.world, not self.learner.headless)
         self._head = students.head_names(self.learner.student)
         self._trainable = {n: p for n, p in self.learner.student.named_parameters() if p.requires_grad}
         self._frozen: bool | None = None
@@ -86,17 +85,18 @@ class Trainer:
     def _learn(self, batch: Batch) -> None:
         reseed(self.compute.device, self.config.seed, self.step, self.world.rank)
         self._set_modes()
+        self.learner.begin(self.step)
         self.stepper.begin(self.step)
         parts = self.config.grad_accum_steps
         for number in range(parts):
             part = batch.part(order.share(len(batch), number, parts)) if parts > 1 else batch
-            teacher = self.targets.log_probs(part) if self.targets else None
+            teacher = self.targets.answer(part, self.learner.teacher_layers)
             with self.sync.accumulating() if number + 1 < parts else contextlib.nullcontext():
                 with self.compute.autocast():
                     loss, logits = self.sync.module(part, teacher)
                 # Ranks are averaged, and parts may differ in size: each view must count the same.
                 self.stepper.scaler.scale(loss * (len(part) * self.world.size / self.schedule.batch_size)).backward()
-            self.meter.add_part(part, loss, logits, teacher)
+            self.meter.add_part(part, loss, logits, teacher.log_probs)
         self.meter.add_step(self.stepper.finish(self.step))
         self.sync.after_step(self.step)
 
@@ -135,7 +135,7 @@ class Trainer:
                 yield batch
 
     def _log(self) -> str:
-        steps, figures = self.meter.steps, self.meter.read(self.targets is not None)
+        steps, figures = self.meter.steps, self.meter.read()
         epoch = self.step / self.schedule.epoch_steps
         self.folder.log({"event": "train", "step": self.step, "epoch": epoch, "lr": self.stepper.current_lr, **figures})
         self._loss = figures["loss"]
@@ -165,18 +165,16 @@ class Trainer:
 
     def _end_epoch(self, epoch: int) -> None:
         self._settle()
-        module, scores = self.stepper.ema.module if self.stepper.ema else self.learner.student, None
+        trained = self.stepper.ema.module if self.stepper.ema else self.learner.student
+        module = self.finisher.finished(trained)
         line = f"epoch {epoch}/{self.schedule.epochs}" + (f"  loss {self._loss:.3f}" if self._loss is not None else "")
-        if self.validation:
-            network, size = nn.Sequential(self.learner.normalize, module).eval(), self.schedule.batch_size
-            part = -(-size // self.world.size // self.config.grad_accum_steps)
-            scores = self.validation.score(network, self.compute.device, self.world, max(part, 8))
+        if scores := self.finisher.scores(module):
             self.folder.log({"event": "validation", "step": self.step, "epoch": epoch, **asdict(scores)})
             line += f"  top-1 {scores.top1:.2f}  top-5 {scores.top5:.2f}"
             line += f"  balanced {scores.balanced:.2f}  val loss {scores.loss:.3f}"
         if self.folder.rank_epoch(epoch, scores) and scores:
             self.folder.export(module.state_dict())
-        self.folder.save(self.state_dict())
+        self.folder.save(self.state_dict() | ({} if module is trained else {"exported": module.state_dict()}))
         console.say(f"{line}  {console.time_text(self.folder.seconds)}")
         self.meter.reset()
 
@@ -188,7 +186,6 @@ class Trainer:
         self.folder.save(self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        objective = self.learner.objective
         return {
             "step": self.step,
             "epoch_steps": self.schedule.epoch_steps,
@@ -197,13 +194,12 @@ class Trainer:
             "epochs": self.schedule.epochs,
             "view_epochs": list(self.schedule.material.epochs),
             "model": self.learner.student.state_dict(),
-            "objective": objective.state_dict() if objective is not None else {},
+            "aids": self.learner.aids().state_dict(),
             **self.stepper.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = state["step"] * self.schedule.epoch_steps // state["epoch_steps"]
         self.learner.student.load_state_dict(state["model"])
-        if self.learner.objective is not None:
-            self.learner.objective.load_state_dict(state["objective"])
+        self.learner.aids().load_state_dict(state["aids"])
         self.stepper.load_state_dict(state)

@@ -12,8 +12,8 @@ from logitcache.training.world import World
 
 
 class Meter:
-    def __init__(self, device: torch.device, world: World) -> None:
-        self.device, self.world = device, world
+    def __init__(self, device: torch.device, world: World, classifies: bool) -> None:
+        self.device, self.world, self._classifies, self._taught = device, world, classifies, False
         self.reset()
 
     def reset(self) -> None:
@@ -23,8 +23,7 @@ class Meter:
 
     @torch.no_grad()
     def add_part(self, batch: Batch, loss: Tensor, logits: Tensor, teacher: Tensor | None) -> None:
-        labels = torch.where(batch.mix_ratio >= 0.5, batch.labels, batch.partner_labels)  # of the image that shows more
-        chosen = logits.argmax(1)
+        labels, chosen, self._taught = batch.main_labels, logits.argmax(1), teacher is not None
         taught = chosen if teacher is None else teacher.argmax(1)
         counts = torch.stack([labels >= 0, chosen == labels, taught == labels, chosen == taught]).sum(1)
         finite = loss.isfinite()
@@ -36,7 +35,7 @@ class Meter:
         self._steps += torch.stack([torch.where(finite, norm, 0), finite])
         self.steps += 1
 
-    def read(self, has_teacher: bool) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
         """Means since the last reading, over all ranks."""
         sums = self.world.sum([*self._parts.tolist(), *self._steps.tolist(), self.views, self.waited]).tolist()
         loss, finite, labelled, student, teacher, agreeing, norm, applied, views, waited = sums
@@ -46,9 +45,9 @@ class Meter:
             "loss": loss / finite if finite else None,
             "grad_norm": norm / applied if applied else None,
             "skipped_steps": round(self.steps - applied / self.world.size),
-            "student_acc": 100 * student / labelled if labelled else None,
-            "teacher_acc": 100 * teacher / labelled if labelled and has_teacher else None,
-            "agreement": 100 * agreeing / views if has_teacher else None,
+            "student_acc": 100 * student / labelled if labelled and self._classifies else None,
+            "teacher_acc": 100 * teacher / labelled if labelled and self._taught else None,
+            "agreement": 100 * agreeing / views if self._taught and self._classifies else None,
             "data_wait": waited / self.world.size / seconds,
             "images_per_s": views / seconds,
             "memory_mb": memory / 1e6,

@@ -100,15 +100,27 @@ class RunFolder:
             notes = {**self._notes, "epoch": best["epoch"], "scores": best["scores"]}
             model_folder.write(self._model, weights, self.path / "model", notes)
 
-    def export_best(self) -> None:
-        """From its checkpoint, so that the folder is right whatever an earlier start left in it."""
-        while self.world.leads:
-            if not self.ranking:
-                raise LogitcacheError(f"The best checkpoints in {self.path} are damaged. Train for one more epoch.")
+    def export_other(self, name: str, model: Model, scores: Scores | None, notes: dict[str, Any]) -> None:
+        if self.world.leads:
+            notes = {**self._notes, **notes, "epoch": self.ranking[0]["epoch"], "scores": scores and asdict(scores)}
+            model_folder.write(model, model.module.state_dict(), self.path / name, notes)
+
+    def export_best(self) -> dict[str, Tensor]:
+        """From its checkpoint, so that the folder is right whatever an earlier start left in it.
+
+        Returns its weights as they were trained.
+        """
+        trained = self._export_best() if self.world.leads else {}
+        self.ranking, trained = self.world.broadcast((self.ranking, trained))
+        return trained
+
+    def _export_best(self) -> dict[str, Tensor]:
+        while self.ranking:
             if state := self.checkpoints.read(self.ranking[0]["serial"]):
-                self.export(state.get("model_ema") or state["model"])
-                break
+                trained = state.get("model_ema") or state["model"]
+                self.export(state.get("exported", trained))
+                return trained
             console.warn(
                 f"The checkpoint of the best epoch ({self.ranking.pop(0)['epoch']}) is damaged. Using the next best."
             )
-        self.ranking = self.world.gather(self.ranking)[0]
+        raise LogitcacheError(f"The best checkpoints in {self.path} are damaged. Train for one more epoch.")

@@ -43,6 +43,7 @@ class Schedule:
     size: tuple[int, int]
     start_size: int | None
     other_frames: tuple[Frame, ...]
+    twins: bool  # whether a second augmentation is rendered, as the last frame
 
     @property
     def epoch_steps(self) -> int:
@@ -84,9 +85,12 @@ class Schedule:
         for step, batches in zip(starts, dealt):
             stage = min(int(step / (GROWING_SHARE * steps) * (len(sizes) - 1)), len(sizes) - 1)
             if kept := [batch[mine] for batch in batches[max(0, first_step - step) :]]:
-                yield Window(kept, (Frame(sizes[stage]), *self.other_frames))
+                yield Window(kept, self._frames(sizes[stage]))
 
     def largest_window(self, world: World) -> Window:
         batch = Views.of(0, np.zeros(-(-self.batch_size // world.size), np.int64))
         span = order.WINDOW_STEPS * self.views_per_decode
-        return Window([batch] * span, (Frame(self.size), *self.other_frames))
+        return Window([batch] * span, self._frames(self.size))
+
+    def _frames(self, size: tuple[int, int]) -> tuple[Frame, ...]:
+        return Frame(size), *self.other_frames, *[Frame(size, twin=True)] * self.twins

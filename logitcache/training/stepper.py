@@ -57,7 +57,7 @@ class Stepper:
                 layer_decay=config.layer_decay,
                 **extra,
             )
-            if learner.objective is not None and (own := list(learner.objective.parameters())):
+            if own := [parameter for parameter in learner.aids().parameters() if parameter.requires_grad]:
                 self.optimizer.add_param_group({"params": own})
             timing: dict[str, Any] = {
                 "warmup_lr": lr / 100,

@@ -40,10 +40,23 @@ class Pictures:
     def __init__(self, samples: Samples, roots: Sequence[Root], model: Model) -> None:
         self.samples, self.roots = samples, roots
         self._crops = model.crop_mode == "center"
+        self._size, self._kept = model.size, list[Tensor]()
         self._transform = create_transform(
             (3, *model.size), interpolation=model.interpolation, crop_pct=model.crop_pct, crop_mode=model.crop_mode,
             use_prefetcher=True,
         )  # fmt: skip
+
+    def share(self, world: World, batch_size: int, doing: str) -> Iterator[tuple[range, Tensor]]:
+        """This rank's positions and pictures. They are kept for the next time, if they fit."""
+        mine = range(len(self.samples))[order.share(len(self.samples), world.rank, world.size)]
+        parts, kept = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)], []
+        keep = len(mine) * 3 * np.prod(self._size) <= min(KEPT_BYTES, processes.spare_memory() / 4)
+        with console.Progress(doing, len(mine)) as progress:
+            for part, images in zip(parts, self._kept or self.batches(parts)):
+                kept += [images] * bool(keep)
+                yield part, images
+                progress.advance(len(part))
+        self._kept = self._kept or kept
 
     def batches(self, parts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
         # Pillow releases the interpreter lock, so threads are enough.
@@ -90,33 +103,33 @@ class Validation:
         self.samples, self.labels = samples.take(labels >= 0), torch.from_numpy(labels[labels >= 0])
         self.classes, self._pictures = model.classes, Pictures(self.samples, roots, model)
         self._others = torch.bincount(self.labels, minlength=len(self.classes)) == 0 if restrict else None
-        self._size, self._kept = model.size, list[Tensor]()
         self.predictions: list[tuple[int, int, float]] = []  # position, class and confidence, from this rank
 
     def digest(self) -> str:
         return files.checksum(self.samples.digest().encode() + self.labels.numpy().tobytes())
 
+    def _classifier(
+        self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
+    ) -> Callable[[Tensor, range], Tensor]:
+        """Gives logits for the pictures at some positions."""
+        return lambda images, _: network(images.to(device)).float()
+
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> Scores:
         """`network` takes uint8. Each image is scored once, by one rank."""
-        mine = range(len(self.samples))[order.share(len(self.samples), world.rank, world.size)]
-        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-        keep = not self._kept and len(mine) * 3 * np.prod(self._size) <= min(KEPT_BYTES, processes.spare_memory() / 4)
-        count, kept, rows = len(self.classes), [], [torch.zeros(0, 4, device=device)]
-        with console.Progress("validating", len(mine)) as progress:
-            for part, images in zip(parts, self._kept or self._pictures.batches(parts)):
-                kept += [images] * bool(keep)
-                logits, labels = network(images.to(device)).float(), self.labels[part.start : part.stop].to(device)
-                if self._others is not None:
-                    logits = logits.masked_fill(self._others.to(device), -torch.inf)
-                log_probs = logits.log_softmax(1)
-                in_top5 = (log_probs.topk(min(5, count)).indices == labels[:, None]).any(1)
-                loss = -log_probs.gather(1, labels[:, None])[:, 0]
-                rows.append(torch.stack([logits.argmax(1), log_probs.amax(1).exp(), in_top5, loss], 1))
-                progress.advance(len(part))
-        self._kept = self._kept or kept
+        classify, count = self._classifier(network, device, world, batch_size), len(self.classes)
+        mine, rows = list[int](), [torch.zeros(0, 4, device=device)]
+        for part, images in self._pictures.share(world, batch_size, "validating"):
+            logits, labels = classify(images, part), self.labels[part.start : part.stop].to(device)
+            if self._others is not None:
+                logits = logits.masked_fill(self._others.to(device), -torch.inf)
+            log_probs = logits.log_softmax(1)
+            in_top5 = (log_probs.topk(min(5, count)).indices == labels[:, None]).any(1)
+            loss = -log_probs.gather(1, labels[:, None])[:, 0]
+            rows.append(torch.stack([logits.argmax(1), log_probs.amax(1).exp(), in_top5, loss], 1))
+            mine += part
         predicted, confidence, top5, losses = torch.cat(rows).cpu().double().numpy().T
-        truth = self.labels[mine.start : mine.stop].numpy()
+        truth = self.labels[mine].numpy()
         self.predictions = list(zip(mine, predicted.astype(int).tolist(), confidence.tolist()))
         *right, top5_sum, loss_sum = world.sum(
             [*np.bincount(truth[predicted == truth], minlength=count), top5.sum(), losses.sum()]

@@ -41,6 +41,13 @@ class World:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.group, src=0)
+        return values[0]
+
     def wait(self) -> None:
         self.sum([0])
 

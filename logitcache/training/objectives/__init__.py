@@ -1,10 +1,9 @@
-"""Ways to learn from a teacher. Each file here is one value of the `objective` key, and defines a class `Objective`.
+"""Ways to learn from a teacher's logits. Each file here is one value of the `objective` key.
 
-It is an nn.Module, built with the temperature and `objective_kwargs`, that maps a `Lesson` to one loss per view.
+Its `Objective` is an nn.Module, built with the temperature and `objective_kwargs`, that maps a `Lesson` to one loss
+per view.
 """
 
-import importlib
-import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
 from logitcache.replay.batch import Batch
+from logitcache.training import plugins
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,11 @@ class Lesson:
 
 
 def names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return plugins.names(__name__)
 
 
 def create(name: str, temperature: float, arguments: dict[str, Any]) -> nn.Module:
-    if name not in names():
-        raise ConfigError(f"Unknown objective '{name}'. There are: {', '.join(names())}.")
     try:
-        return importlib.import_module(f"{__name__}.{name}").Objective(temperature, **arguments)
+        return plugins.find(__name__, name, "objective").Objective(temperature, **arguments)
     except TypeError as error:
         raise ConfigError(f"objective_kwargs {arguments} do not fit the objective '{name}': {error}.") from error

@@ -1,0 +1,79 @@
+"""The types of settings, and how each is read from text."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+MAX_VIEW_SIDE = 4096
+_PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic")
+
+
+def parse_size(value: Any) -> tuple[int, int]:
+    sides = list(value) if isinstance(value, list | tuple) else str(value).lower().split("x")
+    if len(sides) not in (1, 2) or not all(str(s).isdecimal() and 1 <= int(s) <= MAX_VIEW_SIDE for s in sides):
+        raise ValueError(f"Give pixels as 224, or height and width as 192x256, up to {MAX_VIEW_SIDE}")
+    return int(sides[0]), int(sides[-1])
+
+
+def _parse_part(value: Any) -> tuple[int, int]:
+    text = "/".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("Give I/N with I from 0 to N-1, e.g. 0/4")
+    return int(match[1]), int(match[2])
+
+
+def _source(value: Any) -> Any:
+    if value is None or isinstance(value := _path(value), Path):
+        return value
+    if isinstance(value, dict | bytes) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        raise ValueError("Give a path, or a sequence of images")
+    return value
+
+
+def several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else () if value is None else (value,)
+
+
+def _sources(value: Any) -> Any:
+    """A list is several sources, unless its items are images."""
+    if isinstance(value, list | tuple) and value:
+        first = value[0]
+        pixels = isinstance(first, bytes | dict | tuple) or hasattr(first, "getpixel") or getattr(first, "ndim", 4) < 4
+        return (
+            (value,)
+            if pixels or (isinstance(first, str | Path) and _path(first).suffix.lower() in _PICTURES)
+            else value
+        )
+    return several(value)
+
+
+def _path(value: Any) -> Any:
+    return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
+
+
+def _weighted(value: Any) -> Any:
+    """A bare number is a weight, and a weight of 0 takes the entry out."""
+    if not isinstance(value, dict):
+        return value
+    entries = {name: given if isinstance(given, dict) else {"weight": given} for name, given in value.items()}
+    entries = {name: {"weight": 1, **given} for name, given in sorted(entries.items(), key=lambda item: str(item[0]))}
+    for name, given in entries.items():
+        if not isinstance(given["weight"], int | float) or not 0 <= given["weight"] < float("inf"):
+            raise ValueError(f"The weight of {name} must be a number of 0 or more")
+    return {name: given for name, given in entries.items() if given["weight"]}
+
+
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
+Part = Annotated[tuple[int, int], BeforeValidator(_parse_part)]
+Place = Annotated[Path, BeforeValidator(_path)]
+Source = Annotated[Any, BeforeValidator(_source)]  # a path, or a Python sequence of images
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources)]
+Models = Annotated[Any, BeforeValidator(several)]  # one or several, kept as a tuple
+Weighted = Annotated[dict[str, dict[str, Any]], BeforeValidator(_weighted)]

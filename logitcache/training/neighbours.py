@@ -1,0 +1,69 @@
+"""Scores features with no classifier: the nearest labelled images vote."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from logitcache.data.listing import Root
+from logitcache.data.names import canonical
+from logitcache.data.samples import Samples
+from logitcache.errors import ConfigError
+from logitcache.models.model import Model
+from logitcache.training.validation import Pictures, Validation
+from logitcache.training.world import World
+
+NEIGHBOURS = 20
+TEMPERATURE = 0.07  # a vote weighs exp(cosine / this)
+MAX_VOTERS = 50_000  # the first by content hash, which is a random choice
+
+
+class Neighbours(Validation):
+    def __init__(
+        self,
+        samples: Samples,
+        roots: Sequence[Root],
+        voters: Samples,
+        voter_roots: Sequence[Root],
+        model: Model,
+        count: int,
+    ) -> None:
+        """Where no voter has a label, the scored images vote on each other. No image ever votes on itself."""
+        if not (voters.rows["label"] >= 0).any():
+            voters, voter_roots = samples, roots
+        labelled = np.flatnonzero(voters.rows["label"] >= 0)
+        if len(labelled) < 2:
+            raise ConfigError("Nearest neighbours need two labelled images or more. Put the images in class folders.")
+        voters = voters.take(labelled[:MAX_VOTERS])
+        index = {canonical(name): place for place, name in enumerate(voters.classes)}
+        super().__init__(samples, roots, index, replace(model, classes=voters.classes), restrict=False)
+        self._voters, self._count = Pictures(voters, voter_roots, model), min(count, len(voters))
+
+    def _classifier(
+        self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
+    ) -> Callable[[Tensor, range], Tensor]:
+        def features(images: Tensor) -> Tensor:
+            return nn.functional.normalize(network(images.to(device)).float(), dim=1)
+
+        def hashes(samples: Samples) -> Tensor:
+            return torch.from_numpy(samples.rows["hash"].astype(np.int64)).to(device)
+
+        mine = [features(images).cpu() for _, images in self._voters.share(world, batch_size, "embedding")]
+        bank = torch.cat([part for parts in world.gather(mine) for part in parts]).to(device)
+        labels = torch.from_numpy(self._voters.samples.rows["label"].astype(np.int64)).to(device)
+        voters, scored = hashes(self._voters.samples), hashes(self.samples)
+
+        def classify(images: Tensor, part: range) -> Tensor:
+            queries = features(images)
+            with torch.autocast(device.type, enabled=False):
+                cosines = (queries @ bank.T).masked_fill(scored[part.start : part.stop, None] == voters, -torch.inf)
+            nearest, places = cosines.topk(self._count)
+            weights = ((nearest - nearest[:, :1]) / TEMPERATURE).exp().nan_to_num(0)
+            # The floor keeps the loss finite where the label got no vote.
+            return (
+                weights.new_full((len(images), len(self.classes)), 1e-4).scatter_add_(1, labels[places], weights).log()
+            )
+
+        return classify
