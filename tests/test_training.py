@@ -12,6 +12,7 @@ from timm.layers import DropPath
 
 import logitcache
 from logitcache.models import devices, students
+from logitcache.replay.targets import Answer
 from logitcache.training import objectives
 from logitcache.training.learner import Learner, class_weights
 
@@ -157,6 +158,16 @@ def test_head_rows_carry_over_by_name(empty, names):
     assert torch.equal(new.layer1[0].conv1.weight, old.layer1[0].conv1.weight)
 
 
+def test_a_thin_strided_pointwise_convolution_trains_and_stays_the_same_function(project):
+    def network():
+        layers = [torch.nn.Conv2d(3, 3, 1, 2), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()]
+        return torch.nn.Sequential(*layers)
+
+    distill("run", trained := network(), model_kwargs={}, epochs=4)
+    (plain := network()).load_state_dict(weights("run"))
+    torch.testing.assert_close(plain(images := torch.randn(2, 3, 9, 8)), trained(images))
+
+
 def test_class_weights_reach_the_teachers_loss(project, seen):
     labels, index = np.array([0, 0, 0, 1, -1]), {"a": 0, "b": 1}
     assert class_weights("balanced", labels, index, 2).tolist() == pytest.approx([2 / 3, 2])
@@ -165,7 +176,7 @@ def test_class_weights_reach_the_teachers_loss(project, seen):
     learner, batch, _ = seen[0]
     teacher = batch.soft_targets().log()
     blue = batch.mix_ratio * (batch.labels == 0) + (1 - batch.mix_ratio) * (batch.partner_labels == 0)
-    loss, logits = learner.eval()(batch, teacher)
+    loss, logits = learner.eval()(batch, Answer(teacher))
     taught = learner.objective(objectives.Lesson(logits, teacher, batch))
     labelled = torch.nn.functional.cross_entropy(logits, torch.zeros(8).long(), reduction="none", label_smoothing=0.1)
     assert blue.any() and loss.item() == pytest.approx((37 / 13 * blue * (taught + labelled)).mean().item(), rel=1e-4)

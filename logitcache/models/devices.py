@@ -1,11 +1,12 @@
 """Where and how a model runs: device, precision, threads and workers, each with an automatic value."""
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from logitcache import processes
 from logitcache.config.commands import Runtime
@@ -46,13 +47,30 @@ class Compute:
         for tensor in module.to(self.device).parameters():
             if tensor.ndim == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
-        return module
+        return without_thin_strides(module) if self.device.type == "cpu" else module
 
     def autocast(self) -> Any:
         return torch.autocast(self.device.type, _DTYPES.get(self.precision), enabled=self.precision in _DTYPES)
 
 
 _DEFAULT_THREADS = torch.get_num_threads()
+
+
+def without_thin_strides(module: nn.Module) -> nn.Module:
+    """On the CPU, torch corrupts memory in the channels-last backward pass of a strided 1×1 convolution with fewer
+    input channels than a vector register holds. Such a layer gets its input subsampled instead, which is the same.
+    """
+    for layer in module.modules():
+        if not isinstance(layer, nn.Conv2d) or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
+            continue
+        if layer.stride != (1, 1) and layer.in_channels < 16 * layer.groups:
+            layer.register_forward_pre_hook(functools.partial(_subsampled, layer.stride))
+            layer.stride = (1, 1)
+    return module
+
+
+def _subsampled(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int, int]:

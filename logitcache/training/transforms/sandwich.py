@@ -17,6 +17,7 @@ from logitcache.config.commands import Fitting
 from logitcache.config.recipe import Settings
 from logitcache.errors import ConfigError
 from logitcache.models import loading
+from logitcache.models.devices import without_thin_strides
 from logitcache.models.model import Model
 from logitcache.replay import draws
 from logitcache.training.scene import Scene
@@ -43,7 +44,7 @@ class Transform(Plain):
         self._between = [n / STEPS for n in range(STEPS) if n / STEPS > self._exported[-1]]
         self._shells, shared, own = {}, dict(self.module.named_parameters()), nn.ParameterDict()
         for width in sorted({*self._exported, *self._between}, reverse=True):
-            shell = self._narrow(width).module
+            shell = without_thin_strides(self._narrow(width).module)
             shapes = {name: parameter.shape for name, parameter in shell.named_parameters()}
             for name, parameter in list(shell.named_parameters()):
                 # A plain stem keeps its 64 channels, so a narrow first stage needs a shortcut that the widest lacks.
