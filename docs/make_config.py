@@ -11,7 +11,8 @@ INTRODUCTION = f"""# Settings
 
 Every key below can be set in a preset (`-c FILE` or `-c NAME`), with `--set key=value`, or as an argument of a
 config class in [Python](python.md). The order is defaults, then presets (the later wins), then `--set`, then flags.
-`--set model_kwargs.drop_rate=0.1` sets one entry of a mapping. An unknown key is an error.
+`--set model_kwargs.drop_rate=0.1` sets one entry of a mapping, and presets merge theirs.
+An unknown key is an error.
 
 ```yaml
 hflip: 0          # shared: used by every command that has the key

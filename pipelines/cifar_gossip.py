@@ -13,16 +13,8 @@ import logitcache
 if __name__ == "__main__":
     work = Path(sys.argv[2] if sys.argv[2:] else "runs/cifar-table")
     for sync in ("allreduce", "gossip", "gossip_overlap"):
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--nproc-per-node",
-            "2",
-            "-m",
-            "logitcache",
-        ]
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        command += ["-m", "logitcache"]
         command += ["distill", "-c", "cifar", "--student", "resnet10t", "--cache", str(work / "cache unlabelled")]
         command += ["--set", f"sync={sync}", "--output", str(work / sync), "--json"]
         model = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["model"]

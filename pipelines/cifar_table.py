@@ -47,7 +47,7 @@ class Experiment:
             path.write_text(json.dumps(measure()))
         return json.loads(path.read_text())
 
-    def top1(self, model: str | Path, data: Path) -> float:
+    def top1(self, model: Any, data: Path) -> float:
         return lc.evaluate(lc.EvalConfig(model=model, data=data, **self.runtime)).top1
 
     def run(self, name: str, stage: Callable[[Any], lc.TrainResult], config: type, **settings: Any) -> dict[str, Any]:
@@ -120,7 +120,6 @@ class Experiment:
             rows[f"cached, temperature {temperature}"] = [
                 self.student(f"T{temperature}", full, temperature=temperature)
             ]
-        rows["cached, label_weight 1"] = [self.student("blend", full, label_weight=1)]
         rows["cached, four views per decode"] = [
             self.student("shared", full, seed, views_per_decode=4) for seed in SEEDS
         ]

@@ -25,7 +25,7 @@ def follow(page):
         for program, command, *rest in filter(None, (shlex.split(line, comments=True) for line in block.splitlines())):
             if program == "logitcache":
                 rest = ["tiny" if word.endswith(".a1_in1k") else word for word in rest]
-                cli(command, *rest, *["--epochs", "2"] * (command in ("train", "save", "distill")))
+                cli(command, *rest, *["--epochs", "2", "--img-size", "32"] * (command in ("train", "save", "distill")))
     return scope
 
 
@@ -41,6 +41,11 @@ def test_tutorial_then_python_page(photos):
     assert follow("tutorial.md")["model"].num_classes == 3
     assert Path("report.html").exists() and Path("predictions.csv").exists()
     assert follow("python.md")["targets"].shape == (16, 3)
+
+
+def test_methods_page(photos):
+    follow("methods.md")
+    assert Path("widths/models.svg").exists() and Path("folded/model").exists()
 
 
 def test_readme(photos):
