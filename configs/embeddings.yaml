@@ -5,4 +5,4 @@
 save:
   embeddings: fp16
 distill:
-  extra_objectives: {embedding: 1}
+  extra_objectives: {embeddings: 1}

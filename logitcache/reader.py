@@ -127,12 +127,19 @@ class Cache:
         return Loader(self._player, self.complete_epochs, epoch, batch_size, frame, delivery, rank, world_size)
 
     def dataset(
-        self, epoch: int | None = None, img_size: int | tuple[int, int] | None = None, *, temperature: float = 1.0
+        self,
+        epoch: int | None = None,
+        img_size: int | tuple[int, int] | None = None,
+        *,
+        temperature: float = 1.0,
+        embeddings: bool = False,
     ) -> Dataset:
-        """A map-style dataset of (image, soft target). It starts at the first complete epoch."""
+        """A map-style dataset of (image, soft target), or (image, embedding). It starts at the first complete epoch."""
         epoch = min(self.complete_epochs, default=0) if epoch is None else epoch
         self._require(epoch)
-        return Dataset(self._player, self.complete_epochs, epoch, self._frame(img_size), temperature)
+        return Dataset(
+            self._player, self.complete_epochs, epoch, self._frame(img_size), None if embeddings else temperature
+        )
 
     @functools.cached_property
     def _player(self) -> Player:

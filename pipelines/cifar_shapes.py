@@ -15,7 +15,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "auxiliary": {"extra_objectives": {"auxiliary": 0.4}},
     "dbb": {"transform": "dbb"},
     "sandwich": {"transform": "sandwich"},
-    "sandwich from the widest": {"transform": "sandwich", "transform_kwargs": {"teacher": "widest"}},
+    "sandwich from the widest": {"transform": "sandwich", "transform_kwargs": {"from_widest": True}},
 }
 
 

@@ -70,6 +70,19 @@ def test_bad_presets_name_the_cause(empty, content, words):
         distill("a.yaml")
 
 
+def test_weights_and_arguments_of_objectives_merge_in_any_order():
+    overrides = ["extra_objectives.auxiliary.layer=x", "extra_objectives.moco.queue=4", "extra_objectives.moco=2"]
+    merged = distill("auxiliary", overrides=overrides).extra_objectives
+    assert merged == {"auxiliary": {"weight": 0.4, "layer": "x"}, "moco": {"weight": 2, "queue": 4}}
+
+
+def test_settings_that_would_do_nothing_are_named(project):
+    assert "changes nothing" in cli("distill", "-c", "simclr", status=2).stderr
+    train = ["train", "--model", "resnet10t", "--data", "data/red", "--set"]
+    assert "-c simclr" in cli(*train, "label_weight=0", status=2).stderr
+    assert "Choose one" in cli(*train, "freeze_bn=true", "--set", "recalibrate_bn=1", status=2).stderr
+
+
 def test_bad_overrides_and_names():
     for arguments, words in [
         (["--set", "mixpu=1"], "Did you mean 'mixup'"),

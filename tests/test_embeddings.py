@@ -63,12 +63,12 @@ def test_a_headless_teacher_through_every_command(project):
     assert "-c embeddings" in cli("save", "--teacher", "backbone", "--data", "data", "--cache", "new", status=2).stderr
     planned = cli("plan", "-c", "embeddings", "--teacher", "backbone", "--data", "data", "--epochs", "2").json
     assert planned["embedding_size"] == 16 and 74 * 20 < planned["choices"][0]["bytes"] < 74 * 45
-    assert "embeddings=fp16" in planned["command"] and "topk" not in planned["command"]
+    assert "embeddings=fp16" in planned["command"] and "--topk 0" in planned["command"]
     assert cli(*SAVE, "--teacher", "backbone").json["new_records"] == 74
     assert cli(*SAVE, "--topk", "5", "--epochs", "3").json["new_records"] == 37
     cache = logitcache.Cache("new")
     assert (cache.topk, cache.embedding_size, cache.records(0).probs.shape) == (0, 16, (37, 0))
-    assert torch.equal(cache.dataset(1)[3][1], stored("new")[1][3])
+    assert torch.equal(cache.dataset(1, embeddings=True)[3][1], stored("new")[1][3])
     assert cli("check", "--cache", "new").json["embedding_error"] < 1e-3
     assert "different_teacher" in kinds("--cache", "new", "--teacher", "teacher")
     assert cli("inspect", "--cache", "new", "--html", "page.html").json["embeddings"] == "fp16"
@@ -85,6 +85,21 @@ def test_a_headless_teacher_through_every_command(project):
     )
     flip_bit(min(Path("new/shards").iterdir()))
     cli(*DISTILL, "-c", "embeddings", "--output", "other", status=3)
+
+
+def test_a_head_can_be_left_out_or_be_missing_from_a_file(project):
+    assert "-c embeddings" in cli("save", "--topk", "0", status=2).stderr
+    cli(*SAVE, "--teacher", "teacher", "--topk", "0")
+    images, embeddings = stored("new")
+    torch.testing.assert_close(embeddings, timm_features("teacher", images), atol=5e-3, rtol=1e-3)
+    assert logitcache.Cache("new").topk == 0 and cli("check", "--cache", "new").json["error"] is None
+    with pytest.raises(logitcache.ConfigError, match="no logits"):
+        logitcache.Cache("new").dataset()[0]
+    assert "ignores temperature" in cli(*DISTILL, "-c", "contrastive", "--temperature", "3").stderr
+    empty_head = ["--student", "py:torchvision.models:resnet18", "--cache", "new", "-c", "embeddings"]
+    assert "has no outputs" in cli("distill", *empty_head, status=2).stderr
+    torch.save(timm.create_model("test_resnet", num_classes=0).state_dict(), "bare.pth")
+    assert cli("eval", "--model", "test_resnet@bare.pth", "--data", "val").json["neighbours"] == 12
 
 
 def test_a_headless_model_as_onnx(project):
@@ -112,7 +127,7 @@ def test_features_are_timms_pre_logits(name):
     )
     model, images = Model(module.eval(), name, (32, 32), (0,) * 3, (1,) * 3), torch.randint(256, (2, 3, 32, 32))
     expected = module.forward_head(module.forward_features(images / 255), pre_logits=True)
-    torch.testing.assert_close(taps.with_features(model, images).try_on(images)[:, 3:], expected)
+    torch.testing.assert_close(taps.with_features(model).try_on(images)[:, 3:], expected)
     torch.testing.assert_close(taps.features_alone(model).try_on(images), expected)
 
 
@@ -127,7 +142,7 @@ def test_what_cannot_give_embeddings_is_refused(project):
     assert logitcache.Cache("new").embedding_size == 3
 
 
-@pytest.mark.parametrize("kind", ["ViT", "Dinov2"])
+@pytest.mark.parametrize("kind", ["ViT", "Dinov2", "ViTMSN"])
 def test_a_transformers_backbone_gives_its_class_token(project, kind):
     transformers = pytest.importorskip("transformers")
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}

@@ -46,7 +46,7 @@ def test_embedding():
         ("cosine", lambda s, t: 1 - s @ t / s.norm() / t.norm()),
         ("mse", lambda s, t: sum((s - t) ** 2) / 10),
     ]:
-        objective, scene = made("embedding", loss=loss)
+        objective, scene = made("embeddings", loss=loss)
         pairs = zip(objective.projection(scene.features(None)), scene.teacher.embeddings)
         assert objective(scene).tolist() == pytest.approx([slow(s, t).item() for s, t in pairs], rel=1e-4)
 
@@ -99,7 +99,7 @@ def hugging_face_vit():
     transformers = pytest.importorskip("transformers")
     shape = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
     network = transformers.ViTForImageClassification(transformers.ViTConfig(initializer_range=0.3, **shape))
-    return logitcache.models.hugging_face.Network(network, "logits")
+    return logitcache.models.hugging_face.Network(network, True)
 
 
 def relation(student, teacher, **arguments):
@@ -218,12 +218,12 @@ def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(proje
             torch.nn.functional.kl_div(z.log_softmax(1), teacher.log_probs.softmax(1), reduction="batchmean")
             for z in (logits, inner)
         ]
-        cosine = cosine_similarity(self.extras["embedding"].projection(seen["fc"][0]), batch.embeddings()).mean()
+        cosine = cosine_similarity(self.extras["embeddings"].projection(seen["fc"][0]), batch.embeddings()).mean()
         checked.append(loss.item() == pytest.approx((kl[0] + 0.4 * kl[1] + 3 * (1 - cosine)).item(), rel=1e-4))
         return loss, logits
 
     monkeypatch.setattr(Learner, "forward", watched)
-    options = ["-c", "auxiliary", "--set", "extra_objectives.embedding=3", "--temperature", "1", "--cache", "new"]
+    options = ["-c", "auxiliary", "--set", "extra_objectives.embeddings=3", "--temperature", "1", "--cache", "new"]
     cli("distill", "--student", "resnet10t", *STUDENT, *options, "--output", "run")
     assert checked == [True] * 5 and timm.create_model("local-dir:run/model", pretrained=True).num_classes == 3
 
@@ -241,7 +241,7 @@ def test_the_auxiliary_head_finds_a_layer(network):
 
 def test_bad_extra_objectives_name_the_cause(project):
     for setting, words in [
-        ("embeding=1", "Did you mean 'embedding'"),
+        ("embeding=1", "Did you mean 'embeddings'"),
         ("auxiliary=-1", "0 or more"),
         ("auxiliary.layer=layr3", "Did you mean 'layer3'"),
         ("moco.queue=0", "Bad value for 'queue'"),

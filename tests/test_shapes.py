@@ -95,8 +95,17 @@ def test_a_step_adds_the_widest_the_narrowest_and_two_random_widths(project, mon
         return loss, logits
 
     monkeypatch.setattr(Learner, "forward", watched)
-    cli(*DISTILL, "-c", "sandwich", "--temperature", "1", "--set", f"transform_kwargs.teacher={teacher}")
+    cli(
+        *DISTILL, "-c", "sandwich", "--temperature", "1", "--set", f"transform_kwargs.from_widest={teacher == 'widest'}"
+    )
     assert len(drawn) > 6
+
+
+def test_the_widest_teaches_also_where_there_is_no_teacher(project):
+    train = ["train", "-c", "sandwich", "--model", "resnet10t", *STUDENT, "--data", "data", "--epochs", "1"]
+    for value in ("true", "false"):
+        cli(*train, "--output", value, "--set", f"transform_kwargs.from_widest={value}")
+    assert log_lines("true")[0]["loss"] > log_lines("false")[0]["loss"] + 1
 
 
 def test_every_width_is_a_timm_model_that_scores_what_was_reported(project):

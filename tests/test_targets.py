@@ -9,7 +9,7 @@ from support import cli, make_teacher, plain_timm, views
 
 import logitcache
 from logitcache.replay import targets
-from logitcache.training import objectives
+from logitcache.training import objectives, plugins
 
 
 def rebuilt(logits, topk, temperature=1.0, head=None, absent=()):
@@ -117,7 +117,7 @@ def lesson(student, teacher):
     return objectives.Lesson(student, teacher.log_softmax(1).clamp(min=targets.IMPOSSIBLE), batch)
 
 
-@pytest.mark.parametrize("name", objectives.names())
+@pytest.mark.parametrize("name", plugins.names(objectives.__name__))
 def test_objectives_equal_their_formulas(name):
     given = lesson(2 * torch.randn(8, 5), 2 * torch.randn(8, 5))
     arguments = {"dist": {"beta": 2, "gamma": 3}, "dkd": {"alpha": 2, "beta": 3}}.get(name, {})
@@ -126,7 +126,7 @@ def test_objectives_equal_their_formulas(name):
 
 
 @pytest.mark.parametrize("classes", [2, 5])
-@pytest.mark.parametrize("name", objectives.names())
+@pytest.mark.parametrize("name", plugins.names(objectives.__name__))
 def test_objectives_stay_finite_for_a_saturated_teacher(name, classes):
     student = torch.randn(8, classes, requires_grad=True)
     loss = objectives.create(name, 1.0, {})(lesson(student, 1e6 * torch.randn(8, classes))).mean()

@@ -13,7 +13,7 @@ from timm.layers import DropPath
 import logitcache
 from logitcache.models import devices, students
 from logitcache.replay.targets import Answer
-from logitcache.training import objectives
+from logitcache.training import objectives, plugins
 from logitcache.training.learner import Learner, class_weights
 
 NO_BATCHNORM = {**TINY, "norm_layer": "groupnorm1"}
@@ -60,7 +60,7 @@ def test_the_live_teacher_is_the_reference_for_the_cache(project):
     assert (weights("cached")["fc.weight"] - weights("other")["fc.weight"]).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("name", objectives.names())
+@pytest.mark.parametrize("name", plugins.names(objectives.__name__))
 def test_each_objective_learns(project, name):
     assert distill("run", objective=name, epochs=12, val="val", val_every=6, lr=0.02, label_weight=0.1).top1 > 90
 

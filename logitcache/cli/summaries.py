@@ -30,6 +30,7 @@ def check(result: Any) -> str:
 
 def _scores(result: Any) -> str:
     text = f"top-1 {result.top1:.2f}, top-5 {result.top5:.2f}, balanced {result.balanced:.2f}, loss {result.loss:.3f}"
+    text += f" (by {result.neighbours} nearest neighbours)" if result.neighbours else ""
     weakest = sorted(result.recall.items(), key=lambda item: item[1])[:3]
     return f"{text}\nlowest recall: {', '.join(f'{name} {value:.1f}' for name, value in weakest)}"
 

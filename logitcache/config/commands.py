@@ -70,8 +70,8 @@ class SaveConfig(Recipe, Teaching, Reading):
     """More images, whose folders are not classes."""
     epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
     """Views per image. 0 only indexes. Default: as many as the cache holds or was last asked for, or 20."""
-    topk: Count | Literal["auto"] = 10
-    """Classes stored per view, clamped to the class count. `auto` takes what `plan` recommends."""
+    topk: Annotated[int, Field(ge=0)] | Literal["auto"] = 10
+    """Classes stored per view, at most all. `auto` takes what `plan` recommends; 0 needs `embeddings`."""
     embeddings: Literal["fp16", "int8"] | None = None
     """Also store the teacher's pooled embedding of each view, in this format. A headless teacher gives nothing else."""
     seed: Seed = 0
@@ -90,6 +90,12 @@ class SaveConfig(Recipe, Teaching, Reading):
     """I/N: do only share I (from 0) of N, for independent jobs."""
     trust_teacher: bool = False
     """Carry on although the teacher scores no better than chance on the labels."""
+
+    @model_validator(mode="after")
+    def _stores_something(self) -> Self:
+        if self.topk == 0 and not self.embeddings:
+            raise ValueError("With --topk 0 nothing would be stored. Add -c embeddings")
+        return self
 
 
 class CheckConfig(Teaching, Runtime):
@@ -205,12 +211,20 @@ class Fitting(Recipe, Reading):
     log_every: Count = 50
     """Steps between lines of `log.jsonl`."""
 
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.val is not None and self.val_fraction:
+            raise ValueError("Give --val or --val-fraction, not both")
+        if self.freeze_bn and self.recalibrate_bn:
+            raise ValueError("freeze_bn keeps BatchNorm's statistics and recalibrate_bn replaces them. Choose one")
+        return self
+
 
 class TrainConfig(Fitting):
     model: Any
     """The MODEL to train."""
     data: Source
-    """The training images. They need labels unless `label_weight` is 0."""
+    """The training images. They need labels unless the preset is `simclr` or `moco`."""
 
 
 class DistillConfig(Fitting, Teaching):

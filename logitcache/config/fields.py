@@ -54,12 +54,16 @@ def _path(value: Any) -> Any:
     return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
 
 
+def spelled_out(entries: dict[str, Any]) -> dict[str, Any]:
+    """A bare number is a weight."""
+    return {name: given if isinstance(given, dict) else {"weight": given} for name, given in entries.items()}
+
+
 def _weighted(value: Any) -> Any:
-    """A bare number is a weight, and a weight of 0 takes the entry out."""
+    """A weight of 0 takes the entry out."""
     if not isinstance(value, dict):
         return value
-    entries = {name: given if isinstance(given, dict) else {"weight": given} for name, given in value.items()}
-    entries = {name: {"weight": 1, **given} for name, given in sorted(entries.items(), key=lambda item: str(item[0]))}
+    entries = {name: {"weight": 1, **given} for name, given in sorted(spelled_out(value).items(), key=str)}
     for name, given in entries.items():
         if not isinstance(given["weight"], int | float) or not 0 <= given["weight"] < float("inf"):
             raise ValueError(f"The weight of {name} must be a number of 0 or more")

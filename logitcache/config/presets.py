@@ -5,7 +5,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from logitcache import console
 from logitcache.config.commands import COMMANDS
+from logitcache.config.fields import spelled_out
 from logitcache.errors import ConfigError, suggestion
 from logitcache.text import parse_yaml, read_yaml
 
@@ -26,6 +28,8 @@ def build(command: str, presets: Sequence[str] = (), overrides: Sequence[str] = 
 
 def _merge(values: dict[str, Any], later: dict[str, Any]) -> None:
     for key, value in later.items():
+        if key == "extra_objectives" and isinstance(value, dict):
+            value = spelled_out(value)
         if isinstance(value, dict) and value and isinstance(values.get(key), dict):
             values[key] = dict(values[key])
             _merge(values[key], value)
@@ -57,6 +61,8 @@ def _preset(name: str, command: str) -> dict[str, Any]:
     values = {key: value for key, value in shared.items() if key in COMMANDS[command].model_fields}
     for section in ("save", "plan") if command == "plan" else (command,):
         _merge(values, sections.get(section, {}))
+    if command in ("train", "distill") and sections and not values:
+        console.warn(f"The preset '{name}' changes nothing for `{command}`. It is for: {', '.join(sections)}.")
     return values
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 from timm.layers import BatchNormAct2d, Conv2dSame
-from torch import Tensor, nn
+from torch import nn
 
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
@@ -24,7 +24,7 @@ def _pairs(module: nn.Module) -> list[tuple[nn.Module, str, str]]:
     ]
 
 
-def folded(model: Model, example: Tensor) -> nn.Module:
+def folded(model: Model) -> nn.Module:
     """A faster copy, or the module itself. Neighbours need not feed each other, so the copy must prove itself."""
     if not _pairs(model.module):
         return model.module
@@ -34,7 +34,7 @@ def folded(model: Model, example: Tensor) -> nn.Module:
             norm = getattr(parent, second)
             setattr(parent, first, nn.utils.fuse_conv_bn_eval(getattr(parent, first), norm))
             setattr(parent, second, getattr(norm, "act", nn.Identity()))
-        got, expected = replace(model, module=module).try_on(example), model.try_on(example)
+        got, expected = replace(model, module=module).try_on(model.example()), model.try_on(model.example())
     except (ConfigError, AttributeError, TypeError, RuntimeError):
         return model.module
     return module if torch.allclose(got, expected, rtol=1e-4, atol=1e-4 * float(expected.std())) else model.module

@@ -14,18 +14,26 @@ _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 class Network(nn.Module):
     """Gives the logits of a classifier, or the pooled embedding of a backbone."""
 
-    def __init__(self, network: Any, output: str) -> None:
+    def __init__(self, network: Any, classifies: bool) -> None:
         super().__init__()
-        self.network, self._output = network, output
+        self.network, self._classifies = network, classifies
         resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resizes else {}
 
     def forward(self, images: Tensor) -> Tensor:
-        output = getattr(self.network(pixel_values=images, **self._options), self._output)
-        return output[:, 0] if self._output == "last_hidden_state" else output.flatten(1)
+        outputs = self.network(pixel_values=images, **self._options)
+        if self._classifies:
+            return outputs.logits
+        if (pooled := getattr(outputs, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        tokens = getattr(outputs, "last_hidden_state", None)
+        if tokens is None or tokens.ndim != 3:
+            raise ConfigError(f"A {type(self.network).__name__} gives neither a pooled output nor tokens.")
+        has_class_token = hasattr(getattr(self.network, "embeddings", None), "cls_token")
+        return tokens[:, 0] if has_class_token else tokens.mean(1)
 
 
-def _network(transformers: Any, source: str, revision: str | None, name: str) -> tuple[Any, str]:
+def _network(transformers: Any, source: str, revision: str | None, name: str) -> tuple[Any, bool]:
     options = {"revision": revision or "main", "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(source, **options)
@@ -38,13 +46,14 @@ def _network(transformers: Any, source: str, revision: str | None, name: str) ->
     if random := [key for key in missing if classifies or not key.startswith("pooler.")]:
         raise ConfigError(f"{name} has no weights for {some(random, 3)}, which would stay random.")
     if classifies:
-        return network, "logits"
+        return network, True
     network = getattr(network, "vision_model", network)  # the image tower of CLIP and its kin
     # ViT's pooler is a layer that published backbones leave untrained or out. Their embedding is the class token.
     if missing or hasattr(getattr(network, "pooler", None), "dense"):
         network.pooler = None
-        return network, "last_hidden_state"
-    return network, "pooler_output"
+    if hasattr(network.config, "mask_ratio"):  # a masked autoencoder would hide patches at random
+        network.config.mask_ratio = 0.0
+    return network, False
 
 
 def load(source: str, revision: str | None, name: str, preprocessing: dict[str, Any]) -> Model:
@@ -55,8 +64,8 @@ def load(source: str, revision: str | None, name: str, preprocessing: dict[str, 
         raise missing_extra("transformers", f"{name}, a transformers model,") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    network, output = _network(transformers, source, revision, name)
-    headless = output != "logits"
+    network, classifies = _network(transformers, source, revision, name)
+    headless = not classifies
     names = [] if headless else [str(network.config.id2label[n]) for n in range(network.config.num_labels)]
     mean, std = (0.0,) * 3, (1.0,) * 3
     if preprocessing.get("do_normalize", True):
@@ -65,7 +74,7 @@ def load(source: str, revision: str | None, name: str, preprocessing: dict[str, 
         mean, std = (tuple(map(float, preprocessing[key])) for key in ("image_mean", "image_std"))  # type: ignore[assignment]
     size, crop_pct, crop_mode = _geometry(preprocessing)
     return Model(
-        Network(network.float(), output),
+        Network(network.float(), classifies),
         name,
         size,
         mean,

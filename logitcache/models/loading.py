@@ -160,6 +160,8 @@ def _from_checkpoint(name: str, path: Path, spec: str, arguments: dict[str, Any]
         weight = state.get(f"{layers if isinstance(layers, str) else layers[0]}.weight")
         if weight is not None and weight.ndim > 1:
             found[argument] = weight.shape[axis]
+        elif argument == "num_classes" and layers:
+            found[argument] = 0  # saved with no head
     if found != {"num_classes": module.num_classes, "in_chans": 3}:
         arguments = {**found, **arguments}
         module = create(name, arguments)

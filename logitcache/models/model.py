@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
-from logitcache.replay.operations import LUMA
+from logitcache.replay import operations, probes
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -71,6 +72,11 @@ class Model:
             raise ConfigError(f"{self.name} must return one tensor of shape [batch, outputs].")
         return outputs.float().cpu()
 
+    def example(self) -> Tensor:
+        """A built-in picture as a uint8 batch of one."""
+        operations.resize(probes.picture(), picture := np.empty((*self.size, 3), np.uint8))
+        return torch.from_numpy(picture).permute(2, 0, 1)[None]
+
     def output_count(self) -> int:
         return self.try_on(torch.zeros(1, 3, *self.size, dtype=torch.uint8)).shape[1]
 
@@ -87,7 +93,7 @@ class Normalize(nn.Module):
         mean_, std_ = torch.tensor(mean).view(1, -1, 1, 1), torch.tensor(std).view(1, -1, 1, 1)
         self.register_buffer("scale", 1 / (255 * std_), persistent=False)
         self.register_buffer("shift", -mean_ / std_, persistent=False)
-        self.register_buffer("luma", torch.tensor(LUMA).view(1, 3, 1, 1), persistent=False)
+        self.register_buffer("luma", torch.tensor(operations.LUMA).view(1, 3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = images.to(torch.float32, copy=True)

@@ -44,7 +44,9 @@ def build(
             _carry_over(model, fresh, classes)
         model = replace(model, module=fresh)
     model = replace(model, size=size, classes=classes, notes={}, headless=not classes)
-    if (count := model.output_count()) != len(classes) and classes:
+    if not (count := model.output_count()):
+        raise ConfigError(f"{model.name} has no outputs. Given num_classes=0, it must return its pooled features.")
+    if classes and count != len(classes):
         raise ConfigError(f"{model.name} has {count:,} outputs, but there are {len(classes):,} classes.")
     return model
 

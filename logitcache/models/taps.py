@@ -65,12 +65,12 @@ def feature_size(model: Model) -> int:
     return features(seen, names).shape[1]
 
 
-def with_features(model: Model, example: Tensor) -> Model:
+def with_features(model: Model) -> Model:
     """A copy whose outputs are the logits and then the features. The hook is pure, so it compiles and exports."""
     size, module = feature_size(model), copy.deepcopy(model.module)
     for name in classifiers(module):
         module.get_submodule(name).register_forward_hook(lambda _, x, logits: torch.cat([logits, x[0]], 1))
-    widened = replace(model, module=module)
+    widened, example = replace(model, module=module), model.example()
     try:
         got, expected = widened.try_on(example)[:, :-size], model.try_on(example)
     except ConfigError as error:
@@ -80,22 +80,20 @@ def with_features(model: Model, example: Tensor) -> Model:
     return widened
 
 
-class _Features(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
+class _Last(nn.Module):
+    def __init__(self, network: nn.Module, count: int) -> None:
         super().__init__()
-        self.network, self._classifiers = network, classifiers(network)
+        self.network, self._count = network, count
 
     def forward(self, images: Tensor) -> Tensor:
-        with watching(self.network, self._classifiers) as seen:
-            self.network(images)
-        return features(seen, self._classifiers)
+        return self.network(images)[:, -self._count :]
 
 
 def features_alone(model: Model) -> Model:
-    """The same network, as a headless model."""
-    if not model.headless:
-        feature_size(model)  # refuses a model that hides them
-    return model if model.headless else replace(model, module=_Features(model.module), headless=True)
+    """The model itself if it is headless, else a headless copy."""
+    if model.headless:
+        return model
+    return replace(model, module=_Last(with_features(model).module, feature_size(model)), classes=None, headless=True)
 
 
 def _hidden(model: Model) -> ConfigError:

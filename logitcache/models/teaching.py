@@ -16,7 +16,7 @@ from logitcache.models import folding, imagenet, onnx, taps, weights
 from logitcache.models.classes import Outputs
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model, Normalize
-from logitcache.replay import operations, probes, targets
+from logitcache.replay import targets
 from logitcache.replay.render import Frame
 from logitcache.replay.targets import Answer
 
@@ -32,11 +32,6 @@ def micro_batch(size: tuple[int, int], device: torch.device) -> int:
     return max(count, CPU_SMALL_BATCH) if max(size) <= 112 else count
 
 
-def _probe(model: Model) -> Tensor:
-    operations.resize(probes.picture(), picture := np.empty((*model.size, 3), np.uint8))
-    return torch.from_numpy(picture).permute(2, 0, 1)[None]
-
-
 def not_finite(name: str, precision: str) -> LogitcacheError:
     cause = (
         "fp16 may overflow: use --set precision=bf16 or fp32"
@@ -48,7 +43,7 @@ def not_finite(name: str, precision: str) -> LogitcacheError:
 
 def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
     """The teacher's classes and identity, before any projection."""
-    logits = model.try_on(_probe(model))[0]
+    logits = model.try_on(model.example())[0]
     if not logits.isfinite().all():
         raise not_finite(model.name, "fp32")
     if model.classes and not model.headless and len(model.classes) != len(logits):
@@ -73,7 +68,7 @@ def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.
     layers = [m for m in model.module.modules() if isinstance(m, nn.Linear | nn.Conv2d)][-4:]
     hooks = [layer.register_forward_hook(lambda m, _, out: seen.append((m, out.float().cpu()))) for layer in layers]
     try:
-        logits = model.try_on(_probe(model))
+        logits = model.try_on(model.example())
     finally:
         for hook in hooks:
             hook.remove()
@@ -100,8 +95,8 @@ class _Member:
         self.compute, self.classes, self.headless = compute, classes, model.headless
         self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device)
         self.embedding_size = taps.feature_size(model) if embeds or model.headless else 0
-        model = replace(model, module=folding.folded(model, _probe(model)))
-        self.model = taps.with_features(model, _probe(model)) if embeds and not model.headless else model
+        model = replace(model, module=folding.folded(model))
+        self.model = taps.with_features(model) if embeds and not model.headless else model
         network = nn.Sequential(Normalize(model.mean, model.std), self.model.module).eval()
         self.run: Callable[[Tensor], Tensor]
         if settings.backend == "onnx":

@@ -45,7 +45,7 @@ class Batch:
         if tail not in ("shaped", "flat"):
             raise ValueError(f"tail is 'shaped' or 'flat', not {tail!r}.")
         if self.rebuilder is None:
-            raise ConfigError("This cache's teacher is headless, so it has no soft targets. Use batch.embeddings().")
+            raise ConfigError("This cache holds no logits. Use batch.embeddings(), or dataset(embeddings=True).")
         return targets.soften(self.rebuilder.log_probs(self.records, tail == "shaped"), temperature).exp()
 
     def embeddings(self) -> Tensor:

@@ -71,9 +71,14 @@ def _batch_sizes(total: int, share: slice, batch_size: int, world_size: int) -> 
 
 
 class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """Item n is the view of sample n in the current epoch: (uint8 [3, H, W], soft target, or else embedding)."""
+    """Item n is the view of sample n in the current epoch: (uint8 [3, H, W], soft target).
 
-    def __init__(self, player: Player, stored: Sequence[int], epoch: int, frame: Frame, temperature: float) -> None:
+    With no temperature, the target is the embedding.
+    """
+
+    def __init__(
+        self, player: Player, stored: Sequence[int], epoch: int, frame: Frame, temperature: float | None
+    ) -> None:
         self._player, self._stored, self._frame, self._temperature = player, stored, frame, temperature
         self._state = torch.tensor([epoch, 0]).share_memory_()  # the epoch and the items served, seen by all workers
 
@@ -98,5 +103,5 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             warnings.warn(_REPEATED.format("dataset", self.epoch), stacklevel=2)
         window = Window([self._player.pairing.views_of(self.epoch, positions)], (self._frame,))
         (batch,) = self._player.play([window], Delivery())
-        targets = batch.soft_targets(self._temperature) if batch.rebuilder else batch.embeddings()
+        targets = batch.embeddings() if self._temperature is None else batch.soft_targets(self._temperature)
         return list(zip(batch.images.contiguous(), targets))

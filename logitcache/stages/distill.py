@@ -100,7 +100,7 @@ def _live_store(config: DistillConfig) -> Store:
     if not config.teacher and not (folder / manifests.NAME).exists():
         raise ConfigError("--live needs --teacher, or a --cache that remembers one.")
     settings = config.given_recipe() | {key: getattr(config, key) for key in shared}
-    if extras.needs(config.extra_objectives) & {"embeddings", "live"}:  # so the teacher may be headless
+    if "embeddings" in extras.needs(config.extra_objectives):
         settings["embeddings"] = "fp16"
     save(SaveConfig(cache=folder, epochs=0, **settings))
     return Store(folder)
@@ -137,8 +137,6 @@ def _held_out(
     config: DistillConfig, store: Store, located: Located, fraction: float, excluded: np.ndarray
 ) -> holdout.HeldOut | None:
     """Adds to `excluded` the cached samples that are needed for validation."""
-    if config.val is not None and config.val_fraction:
-        raise ConfigError("Give --val or --val-fraction, not both.")
     if config.val is not None or not fraction:
         return holdout.own_folder(config, opening.data_paths(store, config.data, config.unlabelled)[0])
     outside = index(located.unknown, config, strict=config.strict).samples
@@ -163,6 +161,15 @@ def _targets(config: DistillConfig, store: Store, compute: Compute) -> Targets:
         return Answer(log_probs, batch.embeddings() if embeds else None)
 
     used = objective if manifest.topk and config.teacher_weight else None
+    keys = ("objective", "objective_kwargs", "temperature")
+    changed = [
+        k for k in keys if getattr(config, k) != DistillConfig.model_fields[k].get_default(call_default_factory=True)
+    ]
+    if used is None and changed:
+        console.warn(
+            f"This run uses no logits, so it ignores {some(changed)}. "
+            "An extra objective has its own arguments, such as extra_objectives.contrastive.temperature."
+        )
     targets = Targets(rebuilt, used, config.teacher_weight, manifest.embedding_size)
     if not config.live:
         return targets

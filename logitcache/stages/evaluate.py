@@ -30,6 +30,8 @@ class EvalResult:
     loss: float
     recall: dict[str, float]
     images: int
+    neighbours: int | None
+    """How many nearest neighbours voted. None if the model's own head was scored."""
 
 
 def evaluate(config: EvalConfig) -> EvalResult:
@@ -47,7 +49,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
         validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
             model = taps.features_alone(model)
-            voters = _voters(config) or (everything.take(~held), roots)
+            voters = _voters(config) or (everything.take(~held) if held.any() else samples, roots)
             validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
         else:
             labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
@@ -64,7 +66,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
         predictions = [row for rows in world.gather(validation.predictions) for row in rows]
         if config.predictions and world.leads:
             _write(config.predictions, validation, predictions)
-    return EvalResult(**asdict(scores), images=len(validation.samples))
+    return EvalResult(**asdict(scores), images=len(validation.samples), neighbours=validation.neighbours)
 
 
 def _voters(config: EvalConfig) -> HeldOut | None:

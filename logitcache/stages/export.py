@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from timm.utils import reparameterize_model
 from torch import nn
@@ -13,7 +12,6 @@ from logitcache.config.commands import ExportConfig
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import loading, onnx, teaching
 from logitcache.models.model import Normalize
-from logitcache.replay import operations, probes
 
 TOLERANCE = 1e-3  # relative to the largest logit
 
@@ -49,8 +47,8 @@ def export(config: ExportConfig) -> ExportResult:
         graph.metadata_props.add(key=key, value=json.dumps(value))
     data = graph.SerializeToString()
 
-    operations.resize(probes.picture(), picture := np.empty((*model.size, 3), np.uint8))
-    images = torch.from_numpy(np.stack([picture, picture[::-1], operations.noise(*model.size)])).permute(0, 3, 1, 2)
+    picture = model.example()
+    images = torch.cat([picture, picture.flip(2), 255 - picture])
     run, expected = onnx.runner(data, len(images)), model.try_on(images)
     error = max(float((run(images[:count]) - expected[:count]).abs().max()) for count in (1, 3))
     if not error <= TOLERANCE * max(1, float(expected.abs().max())):

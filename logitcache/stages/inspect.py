@@ -75,7 +75,7 @@ def _report(config: InspectConfig, store: Store, result: InspectResult) -> Inspe
     if not result.epochs:
         raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")
     if config.suspects and not result.topk:
-        raise ConfigError("--suspects judges labels by the teacher's classes, and this cache's teacher is headless.")
+        raise ConfigError("--suspects judges labels by the teacher's classes, and this cache holds no logits.")
     probes.verify(store.manifest)
     located = opening.find_images(store, config.data, config.unlabelled)
     for problem in opening.image_problems(located):

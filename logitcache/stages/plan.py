@@ -51,7 +51,7 @@ def plan(config: PlanConfig) -> PlanResult:
     if not config.teacher:
         raise ConfigError("Give the teacher with --teacher.")
     compute, listings = Compute.set_up(config), creating.listings_of(config.data, list(config.unlabelled))
-    faculty = teachers.load(config, config.cache, Local(), [config.img_size])
+    faculty = teachers.load(config, config.cache, Local(), [config.img_size], config.topk)
     classes = creating.class_plan(config, listings, faculty)
     trial = pilot.fly(config, listings, faculty, classes, compute)
     images, epochs = sum(len(listing.keys) for listing in listings), config.epochs or DEFAULT_EPOCHS
@@ -106,7 +106,7 @@ def _command(config: PlanConfig, epochs: int, topk: int) -> str:
         key: getattr(config, key) for key in SaveConfig.model_fields if key in config.model_fields_set
     }
     words = ["logitcache", "save"]
-    for key, value in (given | {"epochs": epochs, "topk": topk or None}).items():
+    for key, value in (given | {"epochs": epochs, "topk": topk}).items():
         if key in _FLAGS:
             for each in value if isinstance(value, tuple) else [value] * (value is not None):
                 words += [f"--{key.replace('_', '-')}", str(each)]

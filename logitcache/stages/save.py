@@ -95,7 +95,7 @@ def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Fa
     data, unlabelled = local.sources(folder, config.data, config.unlabelled)
     listings, faculty = creating.listings_of(data, unlabelled), None
     if not (folder / manifests.NAME).exists():
-        faculty = teachers.load(config, folder, local, [config.img_size])
+        faculty = teachers.load(config, folder, local, [config.img_size], config.topk)
         creating.create(config, listings, faculty, compute, start)
     manifest = Manifest.read(folder)  # perhaps another writer's
     if not (folder / "samples" / f"000-{manifest.samples}.bin").exists():

@@ -11,7 +11,7 @@ from logitcache.cache.local import Local, Place, RememberedModel
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.commands import Teaching
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import loading, teaching
+from logitcache.models import loading, taps, teaching
 from logitcache.models.classes import Outputs
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model, WrongSize
@@ -42,8 +42,8 @@ def settings(config: Teaching, local: Local) -> dict[str, Any]:
     return {key: value for key, value in (local.teacher_settings | given).items() if key in _SETTINGS}
 
 
-def load(config: Teaching, folder: Path, local: Local, sizes: list[tuple[int, int] | None]) -> Faculty:
-    """`sizes` has an entry for each teacher, or one for all."""
+def load(config: Teaching, folder: Path, local: Local, sizes: list[tuple[int, int] | None], topk: int | str) -> Faculty:
+    """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads."""
     specs, chosen = list(config.teacher) or _remembered(folder, local), Teaching(**settings(config, local))
     arguments = chosen.teacher_kwargs or {}
     if refused := [key for key in arguments if key in _FORBIDDEN_ARGUMENTS or key.startswith("pretrained")]:
@@ -51,6 +51,7 @@ def load(config: Teaching, folder: Path, local: Local, sizes: list[tuple[int, in
     models = []
     for spec, size in zip(specs, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
         model = loading.resized(loading.load(spec, arguments), size)
+        model = model if topk else taps.features_alone(model)
         models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
     outputs, infos = zip(*map(teaching.examine, models))
     return Faculty(models, list(outputs), list(infos))
@@ -81,7 +82,7 @@ def to_remember(config: Teaching, folder: Path) -> list[RememberedModel]:
 
 def load_for(manifest: Manifest, config: Teaching, folder: Path, local: Local) -> Faculty:
     try:
-        faculty = load(config, folder, local, [info.size for info in manifest.teachers])
+        faculty = load(config, folder, local, [info.size for info in manifest.teachers], manifest.topk)
     except WrongSize as error:
         raise _different(manifest, f"this one cannot take its views ({error})") from error
     verify(manifest, faculty)

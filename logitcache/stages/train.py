@@ -26,8 +26,6 @@ from logitcache.training.schedule import Material
 
 def train(config: TrainConfig) -> TrainResult:
     """Starts the run in `output`, or resumes it."""
-    if config.val is not None and config.val_fraction:
-        raise ConfigError("Give --val or --val-fraction, not both.")
     compute = Compute.set_up(config)
     with worlds.joined(compute.device) as world:
         listings = creating.listings_of(config.data, [])
@@ -46,6 +44,10 @@ def train(config: TrainConfig) -> TrainResult:
         held_out = (samples.take(held), roots) if config.val_fraction else holdout.own_folder(config, config.data)
         if held.any() or unlabelled:
             samples = samples.take(~held & ~useless)
+        if not config.label_weight and not config.extra_objectives:
+            raise ConfigError("With label_weight=0 nothing would be learnt. Add -c simclr or -c moco.")
+        if not len(samples) and not config.val_fraction:
+            raise ConfigError(f"{sources.name_of(config.data)} has no images to learn from: they need labels.")
         if config.val_fraction:
             holdout.require_both(int(held.sum()), len(samples), config.val_fraction)
 

@@ -1,6 +1,5 @@
 """From the module in training to models that can be scored and shipped."""
 
-import contextlib
 import copy
 import itertools
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from torch import nn
 from logitcache.config.commands import Fitting
 from logitcache.models.devices import Compute
 from logitcache.models.model import Normalize
+from logitcache.replay.player import Delivery
 from logitcache.training import sync
 from logitcache.training.schedule import Schedule
 from logitcache.training.stepper import BatchNorm
@@ -45,11 +45,11 @@ class Finisher:
                 layer.train().reset_running_stats()
                 layer.momentum = None
         schedule = replace(self.schedule, start_size=None, other_frames=(), twins=False)
-        windows, largest = schedule.windows(0, self.world), schedule.largest_window(self.world)
-        with contextlib.closing(schedule.material.player.play(windows, self.compute.delivery, largest)) as played:
-            for batch in itertools.islice(played, batches):
-                for part in batch.images.tensor_split(self.config.grad_accum_steps):
-                    module(self.normalize(part.to(self.compute.device)))
+        # Rendered here: the run's workers are busy with the batches to come.
+        played = schedule.material.player.play(schedule.windows(0, self.world), Delivery())
+        for batch in itertools.islice(played, batches):
+            for part in batch.images.tensor_split(self.config.grad_accum_steps):
+                module(self.normalize(part.to(self.compute.device)))
         sync.average(list(module.buffers()), self.world)
         return module
 

@@ -24,7 +24,7 @@ from logitcache.training.finishing import Finisher
 from logitcache.training.gossip import Gossip
 from logitcache.training.learner import Learner, Targets, class_weights
 from logitcache.training.loop import Trainer, reseed
-from logitcache.training.neighbours import MAX_VOTERS, NEIGHBOURS, Neighbours
+from logitcache.training.neighbours import NEIGHBOURS, Neighbours
 from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.schedule import Material, Schedule
@@ -230,11 +230,9 @@ def _validation(course: Course, config: Fitting, model: Model) -> Validation | N
             f"{len(twice):,} validation image(s) are also in the training data, which flatters the scores: {examples}"
         )
     if model.headless:
-        console.say(f"The model has no head, so it is scored by its {NEIGHBOURS} nearest neighbours.")
-        voters = (player.samples.rows["label"] >= 0) & ~course.material.excluded
-        return Neighbours(
-            samples, roots, player.samples.take(np.flatnonzero(voters)[:MAX_VOTERS]), player.roots, model, NEIGHBOURS
-        )
+        excluded = course.material.excluded
+        voters = player.samples.take(~excluded) if excluded.any() else player.samples
+        return Neighbours(samples, roots, voters, player.roots, model, NEIGHBOURS)
     outputs = classes.Outputs(model.name, len(model.classes), model.classes)
     index = classes.label_index(samples.classes, outputs, aliases=player.label_index)
     return Validation(samples, roots, index, model, config.restrict_classes)

@@ -87,7 +87,10 @@ class Learner(nn.Module):
             return taps.features(layers, self._classifiers) if self._classifiers else outputs[0]
 
         def judge(logits: Tensor, log_probs: Tensor | None) -> Tensor:
-            return self._logit_loss((logits,), teacher.log_probs if log_probs is None else log_probs, batch)
+            loss = self._logit_loss((logits,), teacher.log_probs if log_probs is None else log_probs, batch)
+            if log_probs is None or self.objective is not None:
+                return loss
+            return loss + nn.functional.cross_entropy(logits.float(), log_probs.exp(), reduction="none")
 
         twins = self.normalize(batch.other_frames[-1]) if self._twins else None
         scene = Scene(self.student, images, twins, heads[0], seen, features, teacher, judge)

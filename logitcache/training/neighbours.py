@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from logitcache import console
 from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
@@ -21,6 +22,8 @@ MAX_VOTERS = 50_000  # the first by content hash, which is a random choice
 
 
 class Neighbours(Validation):
+    neighbours: int
+
     def __init__(
         self,
         samples: Samples,
@@ -31,7 +34,7 @@ class Neighbours(Validation):
         count: int,
     ) -> None:
         """Where no voter has a label, the scored images vote on each other. No image ever votes on itself."""
-        if not (voters.rows["label"] >= 0).any():
+        if own := not (voters.rows["label"] >= 0).any() or voters is samples:
             voters, voter_roots = samples, roots
         labelled = np.flatnonzero(voters.rows["label"] >= 0)
         if len(labelled) < 2:
@@ -39,7 +42,9 @@ class Neighbours(Validation):
         voters = voters.take(labelled[:MAX_VOTERS])
         index = {canonical(name): place for place, name in enumerate(voters.classes)}
         super().__init__(samples, roots, index, replace(model, classes=voters.classes), restrict=False)
-        self._voters, self._count = Pictures(voters, voter_roots, model), min(count, len(voters))
+        self._voters, self.neighbours = Pictures(voters, voter_roots, model), min(count, len(voters))
+        others = "of the scored images themselves" if own else "other images"
+        console.say(f"Scoring features by a vote of the {self.neighbours} nearest among {len(voters):,} {others}.")
 
     def _classifier(
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
@@ -59,7 +64,7 @@ class Neighbours(Validation):
             queries = features(images)
             with torch.autocast(device.type, enabled=False):
                 cosines = (queries @ bank.T).masked_fill(scored[part.start : part.stop, None] == voters, -torch.inf)
-            nearest, places = cosines.topk(self._count)
+            nearest, places = cosines.topk(self.neighbours)
             weights = ((nearest - nearest[:, :1]) / TEMPERATURE).exp().nan_to_num(0)
             # The floor keeps the loss finite where the label got no vote.
             return (

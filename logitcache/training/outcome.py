@@ -27,6 +27,8 @@ class TrainResult:
     balanced: float | None
     loss: float | None
     recall: dict[str, float] | None
+    neighbours: int | None
+    """How many nearest neighbours voted, for a headless model."""
     best_epoch: int
     epochs: int
     steps: int
@@ -49,6 +51,7 @@ def conclude(model: Model, finisher: Finisher, folder: RunFolder, steps: int) ->
     return TrainResult(
         model=shapes[0].model,
         **scores,
+        neighbours=finisher.validation.neighbours if finisher.validation else None,
         best_epoch=best["epoch"],
         epochs=steps // finisher.schedule.epoch_steps,
         steps=steps,

@@ -80,6 +80,8 @@ class Pictures:
 
 
 class Validation:
+    neighbours: int | None = None  # how many vote, where there is no classifier
+
     def __init__(
         self,
         samples: Samples,

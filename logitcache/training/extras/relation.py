@@ -56,6 +56,8 @@ class Objective(Extra):
     def __init__(self, setting: Setting, arguments: Arguments) -> None:
         super().__init__()
         assert setting.teacher
+        if not arguments.attention and not arguments.hidden:
+            raise ConfigError("In extra_objectives.relation, attention and hidden are both 0. Give one a weight.")
         models, self.arguments = (setting.student, setting.teacher), arguments
         self._chosen = [_choose(model, numbers) for model, numbers in zip(models, zip(*arguments.layers))]
         self.student_layers, self.teacher_layers = names = [
@@ -93,9 +95,9 @@ class Objective(Extra):
                     f"extra_objectives.relation.groups={given.groups} must divide both widths, "
                     f"{qkv.shape[-1] // 3} and {taught_qkv.shape[-1] // 3}."
                 )
-            attention = attention_loss(qkv, taught_qkv, given.groups) if given.attention else 0
-            losses.append(given.attention * attention + given.hidden * hidden_loss(hidden, taught_hidden))
-        return torch.stack(losses).mean()
+            losses += [given.attention * attention_loss(qkv, taught_qkv, given.groups)] if given.attention else []
+            losses += [given.hidden * hidden_loss(hidden, taught_hidden)] if given.hidden else []
+        return torch.stack(losses).sum() / len(given.layers)
 
 
 def _choose(model: Model, numbers: tuple[int, ...]) -> list[_Layer]:

@@ -21,10 +21,6 @@ class Lesson:
     batch: Batch
 
 
-def names() -> list[str]:
-    return plugins.names(__name__)
-
-
 def create(name: str, temperature: float, arguments: dict[str, Any]) -> nn.Module:
     try:
         return plugins.find(__name__, name, "objective").Objective(temperature, **arguments)

@@ -5,7 +5,7 @@ A narrow width is an ordinary timm model that borrows the leading channels of ev
 
 import copy
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ _OWN = "narrow_only"
 class Arguments(Settings):
     widths: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], Field(min_length=1)] = (0.25, 0.5, 0.75)
     random_widths: Annotated[int, Field(ge=0, le=STEPS)] = 2
-    teacher: Literal["cache", "widest"] = "cache"
+    from_widest: bool = False
 
 
 class Transform(Plain):
@@ -64,7 +64,7 @@ class Transform(Plain):
         ]
 
     def loss(self, scene: Scene) -> Tensor:
-        widest = scene.logits.detach().float().log_softmax(1) if self._arguments.teacher == "widest" else None
+        widest = scene.logits.detach().float().log_softmax(1) if self._arguments.from_widest else None
         return torch.stack([scene.judge(self.run(scene.student, w, scene.images), widest) for w in self._widths]).sum(0)
 
     def run(self, trained: nn.Module, width: float, images: Tensor) -> Tensor:
@@ -120,8 +120,8 @@ def _refuse(model: Model, config: Fitting, arguments: Arguments) -> None:
         reason = "its blocks split their channels into groups, which would not line up between widths"
     elif not model.classes:
         reason = "narrow widths learn from logits or labels, and this run uses neither"
-    elif config.freeze_bn:
-        reason = "each width needs BatchNorm statistics of its own, so freeze_bn must be off"
+    elif config.freeze_bn or config.sync_bn or config.drop_path_ramp:
+        reason = "freeze_bn, sync_bn and drop_path_ramp would reach the widest only, so they must be off"
     elif min(arguments.widths) == 1:
         reason = "transform_kwargs.widths has no width below 1"
     else:
