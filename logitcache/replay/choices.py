@@ -63,7 +63,8 @@ def _crops(
 
 
 def _operations(recipe: Recipe, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    operations, amounts = [np.zeros((0, len(seeds)), np.int64)], [np.zeros((0, len(seeds)))]
+    operations: list[np.ndarray] = [np.zeros((0, len(seeds)), np.int64)]
+    amounts: list[np.ndarray] = [np.zeros((0, len(seeds)))]
     if recipe.color_jitter:
         factors = uniform(draws.words(Stream.JITTER, seeds, 3), 1 - recipe.color_jitter, 1 + recipe.color_jitter)
         operations.append(np.repeat(_JITTERED, len(seeds)).reshape(3, -1))

@@ -35,7 +35,7 @@ def _scaled(weight: Tensor, bias: Tensor | float, norm: Any) -> tuple[Tensor, Te
 
 
 class Block(nn.Module):
-    def __init__(self, conv: nn.Conv2d, after: Any, trained: bool) -> None:
+    def __init__(self, conv: Any, after: Any, trained: bool) -> None:
         super().__init__()
         inputs, outputs, groups, size = conv.in_channels, conv.out_channels, conv.groups, conv.kernel_size[0]
         self.square: Any = nn.Sequential(conv, nn.BatchNorm2d(outputs))
@@ -47,14 +47,14 @@ class Block(nn.Module):
         self.pool: Any = nn.Sequential(
             *_normed(inputs, outputs, 1, 1, groups, size // 2), nn.AvgPool2d(size, conv.stride), nn.BatchNorm2d(outputs)
         )
-        nn.init.dirac_(self.chain[0].weight, groups)
+        nn.init.dirac_(self.chain.get_parameter("0.weight"), groups)
         if trained:  # start as the convolution alone
             self.square[1].load_state_dict(self.square[1].state_dict() | {
                 "running_mean": after.running_mean, "running_var": after.running_var,
                 "weight": (after.running_var + self.square[1].eps).sqrt(), "bias": after.running_mean,
             })  # fmt: skip
-            for branch in (self.point, self.chain, self.pool):
-                nn.init.zeros_(branch[-1].weight)
+            for norm in (self.point[-1], self.chain[-1], self.pool[-1]):
+                nn.init.zeros_(norm.get_parameter("weight"))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.square(inputs) + self.point(inputs) + self.chain(inputs) + self.pool(inputs)
