@@ -243,12 +243,11 @@ class Misleading(torch.nn.Module):
 
 
 def test_batchnorm_is_folded_only_where_that_changes_nothing(template):
-    example = views(template / "cache", 0)[0][:2]
     teacher, misleading = loading.load(template / "teacher"), loading.load(Misleading())
     before = weights.fingerprint(teacher.module)
-    left = [name for name, layer in folding.folded(teacher, example).named_modules() if hasattr(layer, "running_var")]
+    left = [name for name, layer in folding.folded(teacher).named_modules() if hasattr(layer, "running_var")]
     assert left == ["bn1"]  # which follows a block, not a convolution
-    assert weights.fingerprint(teacher.module) == before and folding.folded(misleading, example) is misleading.module
+    assert weights.fingerprint(teacher.module) == before and folding.folded(misleading) is misleading.module
 
 
 def test_one_class_alone_can_vouch_for_a_teacher(project):

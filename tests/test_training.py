@@ -252,5 +252,5 @@ class Unusual(torch.nn.Module):
 
 def test_an_unusual_module_learns_in_its_main_output(project):
     assert distill("run", Unusual(), lr=0.1, epochs=8, val="val").top1 == 100
-    with pytest.raises(logitcache.ConfigError, match="no linear layer"):
+    with pytest.raises(logitcache.ConfigError, match="no linear head"):
         distill("frozen", Unusual(), freeze_epochs=1)

@@ -127,7 +127,7 @@ def _open(config: SaveConfig, compute: Compute, start: float) -> tuple[Store, Fa
         data=Place.of(data, folder) if isinstance(data, Path) else None,
         unlabelled=[Place.of(path, folder) for path in unlabelled if isinstance(path, Path)],
         roots=opening.settled_roots(store, located, [data] * (data is not None) + unlabelled),
-        teachers=teachers.to_remember(config, folder) or local.teachers,
+        teachers=teachers.to_remember(config, folder, local),
         teacher_settings=teachers.settings(config, local),
         # An epoch is whole only when it covers the appended images too.
         epochs=max(asked, stored) if config.append and asked else asked,

@@ -73,10 +73,11 @@ def _remembered(folder: Path, local: Local) -> list[str]:
     return specs
 
 
-def to_remember(config: Teaching, folder: Path) -> list[RememberedModel]:
-    if not all(isinstance(spec, str | os.PathLike) for spec in config.teacher):
-        return []
-    parts = [loading.split_path(os.fspath(spec)) for spec in config.teacher]
+def to_remember(config: Teaching, folder: Path, local: Local) -> list[RememberedModel]:
+    """The teachers that were given, or else the remembered ones at their present places."""
+    named = config.teacher and all(isinstance(spec, str | os.PathLike) for spec in config.teacher)
+    specs = map(os.fspath, config.teacher) if named else [teacher.find(folder) for teacher in local.teachers]
+    parts = [loading.split_path(spec) for spec in specs]
     return [RememberedModel(prefix=prefix, place=Place.of(path, folder) if path else None) for prefix, path in parts]
 
 

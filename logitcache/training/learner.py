@@ -64,8 +64,9 @@ class Learner(nn.Module):
         self.teacher_layers = sorted({name for extra in made.values() for name in extra.teacher_layers})
 
         # Both heads vote at test time, so they are split only if each has something to learn from.
-        two_heads = getattr(self.objective, "uses_distillation_head", False) and self.label_weight
-        if two_heads and hasattr(self.student, "set_distilled_training"):
+        wanted = getattr(self.objective, "uses_distillation_head", False) and self.label_weight > 0
+        self._two_heads = wanted and hasattr(self.student, "set_distilled_training")
+        if self._two_heads:
             self.student.set_distilled_training(True)  # type: ignore[operator]
 
     def aids(self) -> nn.Module:
@@ -102,7 +103,8 @@ class Learner(nn.Module):
     def _run(self, images: Tensor) -> tuple[tuple[Tensor, ...], taps.Seen]:
         with taps.watching(self.student, self.student_layers) as seen:
             outputs = self.forward_student(images)
-        return outputs if isinstance(outputs, tuple) else (outputs,), seen
+        # Any other second output is one that only training has, such as Inception's.
+        return outputs[: 1 + self._two_heads] if isinstance(outputs, tuple) else (outputs,), seen
 
     def _logit_loss(self, heads: tuple[Tensor, ...], teacher: Tensor | None, batch: Batch) -> Tensor:
         """Labels teach the first head, and the teacher the last."""
