@@ -170,7 +170,8 @@ def test_one_column_class_maps_and_bad_ones(empty):
 
     assert matched("7\n-1\n", IMAGENET) == {"a": [7], "b": []}
     assert matched("x\nb\na\n", classes.Outputs("m", 3, None)) == {"a": [2], "b": [1]}
-    for text, words in [("a,unicorn\n", "unicorn"), ("a,1000\n", "1000"), ("x,1\n", "maps none")]:
+    misspelt = [(f"a,1\n{name},2\nb,3\n", "the data's class is 'a'") for name in ("A", "a.", "\uff41")]
+    for text, words in [("a,unicorn\n", "unicorn"), ("a,1000\n", "1000"), ("x,1\n", "maps none"), *misspelt]:
         with pytest.raises(logitcache.ConfigError, match=words):
             matched(text, IMAGENET)
 

@@ -1,6 +1,7 @@
 """The user's own file that says which of a model's classes each class of the data stands for."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,10 @@ LACKING = ("-", "-1")  # the model has no such class
 class ClassMap:
     targets: dict[str, list[str]] = field(default_factory=dict)  # canonical data class: names or output numbers
     names: list[str] | None = None  # a name for each of the model's outputs
+
+
+def _roughly(name: str) -> str:
+    return re.sub(r"[\s_.-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
@@ -34,9 +39,12 @@ def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
     known = {canonical(name) for name in data_classes}
     rows = [row for row in rows if not row[0].startswith("#") or canonical(row[0]) in known]
     targets: dict[str, list[str]] = {}
+    alike = {_roughly(name): name for name in data_classes}
     for name, *cells in rows:  # titles, headers and classes that this data lacks are passed over
         if cells and canonical(name) in known:
             targets.setdefault(canonical(name), []).extend(cell for cell in cells if cell)
+        elif cells and (meant := alike.get(_roughly(name))):
+            raise ConfigError(f"{path} has a row for '{name}', but the data's class is '{meant}'. Spell it that way.")
     if targets:
         return ClassMap(targets)
     column = [row[0] for row in rows if len(row) == 1]
