@@ -8,13 +8,25 @@ The teacher is a head on DINOv2 at 56 px, and the student a small ViT at 32 px. 
 import sys
 from pathlib import Path
 
-from cifar_label_errors import Probe
+import torch
+import transformers
 from cifar_table import Experiment
 
 import logitcache as lc
 
 SIZE, EPOCHS, SEEDS = 56, 20, (0, 1)
 SHAPE = {"patch_size": 8, "embed_dim": 96, "depth": 4, "num_heads": 3}
+
+
+class Probe(torch.nn.Module):
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.backbone = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+        self.head = torch.nn.Linear(self.backbone.config.hidden_size, classes)
+        torch.nn.init.zeros_(self.head.weight)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.backbone(pixel_values=images).pooler_output)
 
 
 def main(cifar: Path, work: Path) -> None:
