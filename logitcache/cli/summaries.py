@@ -3,12 +3,12 @@
 from typing import Any
 
 from logitcache.console import size_text, time_text
-from logitcache.errors import some
+from logitcache.errors import counted, some
 
 
 def save(result: Any) -> str:
-    held = f"{result.samples:,} images, {result.epochs} epochs, {result.records:,} records, {size_text(result.bytes)}"
-    lines = [f"{result.cache}: {held} ({time_text(result.seconds)})"]
+    held = f"{result.samples:,} images, {counted(result.epochs, 'epoch')}, {result.records:,} records"
+    lines = [f"{result.cache}: {held}, {size_text(result.bytes)} ({time_text(result.seconds)})"]
     if result.retained_mass is not None:
         top1, top5, mass = result.teacher_top1, result.teacher_top5, result.retained_mass
         accuracy = "" if top1 is None else f"top-1 {top1:.1f}, top-5 {top5:.1f}, "
@@ -20,7 +20,9 @@ def check(result: Any) -> str:
     lines = [f"{problem.kind}: {problem.message}" for problem in result.problems]
     lines += [f"dropped {path}" for path in result.repaired]
     if result.pixels:
-        lines.append(f"{result.epochs} complete epochs, {result.views:,} views replayed, pixels {result.pixels}")
+        lines.append(
+            f"{counted(result.epochs, 'complete epoch')}, {result.views:,} views replayed, pixels {result.pixels}"
+        )
     if result.error is not None:
         lines.append(f"error {result.error:.2e}, diff_rate {result.diff_rate:.2%}")
     if result.embedding_error is not None:
@@ -64,7 +66,7 @@ def demo(result: Any) -> str:
 
 def plan(result: Any) -> str:
     embeddings = f", with embeddings of {result.embedding_size:,}" if result.embedding_size else ""
-    lines = [f"{result.images:,} images × {result.epochs} epochs{embeddings}"]
+    lines = [f"{result.images:,} images × {counted(result.epochs, 'epoch')}{embeddings}"]
     if result.topk:
         lines.append(f"{'k':>5}  retained mass  KL to dense  {'disk':>9}")
     for choice in result.choices:

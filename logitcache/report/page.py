@@ -54,9 +54,9 @@ def _views(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> li
             shares = sorted(
                 [(ratio, names[batch.labels[n]]), (1 - ratio, names[batch.partner_labels[n]])], reverse=True
             )
-            mix = " + ".join(f"{share:.0%} {name}" for share, name in shares if share > 0)
+            mix = [tag("div", tag("b", f"{share:.0%} {name}"), title=name) for share, name in shares if share > 0]
             top = zip(*(batch.records[key][n, :3].tolist() for key in ("indices", "probs") if key in batch.records))
-            lines = [tag("div", tag("b", mix), title=mix), *(f"{prob:.2f} {names[index]}" for index, prob in top)]
+            lines = [*mix, *(f"{prob:.2f} {names[index]}" for index, prob in top)]
             figures.append(markup.figure(batch.images[n].permute(1, 2, 0).numpy(), *lines))
     note = "What the teacher saw. Bold: the labels in the mix." + " Below: its likeliest classes." * bool(
         player.rebuilder

@@ -9,7 +9,7 @@ from logitcache import console, files
 from logitcache.cache.local import Local
 from logitcache.cache.store import Store
 from logitcache.config.commands import InspectConfig
-from logitcache.errors import CacheError, ConfigError
+from logitcache.errors import CacheError, ConfigError, counted
 from logitcache.replay import opening, probes
 from logitcache.report import evidence as evidences
 from logitcache.report import page
@@ -83,7 +83,7 @@ def _report(config: InspectConfig, store: Store, result: InspectResult) -> Inspe
     player, epochs = opening.player_of(store, located), store.complete_epochs()
     evidence, written = evidences.gather(player, epochs) if result.topk else None, []
     if config.html:
-        summary = f"{result.samples:,} images × {result.epochs} epochs from {' + '.join(result.teachers)}: "
+        summary = f"{result.samples:,} images × {counted(result.epochs, 'epoch')} from {' + '.join(result.teachers)}: "
         summary += store.manifest.contents + (
             f". The stored classes hold {evidence.mean_mass:.1%} of the mass." if evidence else "."
         )

@@ -17,7 +17,7 @@ from logitcache.cache.shards import Cell
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
 from logitcache.data.locate import Located, locate
-from logitcache.errors import CacheError, ConfigError, some
+from logitcache.errors import CacheError, ConfigError, counted, some
 from logitcache.models.devices import Compute
 from logitcache.replay import opening, probes
 from logitcache.stages import creating, filling, teachers
@@ -160,7 +160,7 @@ def _announce(store: Store, epochs: int, faculty: Faculty) -> None:
     manifest, count = store.manifest, sum(store.sizes)
     most = count * epochs * codec.record_bytes(manifest.columns) + epochs * len(store.cells(0)) * 16384
     console.say(
-        f"{count:,} images × {epochs} epochs, {manifest.contents}, "
+        f"{count:,} images × {counted(epochs, 'epoch')}, {manifest.contents}, "
         f"{' + '.join(model.name for model in faculty.models)} at {'x'.join(map(str, manifest.size))}. "
         f"Expect at most {console.size_text(most)} of records."
     )

@@ -15,7 +15,7 @@ from logitcache.config.commands import Fitting, Reading, Teaching
 from logitcache.config.recipe import SMALL_IMAGE_SIDE, Recipe
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
-from logitcache.errors import ConfigError, some
+from logitcache.errors import ConfigError, counted, some
 from logitcache.models import classes, loading, students, weights
 from logitcache.models.devices import Compute
 from logitcache.models.model import Model
@@ -103,7 +103,7 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
     console.say(
         f"{model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
         f"at {'x'.join(map(str, model.size))}. "
-        f"{course.material.count:,} images, {schedule.epochs} epochs of {schedule.epoch_steps:,} steps, "
+        f"{course.material.count:,} images, {counted(schedule.epochs, 'epoch')} of {schedule.epoch_steps:,} steps, "
         f"batch {schedule.batch_size}, lr {lr:.3g}, {compute.device}, {compute.precision}."
     )
     if folder.resumed:
