@@ -7,6 +7,7 @@ save:
   topk: 10
 distill:
   epochs: 300
+  views_per_decode: 4  # leave it out if the cores keep up with the GPUs
   batch_size: 1024
   lr_base: 1e-3
   temperature: 1

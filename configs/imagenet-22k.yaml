@@ -9,6 +9,7 @@ save:
   mix_prob: 0
 distill:
   epochs: 90
+  views_per_decode: 4  # leave it out if the cores keep up with the GPUs
   batch_size: 4096
   lr_base: 5e-4
   weight_decay: 0.01

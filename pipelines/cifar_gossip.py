@@ -1,4 +1,4 @@
-"""Gossip against all-reduce on two ranks, for docs/scale.md. It uses a cache that cifar_table.py has made.
+"""Gossip against all-reduce on two ranks, for docs/results.md. It uses a cache that cifar_table.py has made.
 
 python pipelines/cifar_gossip.py CIFAR [WORK]
 """

@@ -39,7 +39,7 @@ class Runtime(Settings):
 
 class Reading(Runtime):
     views_per_decode: Annotated[int, Field(ge=1, le=16)] | None = None
-    """Epochs served by one decode, up to `block_epochs`. Default: 1 if the decoded images take under 4 GB, else 4."""
+    """Epochs served by one decode, up to `block_epochs`. Default: 1, but 4 in a `save` of over 4 GB of pixels."""
     decoded_mb: Amount | None = None
     """Decoded images are kept, once for all workers, if they fit in this many MB. Default: 40% of free memory."""
     strict: bool = False

@@ -139,7 +139,7 @@ def _schedule(course: Course, config: Fitting, compute: Compute, world: World, r
         raise ConfigError(
             f"A batch of {batch_size} cannot be split over {world.size} rank(s) and {config.grad_accum_steps} part(s)."
         )
-    per_decode = material.player.views_per_decode(config.views_per_decode)
+    per_decode = material.player.views_per_decode(config.views_per_decode or 1)  # more costs some accuracy
     frames, twins = course.targets.frames, "twins" in extras.needs(config.extra_objectives)
     schedule = Schedule(material, config.seed, epochs, batch_size, per_decode, size, config.start_size, frames, twins)
     for each in schedule.sizes():
