@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cifar_table import EPOCHS, Experiment
+from cifar_table import EPOCHS, STUDENT, Experiment
 
 METHODS: dict[str, dict[str, Any]] = {
     "recalibrate_bn=15": {"recalibrate_bn": 15},
@@ -42,7 +42,8 @@ def main(cifar: Path, work: Path) -> None:
     row("cached", "plain")
     widths = [row(name, name, **settings) for name, settings in METHODS.items()][-1]
     for folder in widths:
-        shape = json.loads((folder / "config.json").read_text())["model_args"]
+        arguments = json.loads((folder / "config.json").read_text())["model_args"]
+        shape = {key: arguments[key] for key in STUDENT["model_kwargs"]}
         row(f"plain {folder.name}", f"plain, {folder.name} alone", model_kwargs=shape)
 
 

@@ -83,7 +83,7 @@ class Player:
         )
 
     def views_per_decode(self, asked: int | None) -> int:
-        """The default depends on the data alone, so that the training order is the same on every machine."""
+        """The default, for `save`, depends on the data alone, so that all parts split the work alike."""
         if asked and asked > self.recipe.block_epochs:
             raise ConfigError(
                 f"views_per_decode={asked} is above the recipe's block_epochs={self.recipe.block_epochs}."
