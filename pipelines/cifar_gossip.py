@@ -16,7 +16,7 @@ if __name__ == "__main__":
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
         command += ["-m", "logitcache"]
         command += ["distill", "-c", "cifar", "--student", "resnet10t", "--cache", str(work / "cache unlabelled")]
-        command += ["--set", f"sync={sync}", "--output", str(work / sync), "--json"]
+        command += ["--epochs", "8", "--set", f"sync={sync}", "--output", str(work / sync), "--json"]
         model = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["model"]
         print(
             f"{sync}: top-1 {logitcache.evaluate(logitcache.EvalConfig(model=model, data=sys.argv[1])).top1:.2f}",
