@@ -118,6 +118,12 @@ def gossip_alone(overlap):
         assert all(abs(total - start).max() < 1e-4 for total in sums) and gaps[-1] < 1e-2
         assert max(world.gather(gaps[0])) > 0.1 or (world.size, overlap) == (2, False)
         assert len(set(world.gather(layer.weight.sum().item()))) == 1 and gossip.weight.item() == pytest.approx(1)
+        settled = layer.bias[0].item()
+        for step in range(10):
+            layer.bias.data += world.rank
+            gossip.after_step(step)
+        gossip.settle([])
+        assert layer.bias[0].item() - settled == pytest.approx(10 * (world.size - 1) / 2, abs=1e-3)
     os._exit(0)
 
 

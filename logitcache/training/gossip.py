@@ -24,6 +24,7 @@ class Gossip:
         self._travelling: tuple[Tensor, Tensor, list[Any]] | None = None
         sync.average(self._parameters, world)
         self.weight = self._parameters[0].new_ones(1)
+        self._before_step = sync.flatten(self._parameters)
 
     def accumulating(self) -> Any:
         return contextlib.nullcontext()
@@ -48,12 +49,13 @@ class Gossip:
         )
 
     def _held(self) -> Tensor:
-        """x, with w as its last element."""
-        return torch.cat([sync.flatten(self._parameters) * self.weight, self.weight])
+        """x, with w as its last element. The optimiser's step counts in full, even while half of w is travelling."""
+        return torch.cat([sync.flatten(self._parameters) + (self.weight - 1) * self._before_step, self.weight])
 
     def _hold(self, held: Tensor) -> None:
         self.weight = held[-1:].clone()
-        sync.unflatten(held[:-1] / self.weight, self._parameters)
+        self._before_step = held[:-1] / self.weight
+        sync.unflatten(self._before_step, self._parameters)
 
     def _arrived(self) -> Tensor | float:
         if self._travelling is None:
