@@ -37,7 +37,7 @@ def ours(data: Path, size: int, work: Path, per_decode: int, decoded: bool, batc
     store = Store(folder)
     player = opening.player_of(store, opening.find_images(store, None, ()))
     material = Material(player, range(4), store.manifest.chunk_rows, np.zeros(len(player.samples), bool))
-    schedule = Schedule(material, 0, 10_000, batch, per_decode, (size, size), None, ())
+    schedule = Schedule(material, 0, 10_000, batch, per_decode, (size, size), None, (), twins=False)
     if decoded:
         player.keep_decoded(float("inf"))
     batches = player.play(schedule.windows(0, World()), Delivery())
