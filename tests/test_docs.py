@@ -70,4 +70,4 @@ def test_links_lead_somewhere():
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", text)):
             path = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
             assert path.exists(), f"{name}: {target}"
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), f"{name}: {anchor}"
+            assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-"), f"{name}: {anchor}"
