@@ -8,6 +8,7 @@ from pathlib import Path
 
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
+from logitcache.models.imagenet import loose
 from logitcache.text import read_rows, read_yaml
 
 LACKING = ("-", "-1")  # the model has no such class
@@ -20,7 +21,7 @@ class ClassMap:
 
 
 def _roughly(name: str) -> str:
-    return re.sub(r"[\s_.-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+    return loose(unicodedata.normalize("NFKC", name).replace(".", " "))
 
 
 def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
