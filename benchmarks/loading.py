@@ -16,10 +16,10 @@ import logitcache
 from logitcache.cache.store import Store
 from logitcache.config.recipe import Recipe
 from logitcache.data import sources
-from logitcache.replay import opening
-from logitcache.replay.player import Delivery
-from logitcache.training.schedule import Material, Schedule
-from logitcache.training.world import World
+from logitcache.replay import open_cache
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.runtime.ranks import World
+from logitcache.training.schedule import BatchSampler, TrainData
 
 ROUNDS = 5
 Row = tuple[str, str, str]  # what, ours, against
@@ -35,12 +35,12 @@ def ours(data: Path, size: int, work: Path, per_decode: int, decoded: bool, batc
         logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=folder, epochs=4, threads=1, **recipe)
     )
     store = Store(folder)
-    player = opening.player_of(store, opening.find_images(store, None, ()))
-    material = Material(player, range(4), store.manifest.chunk_rows, np.zeros(len(player.samples), bool))
-    schedule = Schedule(material, 0, 10_000, batch, per_decode, (size, size), None, (), twins=False)
+    loader = open_cache.view_loader(store, open_cache.find_images(store, None, ()))
+    material = TrainData(loader, range(4), store.manifest.chunk_rows, np.zeros(len(loader.samples), bool))
+    schedule = BatchSampler(material, 0, 10_000, batch, per_decode, (size, size), None, (), twins=False)
     if decoded:
-        player.keep_decoded(float("inf"))
-    batches = player.play(schedule.windows(0, World()), Delivery())
+        loader.keep_decoded(float("inf"))
+    batches = loader.batches(schedule.windows(0, World()), WorkerOptions())
     for _ in range(2 * schedule.epoch_steps * decoded):
         next(batches)
     return batches

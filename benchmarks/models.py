@@ -22,8 +22,8 @@ import torch
 from loading import Row, paths_in
 
 import logitcache
-from logitcache.models.devices import best_device
-from logitcache.stages import filling
+from logitcache.runtime.devices import best_device
+from logitcache.stages.save import write_targets
 from logitcache.training.loop import Trainer
 
 TEACHER, STUDENT = "resnet50.a1_in1k", "mobilenetv3_small_100"
@@ -63,17 +63,17 @@ def matmul_rate() -> float:
 
 def save_rate(data: Path, backend: str) -> float:
     """Decoding, augmenting, the teacher and writing; without start-up."""
-    seconds, fill = [], filling.fill
+    seconds, fill = [], write_targets.fill
 
-    def clocked(store: Any, player: Any, teacher: Any, *rest: Any) -> Any:
+    def clocked(store: Any, loader: Any, teacher: Any, *rest: Any) -> Any:
         for count in range(1, 9) if backend == "compile" else (8,):
             teacher([torch.zeros(count, 224, 224, 3, dtype=torch.uint8).permute(0, 3, 1, 2)])
         started = time.perf_counter()
-        tally = fill(store, player, teacher, *rest)
+        tally = fill(store, loader, teacher, *rest)
         seconds.append(time.perf_counter() - started)
         return tally
 
-    with tempfile.TemporaryDirectory() as cache, mock.patch.object(filling, "fill", clocked):
+    with tempfile.TemporaryDirectory() as cache, mock.patch.object(write_targets, "fill", clocked):
         config = logitcache.SaveConfig(
             teacher=TEACHER, unlabelled=data, cache=cache, epochs=1, backend=backend, precision="fp32"
         )

@@ -16,8 +16,8 @@ import storage
 import torch
 
 import logitcache
-from logitcache.replay import opening
-from logitcache.stages.rerunning import read_whole
+from logitcache.replay import open_cache
+from logitcache.stages.check.verify import read_whole
 
 
 def measure(folder: Path) -> tuple[float, float]:
@@ -44,7 +44,7 @@ def main() -> None:
             seconds, worker = models.fresh(measure, folder)
             started = time.perf_counter()
             for cell, (shard,) in store.shards.items():
-                read_whole(store, opening.pairing_of(store), cell, shard)
+                read_whole(store, open_cache.pairing_of(store), cell, shard)
             reading, size = (
                 time.perf_counter() - started,
                 sum(p.stat().st_size for p in folder.glob("shards/*")) / count,

@@ -16,9 +16,9 @@ from logitcache.cache.manifest import Manifest, layout
 from logitcache.cache.store import Store
 from logitcache.cache.writer import ShardWriter
 from logitcache.data.samples import Keys, Samples
-from logitcache.models import loading, teaching
+from logitcache.models import ensemble, loading
 from logitcache.models.model import Normalize
-from logitcache.replay import opening, targets
+from logitcache.replay import open_cache, targets
 from logitcache.replay.pairing import Views
 
 IMAGENET = 1_281_167
@@ -40,7 +40,7 @@ def real_outputs(data: Path, work: Path) -> tuple[torch.Tensor, np.ndarray | Non
         with torch.no_grad():
             batches = logitcache.Cache(work / "views").loader(0, 4)
             torch.save(torch.cat([network(batch.images) for batch in batches]).log_softmax(1), work / "outputs.pt")
-    return torch.load(work / "outputs.pt"), teaching.linear_head(model, None, 1000), real
+    return torch.load(work / "outputs.pt"), ensemble.linear_head(model, None, 1000), real
 
 
 def synthetic(folder: Path, real: Store, log_probs: torch.Tensor, count: int, topk: int, classes: int = 1000) -> Store:
@@ -68,7 +68,7 @@ def synthetic(folder: Path, real: Store, log_probs: torch.Tensor, count: int, to
         columns["indices"] = (columns["indices"] + generator.integers(classes, size=(len(rows), 1))) % classes
         columns["probs"] = columns["probs"] * generator.uniform(0.9, 1, (len(rows), 1)).astype(np.float32)
         columns["log_tail"] = columns["log_tail"] * generator.uniform(0.9, 1, (len(rows), 1))
-        columns["seed"] = opening.pairing_of(store).draw(Views.of(0, rows)).seeds[:, None]
+        columns["seed"] = open_cache.pairing_of(store).draw(Views.of(0, rows)).seeds[:, None]
         writer = ShardWriter(store, cell, {})
         writer._keep(rows - cell.start, columns, {"precision": "fp32"})
         writer.finish()

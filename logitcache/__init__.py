@@ -6,7 +6,9 @@ The names in `__all__` are the public interface. Every submodule is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from logitcache import console  # sets up the logger, before a program adjusts it
+
+__version__ = "0.2.0"
 
 # Imported on first use, so that `logitcache --help` and loader workers do not pay for torch.
 _HOMES = {

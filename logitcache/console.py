@@ -1,5 +1,9 @@
-"""Messages and progress, all on stderr: a bar on a terminal, periodic lines in a log."""
+"""Messages and progress: a bar on a terminal, periodic lines in a log.
 
+Messages go through the logger `logitcache`, whose one handler writes them to stderr.
+"""
+
+import logging
 import os
 import sys
 import time
@@ -8,19 +12,41 @@ from typing import Any, Self
 LOG_SECONDS = 20
 
 
-def _silent() -> bool:
-    return os.environ.get("RANK", "0") != "0"
+class _Stderr(logging.Handler):
+    """Writes to `sys.stderr` as it is at the time, so that it follows redirection."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("logitcache")
+_stderr = _Stderr()
+logger.addHandler(_stderr)
+logger.propagate = False
+logger.setLevel(logger.level or logging.INFO)
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _log(level: int, message: str) -> None:
+    # File names may hold control characters or bytes that are not text.
+    logger.log(level, "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
 
 
 def say(message: str) -> None:
-    if not _silent():
-        # File names may hold control characters or bytes that are not text.
-        safe = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
-        print(safe, file=sys.stderr, flush=True)
+    if _leads():
+        _log(logging.INFO, message)
 
 
-def warn(message: str) -> None:
-    say(f"warning: {message}")
+def warn(message: str, *, any_rank: bool = False) -> None:
+    """With `any_rank`, for what may happen to one rank alone, that rank speaks for itself."""
+    if _leads():
+        _log(logging.WARNING, message)
+    elif any_rank:
+        _log(logging.WARNING, f"rank {os.environ['RANK']}: {message}")
 
 
 def size_text(count: float) -> str:
@@ -46,7 +72,8 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty() and not _silent():
+        shown = _leads() and logger.isEnabledFor(logging.INFO) and _stderr in logger.handlers
+        if shown and sys.stderr.isatty():
             from rich import console, progress
 
             columns = (self.title, progress.BarColumn(20), "{task.description}")

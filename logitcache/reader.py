@@ -11,15 +11,16 @@ import numpy as np
 import torch
 
 from logitcache.cache import codec
-from logitcache.cache.store import Store
 from logitcache.config.commands import CheckConfig
 from logitcache.config.fields import parse_size
 from logitcache.errors import CacheError, ConfigError, some
-from logitcache.replay import opening, probes
+from logitcache.replay import open_cache, probes
 from logitcache.replay.loader import Dataset, Loader
 from logitcache.replay.pairing import Views
-from logitcache.replay.player import Delivery, Player
-from logitcache.replay.render import Frame
+from logitcache.replay.render import ViewSpec
+from logitcache.replay.view_loader import ViewLoader
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.targets.store import TargetStore
 
 _STEP = 1 << 15
 
@@ -48,7 +49,7 @@ class Cache:
 
     def __init__(self, path: str | os.PathLike[str] = "cache", data: Any = None, *, unlabelled: Any = ()) -> None:
         given = CheckConfig(data=data, unlabelled=unlabelled)
-        self._store = Store(Path(path).absolute())
+        self._store = TargetStore(Path(path).absolute())
         self._data, *self._unlabelled = (
             s.absolute() if isinstance(s, Path) else s for s in (given.data, *given.unlabelled)
         )
@@ -58,7 +59,7 @@ class Cache:
     @functools.cached_property
     def keys(self) -> Sequence[str]:
         """Each sample's path when it was saved, relative to its data folder."""
-        return opening.stored_samples(self._store).keys
+        return open_cache.stored_samples(self._store).keys
 
     @property
     def classes(self) -> list[str]:
@@ -89,7 +90,7 @@ class Cache:
 
     def records(self, epoch: int) -> Records:
         self._require(epoch)
-        store, pairing, count = self._store, opening.pairing_of(self._store), sum(self._store.sizes)
+        store, pairing, count = self._store, open_cache.pairing_of(self._store), sum(self._store.sizes)
         columns = codec.empty(store.manifest.columns, count)
         for start in range(0, count, _STEP):
             views = Views.of(epoch, np.arange(start, min(start + _STEP, count)))
@@ -121,10 +122,10 @@ class Cache:
         self._require(epoch)
         if batch_size < 1 or workers < 0 or not 0 <= rank < world_size:
             raise ConfigError("A loader needs batch_size >= 1, workers >= 0 and 0 <= rank < world_size.")
-        self._player.keep_decoded(decoded_mb)
-        delivery = Delivery(workers, start_method, pinned=torch.cuda.is_initialized())
-        frame = self._frame(img_size)
-        return Loader(self._player, self.complete_epochs, epoch, batch_size, frame, delivery, rank, world_size)
+        self._views.keep_decoded(decoded_mb)
+        worker_options = WorkerOptions(workers, start_method, pinned=torch.cuda.is_initialized())
+        spec = self._spec(img_size)
+        return Loader(self._views, self.complete_epochs, epoch, batch_size, spec, worker_options, rank, world_size)
 
     def dataset(
         self,
@@ -138,21 +139,21 @@ class Cache:
         epoch = min(self.complete_epochs, default=0) if epoch is None else epoch
         self._require(epoch)
         return Dataset(
-            self._player, self.complete_epochs, epoch, self._frame(img_size), None if embeddings else temperature
+            self._views, self.complete_epochs, epoch, self._spec(img_size), None if embeddings else temperature
         )
 
     @functools.cached_property
-    def _player(self) -> Player:
+    def _views(self) -> ViewLoader:
         probes.verify(self._store.manifest)
-        located = opening.find_images(self._store, self._data, self._unlabelled)
-        for problem in opening.image_problems(located):
+        located = open_cache.find_images(self._store, self._data, self._unlabelled)
+        for problem in open_cache.image_problems(located):
             raise problem
-        opening.notices(self._store, located)
-        return opening.player_of(self._store, located)
+        open_cache.notices(self._store, located)
+        return open_cache.view_loader(self._store, located)
 
-    def _frame(self, size: int | tuple[int, int] | None) -> Frame:
+    def _spec(self, size: int | tuple[int, int] | None) -> ViewSpec:
         try:
-            return self._player.frame(None if size is None else parse_size(size))
+            return self._views.spec(None if size is None else parse_size(size))
         except ValueError as error:
             raise ConfigError(f"Bad img_size: {error}.") from error
 

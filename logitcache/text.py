@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
 
 from logitcache import files
 from logitcache.errors import ConfigError
@@ -79,46 +79,49 @@ def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | 
         csv.writer(file).writerows(map(cell, row) for row in itertools.chain([header], rows))
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars (1e-3 is a number, `no` and 010 are not false and 8), with no repeated keys."""
+class _Constructor(yaml.SafeConstructor):
+    """Dates, and numbers written like 007, 2024_01 or 0x1f, stay text: here they name folders and classes."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        if node.tag == "tag:yaml.org,2002:int":
+            return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][0-9]{0,30})", node.value) else node.value
+        return node.value if "_" in node.value else self.construct_yaml_float(node)
 
 
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(?:0|[1-9][0-9]{0,30})",
-    "float": r"[-+]?(?:(?:\.[0-9]+|[0-9]+\.[0-9]*)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_number)
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_number)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+
+
+def _yaml() -> yaml.YAML:
+    """YAML 1.2, in which 1e-3 is a number and `no` is a word."""
+    library = yaml.YAML(typ="safe", pure=True)
+    library.Constructor = _Constructor
+    return library
 
 
 def parse_yaml(text: str, origin: str) -> Any:
     try:
         _check_size(text, origin)
-        return yaml.load(text, _Loader)
+        return _yaml().load(text)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise ConfigError(f"{origin}{where} is not valid YAML: {problem}.") from error
+        twice = "a key is given twice: " if isinstance(error, yaml.constructor.DuplicateKeyError) else ""
+        raise ConfigError(f"{origin}{where} is not valid YAML: {twice}{problem}.") from error
+
+
+def yaml_text(value: Any) -> str:
+    _yaml().dump(value, text := io.StringIO())
+    return text.getvalue()
 
 
 def _check_size(text: str, origin: str) -> None:
     """Counts nodes as they would be with aliases expanded, before anything is built."""
     nodes, anchors = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _Loader):
+    for event in _yaml().parse(text):
         if isinstance(event, yaml.AliasEvent):
             nodes += anchors.get(event.anchor, 1)
         elif isinstance(event, yaml.CollectionStartEvent):

@@ -20,7 +20,7 @@ def one_thread():
     """Tests run side by side, and bit-equal weights need equal thread counts."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setattr("logitcache.models.devices._DEFAULT_THREADS", 1)
+        patch.setattr("logitcache.runtime.devices._DEFAULT_THREADS", 1)
         torch.set_num_threads(1)
         yield
 
@@ -54,5 +54,5 @@ def empty(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def cpu_unless_asked():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("logitcache.models.devices.best_device", lambda: "cpu")
+        patch.setattr("logitcache.runtime.devices.best_device", lambda: "cpu")
         yield

@@ -1,9 +1,11 @@
 """Images, models and ways to run the command line, shared by the tests."""
 
+import functools
 import json
 import multiprocessing
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -167,3 +169,42 @@ class Command:
             assert self.process.is_alive() and time.monotonic() < deadline, Path(f"{self.pid}.err").read_text()
             time.sleep(0.005)
         return self
+
+
+def strike(owner, name, call, number=signal.SIGKILL, group=False):
+    """In the command's process: the signal arrives at the start of that call of the function."""
+    original, calls = getattr(owner, name), [0]
+
+    def counted(*arguments, **keywords):
+        calls[0] += 1
+        if calls[0] == call:
+            (os.killpg if group else os.kill)(os.getpid(), number)
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, counted)
+
+
+def strike_os(name, call):
+    strike(os, name, call)
+
+
+def at(*arguments, **keywords):
+    return functools.partial(strike, *arguments, **keywords)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def start_ranks(size, *arguments, prepare=None):
+    """`prepare` is by rank."""
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [Command(*arguments, prepare=(prepare or {}).get(rank), RANK=str(rank), **shared) for rank in range(size)]
+
+
+def on_ranks(size, *arguments, status=0):
+    first, *others = [command.wait(status) for command in start_ranks(size, *arguments)]
+    assert not any(other.stdout or "epoch" in other.stderr for other in others), others[0].stderr
+    return first

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CLASSES, STUDENT, Command, cli, make_images, make_teacher, views
-from test_crashes import at
+from support import CLASSES, STUDENT, Command, at, cli, make_images, make_teacher, views
 
 import logitcache
 from logitcache.cache import manifest
@@ -44,9 +43,7 @@ def replayed():
     return {"images": images, "targets": targets, "keys": list(cache.keys), **vars(cache.records(4))}
 
 
-@pytest.fixture(
-    params=sorted({CURRENT, *FIXTURES.iterdir()}) if FIXTURES.exists() else [CURRENT], ids=lambda path: path.name
-)
+@pytest.fixture(params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
 def released(request, empty):
     shutil.copytree(request.param, empty, dirs_exist_ok=True)
 

@@ -6,13 +6,13 @@ import json
 from pathlib import Path
 
 import logitcache
-from logitcache import reader
+from logitcache import plugins, reader
 from logitcache.cli import main
 from logitcache.config import presets
 from logitcache.config.commands import COMMANDS
 from logitcache.replay import loader
 from logitcache.stages import check, demo, plan
-from logitcache.training import outcome, plugins
+from logitcache.training import outcome
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
 RETURNED = [
@@ -25,7 +25,7 @@ RETURNED = [
     demo.DemoResult,
     demo.Contestant,
 ]
-INTERNAL = {"Batch": {"other_frames", "records", "views", "rebuilder", "part", "map", "main_labels"}}
+INTERNAL = {"Batch": {"other_images", "records", "views", "targets", "part", "map", "main_labels"}}
 
 
 def parameters(function):

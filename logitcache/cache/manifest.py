@@ -11,7 +11,7 @@ from logitcache.config.fields import Count, Fraction, Seed, Size
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
 
-FORMAT = 1
+FORMAT = 2  # the newest; a cache gets the lowest that can hold it
 NAME = "manifest.msgpack"
 MAX_CLASSES = 1 << 20
 MAX_MANIFEST_BYTES = 1 << 27
@@ -35,7 +35,7 @@ class TeacherInfo(BaseModel):
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    format: int = FORMAT
+    format: int = 1
     id: str = ""  # a checksum of the identity; each shard holds it
     samples: str  # the digest of the first sample list
     seed: Seed
@@ -64,10 +64,6 @@ class Manifest(BaseModel):
             raise ValueError(f"its chunks are larger than the limit of {MAX_CHUNK_BYTES:,} bytes")
         if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > 1 << 20:
             raise ValueError("its grid of shards is impossible")
-        if len(self.columns) < 2 or self.columns != layout(
-            self.topk, len(self.classes), self.embeddings, self.embedding_size
-        ):
-            raise ValueError("its columns do not fit its settings")
         return self
 
     @classmethod
@@ -76,6 +72,7 @@ class Manifest(BaseModel):
         chunk_rows = max(8, min(CHUNK_ROWS, SHARD_BYTES // width // 8 * 8))
         shard_rows = max(1, min(SHARD_ROWS, SHARD_BYTES // width) // chunk_rows) * chunk_rows
         draft = cls(**fields, chunk_rows=chunk_rows, shard_rows=shard_rows)
+        draft = draft.model_copy(update={"format": 2 if _uses_additions(draft) else 1})
         identity = draft.model_dump(
             exclude={"teachers": {"__all__": {"name", "response"}}}
             | dict.fromkeys(("val_fraction", "aliases", "head", "precision", "versions", "probes"), True)
@@ -95,13 +92,6 @@ class Manifest(BaseModel):
     def embedding_size(self) -> int:
         return next((column.width for column in self.columns if column.name == "embedding"), 0)
 
-    @property
-    def contents(self) -> str:
-        logits = [f"top {self.topk} of {len(self.classes):,} classes"] * bool(self.topk)
-        return " and ".join(
-            logits + [f"{self.embeddings} embeddings of {self.embedding_size:,}"] * bool(self.embeddings)
-        )
-
     def write(self, folder: Path) -> None:
         """Does nothing if another writer was first."""
         files.write_atomic(folder / NAME, files.seal(self.model_dump()), overwrite=False)
@@ -109,7 +99,6 @@ class Manifest(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / NAME
-        remedy = "Restore it from a copy, or run `logitcache check --repair` and then the original `save` command."
         if not path.is_file():
             if any((folder / part).is_dir() for part in ("shards", "samples")):
                 raise CacheError(f"{path} is missing. Restore it, or run the original `save` command.", "manifest")
@@ -127,22 +116,23 @@ class Manifest(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             reason = f"{'.'.join(map(str, first['loc']))} {first['msg'].removeprefix('Value error, ')}".strip()
-            raise CacheError(f"{path} is damaged: {reason}. {remedy}", "manifest") from error
+            raise damaged(folder, reason) from error
         except (ValueError, ConfigError) as error:
-            raise CacheError(f"{path} is damaged: {error}. {remedy}", "manifest") from error
+            raise damaged(folder, error) from error
 
 
-def layout(topk: int, classes: int, embeddings: str | None = None, embedding_size: int = 0) -> list[Column]:
-    columns = [Column(name="seed", dtype="int32", width=1)]
-    if topk:
-        columns += [
-            Column(name="indices", dtype="int16" if classes <= 32768 else "int32", width=topk),
-            Column(name="probs", dtype="float16", width=topk, descending=True),
-            Column(name="log_tail", dtype="float16", width=1),
-        ]
-    if embeddings:
-        columns += [
-            Column(name="embedding", dtype="int8" if embeddings == "int8" else "float16", width=embedding_size),
-            Column(name="embedding_scale", dtype="float32", width=1),
-        ]
-    return columns
+def _uses_additions(value: Any) -> bool:
+    """Whether a field declared with `since_format_2`, at any depth, has left its default."""
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        return any(
+            not fields[key].exclude_if(each) if fields[key].exclude_if else _uses_additions(each) for key, each in value
+        )  # type: ignore[misc]
+    return (
+        isinstance(value, list) and bool(value) and isinstance(value[0], BaseModel) and any(map(_uses_additions, value))
+    )
+
+
+def damaged(folder: Path, reason: object) -> CacheError:
+    remedy = "Restore it from a copy, or run `logitcache check --repair` and then the original `save` command."
+    return CacheError(f"{folder / NAME} is damaged: {reason}. {remedy}", "manifest")

@@ -85,7 +85,9 @@ class Shard:
             status = self.path.stat()
         except FileNotFoundError:
             raise CacheError(
-                f"The shard {self.path} is gone. `logitcache save` makes it again.", "missing_shard"
+                f"The shard {self.path} is gone. If the cache has been saved anew, open it again; "
+                "otherwise `logitcache save` makes the shard again.",
+                "missing_shard",
             ) from None
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if stamp != self._verified:

@@ -31,8 +31,9 @@ class Store:
         self._chunks: OrderedDict[tuple[int, int], Columns] = OrderedDict()
         self.refresh()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder,)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process reads these very shards. Opening the folder again might find another cache."""
+        return {**vars(self), "_chunks": OrderedDict(), "segments": None}
 
     def refresh(self) -> None:
         """Looks for shards again. Two writers may each have left a good one for a cell."""
@@ -125,14 +126,13 @@ class Store:
         number, count = (start - cell.start) // manifest.chunk_rows, min(manifest.chunk_rows, cell.end - start)
         try:
             columns = codec.decode(manifest.columns, shard.chunk(number), count, f"{shard.place}/{number}")
-            if manifest.topk:
-                indices, bits = columns["indices"], columns["probs"].view("<u2")
-                # As integers, the fp16 values from 0 to 1 are 0 to 0x3C00.
-                if indices.min() < 0 or indices.max() >= len(manifest.classes) or bits.max() > 0x3C00:
-                    raise ValueError("it holds impossible classes or probabilities")
+            self.validate(columns)
         except ValueError as error:
             raise DamagedShard(shard.path, error) from error
         return columns
+
+    def validate(self, columns: Columns) -> None:
+        """Raises ValueError for records that make no sense. What they mean is known in `targets`."""
 
     def head(self) -> np.ndarray | None:
         """The teacher's classifier as fp16 [classes, features], where the cache has one."""

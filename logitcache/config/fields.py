@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -70,6 +70,16 @@ def _weighted(value: Any) -> Any:
     return {name: given for name, given in entries.items() if given["weight"]}
 
 
+def since_format_2(default: Any) -> Any:
+    """A field that format 1 lacks. At its default it is not stored, so older caches keep their id and format."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
+MAY_CHANGE = "may change when a run is resumed"
+_Value = TypeVar("_Value")
+# A key without this mark is part of a run's identity. Paths have it, because what they lead to is compared instead.
+Changeable = Annotated[_Value, MAY_CHANGE]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]

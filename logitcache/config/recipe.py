@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
-from logitcache.errors import ConfigError, suggestion
+from logitcache.config.fields import Probability
+from logitcache.config.settings import Settings
+from logitcache.errors import suggestion
 
-Probability = Annotated[float, Field(ge=0, le=1)]
 # A view draws an operation by its place here: the order is part of the cache format.
 OPERATIONS = (
     "autocontrast", "equalize", "invert", "rotate", "posterize", "solarize", "solarize_add", "color", "contrast",
@@ -18,30 +19,6 @@ SMALL_IMAGE_SIDE = 64
 SMALL_IMAGE_RECIPE: dict[str, Any] = {
     "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.125, "aa": None, "reprob": 0.0,
 }  # fmt: skip
-
-
-class Settings(BaseModel):
-    """Frozen, validated when built, and failing with a ConfigError."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
-    )
-
-    def __init__(self, /, **values: Any) -> None:
-        try:
-            super().__init__(**values)
-        except ValidationError as error:
-            raise ConfigError("\n".join(self._explain(problem) for problem in error.errors())) from None
-
-    @classmethod
-    def _explain(cls, problem: Any) -> str:
-        key = str(problem["loc"][0]) if problem["loc"] else ""
-        reason = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            return f"Unknown key '{key}'.{suggestion(key, cls.model_fields)}"
-        if problem["type"] == "missing" and len(problem["loc"]) == 1:
-            return f"'{key}' is required: pass --{key.replace('_', '-')}."
-        return f"Bad value for '{key}': {str(problem['input'])[:80]}. {reason}." if key else f"{reason}."
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from logitcache import console, files, processes
-from logitcache.config.commands import Runtime
+from logitcache import console, files
+from logitcache.config.runtime import RuntimeConfig
 from logitcache.data import sources
 from logitcache.data.decode import Undecodable, examine
 from logitcache.data.listing import Listing, Root, Span
 from logitcache.data.samples import ROW, Samples
 from logitcache.errors import LogitcacheError, some
+from logitcache.runtime import processes
 
 SLICE_FILES = 512
+MEMO = ".indexing"  # the folder of finished slices, in a cache or a run
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,12 @@ class Index:
 
 
 def index(
-    listings: Sequence[Listing], runtime: Runtime, *, strict: bool = False, memo: Path | None = None, start: float = 0
+    listings: Sequence[Listing],
+    runtime: RuntimeConfig,
+    *,
+    strict: bool = False,
+    memo: Path | None = None,
+    start: float = 0,
 ) -> Index:
     """`memo` is a folder for finished slices. Jobs that share it split the work by starting at different shares."""
     jobs = [
@@ -68,7 +75,7 @@ Job = tuple[int, Root, list[str], list[Span], Path | None]
 Slice = tuple[np.ndarray, dict[str, str]]
 
 
-def _run(jobs: list[Job], runtime: Runtime) -> Generator[Slice, None, None]:
+def _run(jobs: list[Job], runtime: RuntimeConfig) -> Generator[Slice, None, None]:
     workers = min(processes.cores() if runtime.workers is None else runtime.workers, len(jobs))
     if workers < 2 or not all(isinstance(job[1], str) for job in jobs):  # a Python sequence would be sent with each job
         yield from map(_slice, jobs)

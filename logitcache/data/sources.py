@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from logitcache.data import archives, patterns, sequences
 from logitcache.data.folders import list_folder, subfolders
 from logitcache.data.listing import VALIDATION_NAMES, WHOLE_FILE, Found, Listing, Root, Span, is_clutter, splits
 from logitcache.data.tables import TABLE_EXTENSIONS, list_table
-from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.errors import ConfigError, LogitcacheError, some
 
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 MAX_FILE_BYTES = 2**31 - 1
@@ -65,6 +66,19 @@ def list_training(data: Any, unlabelled: Sequence[Any] = ()) -> list[Listing]:
             for key, span, identity in zip(whole.keys, whole.spans, identities(whole)):
                 if identity not in taken:
                     listings[-1].add(key, None, span)
+    return listings
+
+
+def listings_of(data: Any, unlabelled: list[Any]) -> list[Listing]:
+    if data is None and not unlabelled:
+        raise ConfigError("Give the images with --data, --unlabelled or both.")
+    listings = list_training(data, unlabelled)
+    if not any(listing.keys for listing in listings):
+        others = sum((listing.ignored for listing in listings), Counter[str]())
+        seen = (
+            f" (other files: {some([f'{count:,} {kind}' for kind, count in others.most_common()])})" if others else ""
+        )
+        raise ConfigError(f"There are no images in {name_of(unlabelled[0] if data is None else data)}{seen}.")
     return listings
 
 

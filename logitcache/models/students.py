@@ -10,16 +10,16 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from logitcache import console
-from logitcache.config.commands import Fitting
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
+from logitcache.config.training import TrainerConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models import hugging_face, imagenet, loading, onnx, taps
+from logitcache.models import hooks, hugging_face, imagenet, loading, onnx
 from logitcache.models.model import Model
 
 
 def build(
-    spec: Any, classes: list[str], config: Fitting, image_side: int, size: tuple[int, int] | None = None
+    spec: Any, classes: list[str], config: TrainerConfig, image_side: int, size: tuple[int, int] | None = None
 ) -> Model:
     """`size` is the default input size, if that is not the model's own. With no classes it gets no head."""
     arguments = dict(config.model_kwargs)
@@ -61,7 +61,7 @@ def _default_size(model: Model, size: tuple[int, int], image_side: int) -> tuple
 
 def head_names(module: Any) -> set[str]:
     """The names of the classifier's parameters."""
-    layers = taps.classifiers(module)
+    layers = hooks.classifiers(module)
     return {name for layer in layers for name, _ in module.get_submodule(layer).named_parameters(layer)}
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from logitcache.errors import ConfigError
-from logitcache.replay import targets
 from logitcache.replay.pairing import Views
+from logitcache.targets import Targets
+from logitcache.targets.embeddings import Embeddings
+from logitcache.targets.topk_softmax import TopKSoftmax, soften
 
 
 @dataclass
@@ -27,10 +29,10 @@ class Batch:
     mix_ratio: Tensor
     """float32 [B]: the share of the view's own image."""
     # The rest is internal.
-    other_frames: list[Tensor]
+    other_images: list[Tensor]
     records: dict[str, Tensor]
     views: Views
-    rebuilder: targets.Rebuilder | None
+    targets: Targets | None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -44,15 +46,15 @@ class Batch:
         """float32 [B, C], on the batch's device. `tail` is "shaped" or "flat"."""
         if tail not in ("shaped", "flat"):
             raise ValueError(f"tail is 'shaped' or 'flat', not {tail!r}.")
-        if self.rebuilder is None:
+        if not (kind := self.targets and self.targets.find(TopKSoftmax)):
             raise ConfigError("This cache holds no logits. Use batch.embeddings(), or dataset(embeddings=True).")
-        return targets.soften(self.rebuilder.log_probs(self.records, tail == "shaped"), temperature).exp()
+        return soften(kind.log_probs(self.records, tail == "shaped"), temperature).exp()
 
     def embeddings(self) -> Tensor:
         """float32 [B, D], on the batch's device."""
-        if "embedding" not in self.records:
+        if not (kind := self.targets and self.targets.find(Embeddings)):
             raise ConfigError("This cache holds no embeddings. Make one with `logitcache save -c embeddings`.")
-        return targets.embeddings(self.records)
+        return kind.values(self.records)
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -63,6 +65,6 @@ class Batch:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
         values.update({name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
-        values["other_frames"] = [change(frame) for frame in self.other_frames]
+        values["other_images"] = [change(spec) for spec in self.other_images]
         values["records"] = {name: change(column) for name, column in self.records.items()}
         return Batch(**values)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from logitcache.replay import order
 from logitcache.replay.batch import Batch
-from logitcache.replay.player import Delivery, Player, Window
-from logitcache.replay.render import Frame
+from logitcache.replay.render import ViewSpec
+from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.runtime.processes import WorkerOptions
 
 WINDOW_VIEWS = 256
 _REPEATED = (
@@ -25,14 +26,21 @@ class Loader:
     """One epoch in shuffled batches. It drops nothing, and gives every rank the same number of batches."""
 
     def __init__(
-        self, player: Player, stored: Sequence[int], epoch: int, batch_size: int, frame: Frame, delivery: Delivery,
-        rank: int, world_size: int,
-    ) -> None:  # fmt: skip
-        assert player.store
-        self._player, self._stored, self._frame, self._delivery = player, stored, frame, delivery
-        self._order = order.Order(player.pairing, player.store.manifest.chunk_rows, player.pairing.seed)
-        self._share = order.share(len(player.samples), rank, world_size)
-        self._sizes = _batch_sizes(len(player.samples), self._share, batch_size, world_size)
+        self,
+        loader: ViewLoader,
+        stored: Sequence[int],
+        epoch: int,
+        batch_size: int,
+        spec: ViewSpec,
+        worker_options: WorkerOptions,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        assert loader.store
+        self._views, self._stored, self._spec, self._worker_options = loader, stored, spec, worker_options
+        self._order = order.Order(loader.pairing, loader.store.manifest.chunk_rows, loader.pairing.seed)
+        self._share = order.share(len(loader.samples), rank, world_size)
+        self._sizes = _batch_sizes(len(loader.samples), self._share, batch_size, world_size)
         self.epoch, self._turn, self._served = epoch, epoch, False
 
     def set_epoch(self, epoch: int) -> None:
@@ -54,10 +62,10 @@ class Loader:
         stream = self._order.stream([(abs(self._turn), [self.epoch])], self._share.start)
         step = max(1, WINDOW_VIEWS // max(self._sizes, default=1))
         dealt = order.deal(stream, (self._sizes[n : n + step] for n in range(0, len(self._sizes), step)))
-        return self._serve(Window(batches, (self._frame,)) for batches in dealt)
+        return self._serve(Window(batches, (self._spec,)) for batches in dealt)
 
     def _serve(self, windows: Iterator[Window]) -> Iterator[Batch]:
-        for number, batch in enumerate(self._player.play(windows, self._delivery)):
+        for number, batch in enumerate(self._views.batches(windows, self._worker_options)):
             self._served = self._served or number + 1 == len(self)
             yield batch
 
@@ -77,9 +85,9 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """
 
     def __init__(
-        self, player: Player, stored: Sequence[int], epoch: int, frame: Frame, temperature: float | None
+        self, loader: ViewLoader, stored: Sequence[int], epoch: int, spec: ViewSpec, temperature: float | None
     ) -> None:
-        self._player, self._stored, self._frame, self._temperature = player, stored, frame, temperature
+        self._views, self._stored, self._spec, self._temperature = loader, stored, spec, temperature
         self._state = torch.tensor([epoch, 0]).share_memory_()  # the epoch and the items served, seen by all workers
 
     @property
@@ -91,7 +99,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         self._state.copy_(torch.tensor([self._stored[operator.index(epoch) % len(self._stored)], 0]))
 
     def __len__(self) -> int:
-        return len(self._player.samples)
+        return len(self._views.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.__getitems__([index])[0]
@@ -101,7 +109,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         self._state[1] += len(positions)
         if self._state[1] > 1.5 * len(self) and len(self._stored) > 1:
             warnings.warn(_REPEATED.format("dataset", self.epoch), stacklevel=2)
-        window = Window([self._player.pairing.views_of(self.epoch, positions)], (self._frame,))
-        (batch,) = self._player.play([window], Delivery())
+        window = Window([self._views.pairing.views_of(self.epoch, positions)], (self._spec,))
+        (batch,) = self._views.batches([window], WorkerOptions())
         targets = batch.embeddings() if self._temperature is None else batch.soft_targets(self._temperature)
         return list(zip(batch.images.contiguous(), targets))

@@ -7,18 +7,17 @@ import cv2
 import numpy as np
 
 from logitcache.config.recipe import Recipe
-from logitcache.data import sources
-from logitcache.data.decode import Header, decode, decoded_shape
+from logitcache.data import images
+from logitcache.data.decode import decoded_shape
 from logitcache.data.listing import Root
-from logitcache.errors import CacheError
 from logitcache.replay import choices, draws, operations
 from logitcache.replay.choices import Choices, Mixes
-from logitcache.replay.shared import DecodedImages
+from logitcache.replay.decoded import DecodedImages
 
 _FLIP_CODES = (None, 1, 0, -1)
 
 
-class Frame(NamedTuple):
+class ViewSpec(NamedTuple):
     """One rendering of each view."""
 
     size: tuple[int, int]
@@ -49,14 +48,14 @@ class Renderer:
     roots: tuple[Root, ...]
     decoded: DecodedImages | None = None
 
-    def render(self, task: Task, frames: tuple[Frame, ...], outputs: list[np.ndarray]) -> None:
+    def render(self, task: Task, specs: tuple[ViewSpec, ...], outputs: list[np.ndarray]) -> None:
         heights, widths = decoded_shape(task.images["height"], task.images["width"], self.recipe.decode_size)
-        augmented = [np.empty((len(task.seeds), *frame.size, 3), np.uint8) for frame in frames]
+        augmented = [np.empty((len(task.seeds), *spec.size, 3), np.uint8) for spec in specs]
         drawn = {}
-        for twin in {frame.twin for frame in frames}:
+        for twin in {spec.twin for spec in specs}:
             seeds = draws.hashed(draws.Stream.TWIN, task.seeds).astype(np.uint32) if twin else task.seeds
             drawn[twin] = choices.choose(self.recipe, seeds, heights[task.image], widths[task.image], self.aspect)
-        steps = [_steps(drawn[frame.twin], frame.size) for frame in frames]
+        steps = [_steps(drawn[spec.twin], spec.size) for spec in specs]
         shapes = list(zip(heights.tolist(), widths.tolist()))
         positions, offsets = task.positions.tolist(), None if task.offsets is None else task.offsets.tolist()
         current, pixels = -1, np.empty(0)
@@ -64,27 +63,16 @@ class Renderer:
             if image != current:
                 current, position, shape = image, positions[image], shapes[image]
                 if offsets is None or self.decoded is None:
-                    pixels = self._decode(task.images[image], task.keys[position], shape)
+                    pixels = images.decoded(self.roots, task.keys[position], task.images[image], shape)
                 elif (kept := self.decoded.get(position, offsets[image], shape)) is not None:
                     pixels = kept
                 else:
-                    pixels = self._decode(task.images[image], task.keys[position], shape)
+                    pixels = images.decoded(self.roots, task.keys[position], task.images[image], shape)
                     self.decoded.put(position, offsets[image], pixels)
             for chosen, views in zip(steps, augmented):
                 augment(pixels, views[n], *chosen[n])
         for views, out in zip(augmented, outputs):
             _mix(views, task, out)
-
-    def _decode(self, row: np.void, key: str, shape: tuple[int, int]) -> np.ndarray:
-        data = sources.read_sample(self.roots, key, row)
-        if data is None or sources.content_hash(data) != row["hash"]:
-            what, kind = ("is gone", "missing_image") if data is None else ("has changed", "changed_image")
-            raise CacheError(
-                f"The image {key} in {sources.name_of(self.roots[row['origin']])} {what}. Restore it, give --data to "
-                "look for it, or leave its views out with `distill --skip-changed`.",
-                kind,
-            )
-        return decode(data, Header(int(row["height"]), int(row["width"]), int(row["jpeg"])), shape)
 
 
 def _in_pixels(boxes: np.ndarray, size: tuple[int, ...]) -> list[list[int]]:

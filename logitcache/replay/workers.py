@@ -8,34 +8,34 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from logitcache import processes
-from logitcache.replay.render import Frame, Renderer, Task
-from logitcache.replay.shared import SharedBytes
+from logitcache.replay.render import Renderer, Task, ViewSpec
+from logitcache.runtime import processes
+from logitcache.runtime.shared_memory import SharedBytes
 
 Note = TypeVar("Note")
 
 
 class Job(NamedTuple, Generic[Note]):
     tasks: list[Task]
-    frames: tuple[Frame, ...]
+    specs: tuple[ViewSpec, ...]
     views: int
     note: Note  # handed back with the pixels
 
 
-def frame_bytes(frames: Iterable[Frame]) -> int:
-    return sum(3 * math.prod(frame.size) for frame in frames)
+def view_bytes(specs: Iterable[ViewSpec]) -> int:
+    return sum(3 * math.prod(spec.size) for spec in specs)
 
 
-def _outputs(memory: np.ndarray, frames: tuple[Frame, ...], count: int) -> list[np.ndarray]:
-    starts = np.cumsum([0] + [count * frame_bytes([frame]) for frame in frames])
-    return [memory[a:b].reshape(count, *frame.size, 3) for frame, a, b in zip(frames, starts, starts[1:])]
+def _outputs(memory: np.ndarray, specs: tuple[ViewSpec, ...], count: int) -> list[np.ndarray]:
+    starts = np.cumsum([0] + [count * view_bytes([spec]) for spec in specs])
+    return [memory[a:b].reshape(count, *spec.size, 3) for spec, a, b in zip(specs, starts, starts[1:])]
 
 
 def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Iterator[tuple[Note, list[np.ndarray]]]:
     for job in jobs:
-        outputs = [np.empty((job.views, *frame.size, 3), np.uint8) for frame in job.frames]
+        outputs = [np.empty((job.views, *spec.size, 3), np.uint8) for spec in job.specs]
         for task in job.tasks:
-            renderer.render(task, job.frames, outputs)
+            renderer.render(task, job.specs, outputs)
         yield job.note, outputs
 
 
@@ -50,12 +50,12 @@ def render_ahead(
         job, buffer, futures = waiting.popleft()
         for future in futures:
             future.result()
-        return job.note, _outputs(buffers[buffer].array, job.frames, job.views)
+        return job.note, _outputs(buffers[buffer].array, job.specs, job.views)
 
     with processes.pool(workers, start_method, _set_up, (renderer, buffers)) as pool:
         for number, job in enumerate(jobs):
             buffer = number % len(buffers)
-            waiting.append((job, buffer, [pool.submit(_work, t, job.frames, buffer, job.views) for t in job.tasks]))
+            waiting.append((job, buffer, [pool.submit(_work, t, job.specs, buffer, job.views) for t in job.tasks]))
             if len(waiting) > ahead:
                 yield oldest()
         while waiting:
@@ -71,5 +71,5 @@ def _set_up(renderer: Renderer, buffers: list[SharedBytes]) -> None:
     _renderer, _buffers = renderer, buffers
 
 
-def _work(task: Task, frames: tuple[Frame, ...], buffer: int, count: int) -> None:
-    _renderer.render(task, frames, _outputs(_buffers[buffer].array, frames, count))
+def _work(task: Task, specs: tuple[ViewSpec, ...], buffer: int, count: int) -> None:
+    _renderer.render(task, specs, _outputs(_buffers[buffer].array, specs, count))

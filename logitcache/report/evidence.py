@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitcache.replay.pairing import Views
-from logitcache.replay.player import Player
+from logitcache.replay.view_loader import ViewLoader
 
 MAX_VIEWS = 20_000_000
 BINS = 20
@@ -34,18 +34,18 @@ class Evidence:
         return labelled[np.argsort(self.support[labelled], kind="stable")]
 
 
-def gather(player: Player, epochs: list[int]) -> Evidence:
-    assert player.store
-    count, classes = len(player.samples), len(player.store.manifest.classes)
-    labels, epochs = player.samples.labels(player.label_index), epochs[: max(1, MAX_VIEWS // count)]
+def gather(loader: ViewLoader, epochs: list[int]) -> Evidence:
+    assert loader.store
+    count, classes = len(loader.samples), len(loader.store.manifest.classes)
+    labels, epochs = loader.samples.labels(loader.label_index), epochs[: max(1, MAX_VIEWS // count)]
     confidence, mass, total_mass = np.zeros(BINS, int), np.zeros(BINS, int), 0.0
     seen, agreed, confusions = np.zeros(classes, int), np.zeros(classes, int), Counter[tuple[int, int]]()
     support, weights, strongest, rival = np.zeros(count), np.zeros(count), np.zeros(count), np.full(count, -1)
     for epoch in epochs:
         for start in range(0, count, _STEP):
             views = Views.of(epoch, np.arange(start, min(start + _STEP, count)))
-            mixed = player.mixed(views)
-            records = player.store.read(views.epochs, views.rows, mixed.own.seeds)
+            mixed = loader.mixed(views)
+            records = loader.store.read(views.epochs, views.rows, mixed.own.seeds)
             indices, probs = records["indices"], records["probs"].astype(np.float32)
             tail = np.exp(records["log_tail"][:, 0].astype(np.float32))
             confidence += np.histogram(probs[:, 0], BINS, (0, 1))[0]

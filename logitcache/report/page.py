@@ -1,5 +1,6 @@
 """The page of `inspect --html`."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,15 @@ from typing import Any
 import numpy as np
 from PIL import ImageOps
 
-from logitcache.data import sources
-from logitcache.data.decode import open_rgb
-from logitcache.errors import ConfigError
+from logitcache.data import images
+from logitcache.errors import CacheError, ConfigError
 from logitcache.models import imagenet
 from logitcache.replay.pairing import Views
-from logitcache.replay.player import Delivery, Player, Window
+from logitcache.replay.view_loader import ViewLoader, Window
 from logitcache.report import markup
 from logitcache.report.evidence import Evidence
 from logitcache.report.markup import Html, tag
+from logitcache.runtime.processes import WorkerOptions
 
 SHOWN = 16  # pictures per section
 ROWS = 10
@@ -23,33 +24,39 @@ SEARCHED = 8192  # views
 
 
 def build(
-    title: str, summary: str, player: Player, epoch: int, lost: np.ndarray, evidence: Evidence | None, run: Path | None
+    title: str,
+    summary: str,
+    loader: ViewLoader,
+    epoch: int,
+    lost: np.ndarray,
+    evidence: Evidence | None,
+    run: Path | None,
 ) -> bytes:
-    assert player.store
+    assert loader.store
     names = [
         (imagenet.description(name) or name).split(",")[0] if imagenet.is_wordnet_id(name) else name
-        for name in player.store.manifest.classes
+        for name in loader.store.manifest.classes
     ]
     names.append("no label")
-    sections = [tag("h1", title), tag("p", summary), *_views(player, epoch, lost, names)]
+    sections = [tag("h1", title), tag("p", summary), *_views(loader, epoch, lost, names)]
     if evidence:
         sections += _teacher(evidence, names)
     if evidence and (evidence.labels >= 0).any():
-        sections += _suspects(player, lost, evidence, names)
-    if player.store.manifest.embeddings:
-        sections += _neighbours(player, epoch, lost, names)
+        sections += _suspects(loader, lost, evidence, names)
+    if loader.store.manifest.embeddings:
+        sections += _neighbours(loader, epoch, lost, names)
     return markup.document(title, *sections, *(_run(run) if run else ()))
 
 
-def _intact(player: Player, epoch: int, rows: np.ndarray, lost: np.ndarray) -> Views:
-    mixed = player.mixed(views := Views.of(epoch, rows))
+def _intact(loader: ViewLoader, epoch: int, rows: np.ndarray, lost: np.ndarray) -> Views:
+    mixed = loader.mixed(views := Views.of(epoch, rows))
     return views[~np.isin([mixed.own.positions, mixed.other.positions], lost).any(0)]
 
 
-def _views(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
-    rows, figures = np.unique(np.linspace(0, len(player.samples) - 1, SHOWN).astype(np.int64)), []
-    views = _intact(player, epoch, rows, lost)
-    for batch in player.play([Window([views], (player.frame(),))] if len(views) else [], Delivery()):
+def _views(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
+    rows, figures = np.unique(np.linspace(0, len(loader.samples) - 1, SHOWN).astype(np.int64)), []
+    views = _intact(loader, epoch, rows, lost)
+    for batch in loader.batches([Window([views], (loader.spec(),))] if len(views) else [], WorkerOptions()):
         for n, ratio in enumerate(batch.mix_ratio.tolist()):
             shares = sorted(
                 [(ratio, names[batch.labels[n]]), (1 - ratio, names[batch.partner_labels[n]])], reverse=True
@@ -59,17 +66,17 @@ def _views(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> li
             lines = [*mix, *(f"{prob:.2f} {names[index]}" for index, prob in top)]
             figures.append(markup.figure(batch.images[n].permute(1, 2, 0).numpy(), *lines))
     note = "What the teacher saw. Bold: the labels in the mix." + " Below: its likeliest classes." * bool(
-        player.rebuilder
+        loader.store and loader.store.manifest.topk
     )
     return [tag("h2", "Views"), tag("p", note), tag("div", *figures, class_="row")]
 
 
-def _neighbours(player: Player, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
-    assert player.store
-    views = _intact(player, epoch, np.arange(min(len(player.samples), SEARCHED)), lost)
+def _neighbours(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:
+    assert loader.store
+    views = _intact(loader, epoch, np.arange(min(len(loader.samples), SEARCHED)), lost)
     if not len(views):
         return []
-    stored = player.store.read(views.epochs, views.rows, player.pairing.draw(views).seeds)["embedding"].astype(
+    stored = loader.store.read(views.epochs, views.rows, loader.pairing.draw(views).seeds)["embedding"].astype(
         np.float32
     )
     stored /= np.linalg.norm(stored, axis=1, keepdims=True).clip(min=1e-9)
@@ -77,7 +84,7 @@ def _neighbours(player: Player, epoch: int, lost: np.ndarray, names: list[str]) 
     parts = [tag("h2", "Neighbours"), tag("p", note)]
     for cosines in stored[:: -(-len(views) // 4)] @ stored.T:
         nearest = np.argsort(-cosines)[: SHOWN // 2]
-        (batch,) = player.play([Window([views[nearest]], (player.frame(),))], Delivery())
+        (batch,) = loader.batches([Window([views[nearest]], (loader.spec(),))], WorkerOptions())
         shown = zip(batch.images.permute(0, 2, 3, 1).numpy(), cosines[nearest], batch.main_labels.tolist())
         figures = (markup.figure(image, f"{cosine:.2f} {names[label]}") for image, cosine, label in shown)
         parts.append(tag("div", *figures, class_="row"))
@@ -106,15 +113,14 @@ def _teacher(evidence: Evidence, names: list[str]) -> list[Html]:
     return parts
 
 
-def _suspects(player: Player, lost: np.ndarray, evidence: Evidence, names: list[str]) -> list[Html]:
+def _suspects(loader: ViewLoader, lost: np.ndarray, evidence: Evidence, names: list[str]) -> list[Html]:
     ranked, figures = evidence.suspects(), []
     for n in ranked[~np.isin(ranked, lost)][:SHOWN].tolist():
-        key, row = player.samples.keys[n], player.samples.rows[n]
-        data = sources.read_sample(player.roots, key, row)
-        if data and sources.content_hash(data) == row["hash"]:
+        key, row = loader.samples.keys[n], loader.samples.rows[n]
+        with contextlib.suppress(CacheError):  # an image that has changed is not shown
             label = tag("div", tag("b", names[evidence.labels[n]]), f" {evidence.support[n]:.3f}")
             rival = f"or {names[evidence.rival[n]]}?" if evidence.rival[n] >= 0 else ""
-            picture = np.asarray(ImageOps.pad(open_rgb(data), (126, 126), color="white"))
+            picture = np.asarray(ImageOps.pad(images.whole(loader.roots, key, row), (126, 126), color="white"))
             figures.append(markup.figure(picture, label, rival, tag("div", key.rpartition("/")[2], title=key)))
     note = "By the teacher's mean probability of the label. A teacher trained on these labels hides their errors."
     return [tag("h2", "Likeliest mislabelled images"), tag("p", note), tag("div", *figures, class_="row")]

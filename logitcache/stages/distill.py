@@ -9,28 +9,30 @@ import numpy as np
 from logitcache import console
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local
-from logitcache.cache.store import Store
-from logitcache.config.commands import DistillConfig, Reading, SaveConfig, Teaching
-from logitcache.data import sources
+from logitcache.config.commands import DistillConfig, SaveConfig
+from logitcache.config.runtime import LoaderConfig
+from logitcache.config.teacher import TeacherConfig
+from logitcache.data import holdout, sources
 from logitcache.data.index import index
 from logitcache.data.locate import Located
 from logitcache.data.samples import Samples
 from logitcache.errors import CacheError, ConfigError, some
 from logitcache.models import loading
-from logitcache.models.devices import Compute
-from logitcache.replay import opening, probes
+from logitcache.models.teachers import teachers_of
+from logitcache.replay import open_cache, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
-from logitcache.replay.targets import Answer
 from logitcache.report import shapes
-from logitcache.stages import creating, holdout, teachers
-from logitcache.stages.save import DEFAULT_EPOCHS, save
+from logitcache.runtime import ranks
+from logitcache.runtime.devices import Compute
+from logitcache.stages.save import DEFAULT_EPOCHS, identity, save
+from logitcache.targets.kind import TeacherOutput
+from logitcache.targets.store import TargetStore
 from logitcache.training import extras, fitting, objectives
-from logitcache.training import world as worlds
-from logitcache.training.fitting import Course
+from logitcache.training.fitting import RunSpec
 from logitcache.training.learner import Targets
 from logitcache.training.outcome import TrainResult
-from logitcache.training.schedule import Material
+from logitcache.training.schedule import TrainData
 
 
 def distill(config: DistillConfig) -> TrainResult:
@@ -38,10 +40,10 @@ def distill(config: DistillConfig) -> TrainResult:
     if config.teacher and not config.live:
         console.say("The targets come from the cache; --teacher is used only with --live.")
     compute = Compute.set_up(config)
-    with worlds.joined(compute.device) as world:
-        store = _live_store(config) if config.live else Store(config.cache)
+    with ranks.joined(compute.device) as world:
+        store = _live_store(config) if config.live else TargetStore(config.cache)
         manifest = store.manifest
-        creating.refuse_changes(store.folder, creating.recipe_changes(config, manifest))
+        identity.refuse_changes(store.folder, identity.recipe_changes(config, manifest))
         stored = store.complete_epochs() if config.live else _stored_epochs(store)
         if probes.verify(manifest).rounded:
             console.say("This installation's pixels differ from the teacher's by rounding only.")
@@ -49,21 +51,23 @@ def distill(config: DistillConfig) -> TrainResult:
         val_fraction = config.val_fraction if config.val is not None else val_fraction
         # Held-out images are found among the files that the cache lacks, so the data must be listed.
         local = Local.read(store.folder).model_copy(update={"roots": []} if val_fraction else {})
-        located = opening.find_images(store, config.data, config.unlabelled, thorough=config.skip_changed, local=local)
+        located = open_cache.find_images(
+            store, config.data, config.unlabelled, thorough=config.skip_changed, local=local
+        )
         excluded = _lost(config, located)
-        opening.notices(store, located)
+        open_cache.notices(store, located)
         held_out = _held_out(config, store, located, val_fraction, excluded)
 
-        player = opening.player_of(store, located, records=not config.live)
+        loader = open_cache.view_loader(store, located, records=not config.live)
         classifies = config.label_weight or (manifest.topk and config.teacher_weight)
         model = fitting.new_student(
-            config.student, manifest.classes if classifies else [], config, player.samples.short_side(), manifest.size
+            config.student, manifest.classes if classifies else [], config, loader.samples.short_side(), manifest.size
         )
         epochs = config.epochs or len(stored) or DEFAULT_EPOCHS
-        material = Material(player, range(epochs) if config.live else stored, manifest.chunk_rows, excluded)
+        material = TrainData(loader, range(epochs) if config.live else stored, manifest.chunk_rows, excluded)
         if excluded.any() and not material.usable(Views.of(material.epochs[0], np.arange(len(excluded)))).any():
             raise CacheError("No view is left: each shows an image that is left out.", "missing_image")
-        course = Course(
+        course = RunSpec(
             command="distill",
             spec=config.student,
             model=model,
@@ -85,14 +89,14 @@ def distill(config: DistillConfig) -> TrainResult:
         return result
 
 
-def _live_store(config: DistillConfig) -> Store:
+def _live_store(config: DistillConfig) -> TargetStore:
     """The cache whose views to use; or, given --data and no --cache, an empty one in the run's folder."""
     if "cache" in config.model_fields_set or (config.data is None and not config.unlabelled):
-        return Store(config.cache)
+        return TargetStore(config.cache)
     folder = fitting.output_folder("distill", config.student, config) / "views"
     shared = {
-        *Teaching.model_fields,
-        *Reading.model_fields,
+        *TeacherConfig.model_fields,
+        *LoaderConfig.model_fields,
         "data",
         "unlabelled",
         "val_fraction",
@@ -103,10 +107,10 @@ def _live_store(config: DistillConfig) -> Store:
     if "embeddings" in extras.needs(config.extra_objectives):
         settings["embeddings"] = "fp16"
     save(SaveConfig(cache=folder, epochs=0, **settings))
-    return Store(folder)
+    return TargetStore(folder)
 
 
-def _stored_epochs(store: Store) -> list[int]:
+def _stored_epochs(store: TargetStore) -> list[int]:
     while not store.complete_epochs() and len(store.segments) > 1:
         console.warn(f"Leaving out the {store.sizes[-1]:,} appended image(s) that `logitcache save` has yet to finish.")
         store.forget_last_segment()
@@ -121,7 +125,7 @@ def _stored_epochs(store: Store) -> list[int]:
 
 
 def _lost(config: DistillConfig, located: Located) -> np.ndarray:
-    problems, mask = opening.image_problems(located), np.zeros(len(located.samples), bool)
+    problems, mask = open_cache.image_problems(located), np.zeros(len(located.samples), bool)
     if problems and (not config.skip_changed or len(located.lost) == len(mask)):
         raise problems[0]
     if problems:
@@ -134,11 +138,11 @@ def _lost(config: DistillConfig, located: Located) -> np.ndarray:
 
 
 def _held_out(
-    config: DistillConfig, store: Store, located: Located, fraction: float, excluded: np.ndarray
+    config: DistillConfig, store: TargetStore, located: Located, fraction: float, excluded: np.ndarray
 ) -> holdout.HeldOut | None:
     """Adds to `excluded` the cached samples that are needed for validation."""
     if config.val is not None or not fraction:
-        return holdout.own_folder(config, opening.data_paths(store, config.data, config.unlabelled)[0])
+        return holdout.own_folder(config.val, open_cache.data_paths(store, config.data, config.unlabelled)[0], config)
     outside = index(located.unknown, config, strict=config.strict).samples
     inside = located.samples.held_out(fraction) & ~excluded
     if inside.any():
@@ -152,13 +156,12 @@ def _held_out(
     return samples, located.roots
 
 
-def _targets(config: DistillConfig, store: Store, compute: Compute) -> Targets:
+def _targets(config: DistillConfig, store: TargetStore, compute: Compute) -> Targets:
     manifest, embeds = store.manifest, "embeddings" in extras.needs(config.extra_objectives)
     objective = objectives.create(config.objective, config.temperature, config.objective_kwargs)
 
-    def rebuilt(batch: Batch, layers: Sequence[str]) -> Answer:
-        log_probs = batch.rebuilder.log_probs(batch.records, config.tail == "shaped") if batch.rebuilder else None
-        return Answer(log_probs, batch.embeddings() if embeds else None)
+    def rebuilt(batch: Batch, layers: Sequence[str]) -> TeacherOutput:
+        return store.targets.decode(batch.records, config.tail)
 
     used = objective if manifest.topk and config.teacher_weight else None
     keys = ("objective", "objective_kwargs", "temperature")
@@ -173,12 +176,12 @@ def _targets(config: DistillConfig, store: Store, compute: Compute) -> Targets:
     targets = Targets(rebuilt, used, config.teacher_weight, manifest.embedding_size)
     if not config.live:
         return targets
-    faculty = teachers.load_for(manifest, config, store.folder, Local.read(store.folder))
-    teacher = faculty.ensemble(manifest, config, compute, embeds)
+    teachers = teachers_of(manifest, config, store.folder, Local.read(store.folder))
+    teacher = teachers.ensemble(manifest, config, compute, embeds)
     return replace(
         targets,
-        answer=lambda batch, layers: teacher(batch.other_frames, layers),
+        answer=lambda batch, layers: teacher(batch.other_images, layers),
         embedding_size=teacher.embedding_size,
-        live=faculty.models[0] if len(faculty.models) == 1 and config.backend == "eager" else None,
-        frames=teacher.frames,
+        live=teachers.models[0] if len(teachers.models) == 1 and config.backend == "eager" else None,
+        specs=teacher.specs,
     )

@@ -7,14 +7,14 @@ from torch import nn
 
 from logitcache.config.commands import EvalConfig
 from logitcache.data import sources
+from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.errors import ConfigError
-from logitcache.models import classes, loading, taps, teaching
-from logitcache.models.devices import Compute
+from logitcache.models import classes, ensemble, hooks, loading
 from logitcache.models.model import Normalize
-from logitcache.stages.holdout import HeldOut
+from logitcache.runtime import ranks
+from logitcache.runtime.devices import Compute
 from logitcache.text import write_rows
-from logitcache.training import world as worlds
 from logitcache.training.neighbours import NEIGHBOURS, Neighbours
 from logitcache.training.validation import Validation
 
@@ -36,19 +36,19 @@ class EvalResult:
 
 def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
-    with worlds.joined(compute.device) as world:
+    with ranks.joined(compute.device) as world:
         listings = sources.find(config.data, validation=not config.val_fraction).listings
         if not any(listing.keys for listing in listings):
             raise ConfigError(f"There are no images in {sources.name_of(config.data)}.")
         model = loading.resized(loading.load(config.model), config.img_size)
-        outputs, _ = teaching.examine(model)
+        outputs, _ = ensemble.examine(model)
         model = replace(model, classes=outputs.named())
         everything, roots = index(listings, config).samples, sources.roots_of(listings)
         held = everything.held_out(config.val_fraction)
         samples = everything.take(held) if config.val_fraction else everything
         validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
-            model = taps.features_alone(model)
+            model = hooks.features_alone(model)
             voters = _voters(config) or (everything.take(~held) if held.any() else samples, roots)
             validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
         else:
@@ -59,7 +59,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
         size = (
             -(-config.batch_size // world.size)
             if config.batch_size
-            else teaching.micro_batch(model.size, compute.device)
+            else ensemble.micro_batch(model.size, compute.device)
         )
         with compute.autocast():
             scores = validation.score(network, compute.device, world, size)

@@ -10,7 +10,7 @@ from torch import nn
 from logitcache import files
 from logitcache.config.commands import ExportConfig
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import loading, onnx, teaching
+from logitcache.models import ensemble, loading, onnx
 from logitcache.models.model import Normalize
 
 TOLERANCE = 1e-3  # relative to the largest logit
@@ -29,7 +29,7 @@ def export(config: ExportConfig) -> ExportResult:
         raise ConfigError(f"--output must end in .onnx, unlike {config.output}.")
     onnx.require()
     model = loading.resized(loading.load(config.model), config.img_size)
-    outputs, _ = teaching.examine(model)
+    outputs, _ = ensemble.examine(model)
     graph = onnx.convert(
         nn.Sequential(Normalize(model.mean, model.std), reparameterize_model(model.module.cpu().eval())),
         model.size,

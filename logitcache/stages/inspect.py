@@ -7,12 +7,12 @@ import numpy as np
 
 from logitcache import console, files
 from logitcache.cache.local import Local
-from logitcache.cache.store import Store
 from logitcache.config.commands import InspectConfig
 from logitcache.errors import CacheError, ConfigError, counted
-from logitcache.replay import opening, probes
+from logitcache.replay import open_cache, probes
 from logitcache.report import evidence as evidences
 from logitcache.report import page
+from logitcache.targets.store import TargetStore
 from logitcache.text import write_rows
 
 MAX_SUSPECTS = 100_000
@@ -46,12 +46,12 @@ class InspectResult:
 def inspect(config: InspectConfig) -> InspectResult:
     if config.run and not config.html:
         raise ConfigError("--run adds to the page, so it needs --html FILE.")
-    store = Store(config.cache)
+    store = TargetStore(config.cache)
     manifest, complete = store.manifest, store.complete_epochs()
     result = InspectResult(
         cache=str(config.cache),
         samples=sum(store.sizes),
-        labelled=int(np.count_nonzero(opening.stored_samples(store).labels(opening.label_index(manifest)) >= 0)),
+        labelled=int(np.count_nonzero(open_cache.stored_samples(store).labels(open_cache.label_index(manifest)) >= 0)),
         skipped=sorted({key for segment in store.segments for key in segment.skipped}),
         classes=len(manifest.classes),
         topk=manifest.topk,
@@ -71,25 +71,25 @@ def inspect(config: InspectConfig) -> InspectResult:
     return _report(config, store, result) if config.html or config.suspects else result
 
 
-def _report(config: InspectConfig, store: Store, result: InspectResult) -> InspectResult:
+def _report(config: InspectConfig, store: TargetStore, result: InspectResult) -> InspectResult:
     if not result.epochs:
         raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")
     if config.suspects and not result.topk:
         raise ConfigError("--suspects judges labels by the teacher's classes, and this cache holds no logits.")
     probes.verify(store.manifest)
-    located = opening.find_images(store, config.data, config.unlabelled)
-    for problem in opening.image_problems(located):
+    located = open_cache.find_images(store, config.data, config.unlabelled)
+    for problem in open_cache.image_problems(located):
         console.warn(str(problem))
-    player, epochs = opening.player_of(store, located), store.complete_epochs()
-    evidence, written = evidences.gather(player, epochs) if result.topk else None, []
+    loader, epochs = open_cache.view_loader(store, located), store.complete_epochs()
+    evidence, written = evidences.gather(loader, epochs) if result.topk else None, []
     if config.html:
         summary = f"{result.samples:,} images × {counted(result.epochs, 'epoch')} from {' + '.join(result.teachers)}: "
-        summary += store.manifest.contents + (
+        summary += store.layout.describe() + (
             f". The stored classes hold {evidence.mean_mass:.1%} of the mass." if evidence else "."
         )
         title = f"logitcache: {store.folder.absolute().name}"
         files.write_atomic(
-            config.html, page.build(title, summary, player, epochs[0], located.lost, evidence, config.run)
+            config.html, page.build(title, summary, loader, epochs[0], located.lost, evidence, config.run)
         )
         written.append(str(config.html))
     path = config.suspects or (config.html and config.html.with_suffix(".suspects.csv"))

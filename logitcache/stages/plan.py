@@ -10,11 +10,14 @@ import torch
 
 from logitcache.cache.local import Local
 from logitcache.config.commands import PlanConfig, SaveConfig, TrainConfig
+from logitcache.data import sources
 from logitcache.errors import ConfigError
-from logitcache.models.devices import Compute
 from logitcache.models.model import Model
-from logitcache.stages import creating, pilot, teachers
-from logitcache.stages.save import DEFAULT_EPOCHS
+from logitcache.models.teachers import (
+    load_teachers,
+)
+from logitcache.runtime.devices import Compute
+from logitcache.stages.save import DEFAULT_EPOCHS, create_cache, pilot
 from logitcache.training import fitting
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
@@ -50,21 +53,21 @@ class PlanResult:
 def plan(config: PlanConfig) -> PlanResult:
     if not config.teacher:
         raise ConfigError("Give the teacher with --teacher.")
-    compute, listings = Compute.set_up(config), creating.listings_of(config.data, list(config.unlabelled))
-    faculty = teachers.load(config, config.cache, Local(), [config.img_size], config.topk)
-    classes = creating.class_plan(config, listings, faculty)
-    trial = pilot.fly(config, listings, faculty, classes, compute)
+    compute, listings = Compute.set_up(config), sources.listings_of(config.data, list(config.unlabelled))
+    teachers = load_teachers(config, config.cache, Local(), [config.img_size], config.topk)
+    classes = create_cache.class_plan(config, listings, teachers)
+    trial = pilot.fly(config, listings, teachers, classes, compute)
     images, epochs = sum(len(listing.keys) for listing in listings), config.epochs or DEFAULT_EPOCHS
 
     def with_loader(seconds: float) -> float:
-        workers = compute.delivery.workers
+        workers = compute.worker_options.workers
         return max(seconds, trial.render_seconds / workers) if workers else seconds + trial.render_seconds
 
     saving, epoch, speedup, break_even = with_loader(trial.teacher_seconds), None, None, None
     if config.student is not None:
         settings = TrainConfig(model=config.student, data=".", model_kwargs=config.model_kwargs)
         student = fitting.new_student(
-            config.student, classes.classes, settings, trial.image_side, faculty.models[0].size
+            config.student, classes.classes, settings, trial.image_side, teachers.models[0].size
         )
         step = _student_seconds(student, config.batch_size or pilot.BATCH, compute)
         cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)

@@ -8,28 +8,27 @@ import numpy as np
 from logitcache import console, files
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
-from logitcache.data import sources
-from logitcache.data.index import index
+from logitcache.data import holdout, sources
+from logitcache.data.index import MEMO, index
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models.devices import Compute
 from logitcache.replay.pairing import Pairing
-from logitcache.replay.player import Player
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import shapes
-from logitcache.stages import creating, holdout
+from logitcache.runtime import ranks
+from logitcache.runtime.devices import Compute
 from logitcache.training import extras, fitting
-from logitcache.training import world as worlds
-from logitcache.training.fitting import Course
+from logitcache.training.fitting import RunSpec
 from logitcache.training.outcome import TrainResult
-from logitcache.training.schedule import Material
+from logitcache.training.schedule import TrainData
 
 
 def train(config: TrainConfig) -> TrainResult:
     """Starts the run in `output`, or resumes it."""
     compute = Compute.set_up(config)
-    with worlds.joined(compute.device) as world:
-        listings = creating.listings_of(config.data, [])
-        roots, memo = sources.roots_of(listings), fitting.output_folder("train", config.model, config) / creating.MEMO
+    with ranks.joined(compute.device) as world:
+        listings = sources.listings_of(config.data, [])
+        roots, memo = sources.roots_of(listings), fitting.output_folder("train", config.model, config) / MEMO
         samples = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
         if config.label_weight and len(samples.classes) < 2:
             raise ConfigError(
@@ -41,7 +40,9 @@ def train(config: TrainConfig) -> TrainResult:
         if unlabelled := np.count_nonzero(useless):
             console.say(f"Leaving out {unlabelled:,} image(s) with no label.")
         held = samples.held_out(config.val_fraction)
-        held_out = (samples.take(held), roots) if config.val_fraction else holdout.own_folder(config, config.data)
+        held_out = (
+            (samples.take(held), roots) if config.val_fraction else holdout.own_folder(config.val, config.data, config)
+        )
         if held.any() or unlabelled:
             samples = samples.take(~held & ~useless)
         if not config.label_weight and not config.extra_objectives:
@@ -58,15 +59,15 @@ def train(config: TrainConfig) -> TrainResult:
         if config.label_weight and (risky := ", ".join(recipe.label_changing())):
             console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
         labels = {canonical(name): place for place, name in enumerate(samples.classes)}
-        player = Player(
+        loader = ViewLoader(
             samples, roots, recipe, Pairing(config.seed, [len(samples)], recipe.block_epochs), model.size, labels
         )
         epochs = config.epochs or (10 if model.trained and model.architecture else 50)
-        course = Course(
+        course = RunSpec(
             command="train",
             spec=config.model,
             model=model,
-            material=Material(player, range(epochs), CHUNK_ROWS, np.zeros(len(samples), bool)),
+            material=TrainData(loader, range(epochs), CHUNK_ROWS, np.zeros(len(samples), bool)),
             epochs=epochs,
             held_out=held_out,
             val_fraction=config.val_fraction,

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from pydantic import Field
 from torch import Tensor, nn
 
-from logitcache.training.world import World
+from logitcache.runtime.ranks import World
 
 Temperature = Annotated[float, Field(ge=1e-3)]
 

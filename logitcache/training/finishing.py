@@ -7,24 +7,24 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from logitcache.config.commands import Fitting
-from logitcache.models.devices import Compute
+from logitcache.config.training import TrainerConfig
 from logitcache.models.model import Normalize
-from logitcache.replay.player import Delivery
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.runtime.ranks import World
 from logitcache.training import sync
-from logitcache.training.schedule import Schedule
+from logitcache.training.schedule import BatchSampler
 from logitcache.training.stepper import BatchNorm
 from logitcache.training.transforms import Plain
 from logitcache.training.validation import Scores, Validation
-from logitcache.training.world import World
 
 
 @dataclass(frozen=True)
 class Finisher:
-    config: Fitting
+    config: TrainerConfig
     transform: Plain
     normalize: Normalize
-    schedule: Schedule
+    schedule: BatchSampler
     validation: Validation | None
     compute: Compute
     world: World
@@ -44,9 +44,9 @@ class Finisher:
             if isinstance(layer, BatchNorm):
                 layer.train().reset_running_stats()
                 layer.momentum = None
-        schedule = replace(self.schedule, start_size=None, other_frames=(), twins=False)
+        schedule = replace(self.schedule, start_size=None, other_images=(), twins=False)
         # Rendered here: the run's workers are busy with the batches to come.
-        played = schedule.material.player.play(schedule.windows(0, self.world), Delivery())
+        played = schedule.material.loader.batches(schedule.windows(0, self.world), WorkerOptions())
         for batch in itertools.islice(played, batches):
             for part in batch.images.tensor_split(self.config.grad_accum_steps):
                 module(self.normalize(part.to(self.compute.device)))

@@ -11,14 +11,15 @@ import torch
 from timm.layers import convert_sync_batchnorm
 
 from logitcache import console
-from logitcache.config.commands import Fitting, Reading, Teaching
 from logitcache.config.recipe import SMALL_IMAGE_SIDE, Recipe
+from logitcache.config.training import TrainerConfig
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, counted, some
 from logitcache.models import classes, loading, students, weights
-from logitcache.models.devices import Compute
 from logitcache.models.model import Model
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.ranks import World
 from logitcache.training import extras, outcome, stepper, transforms
 from logitcache.training.finishing import Finisher
 from logitcache.training.gossip import Gossip
@@ -27,33 +28,19 @@ from logitcache.training.loop import Trainer, reseed
 from logitcache.training.neighbours import NEIGHBOURS, Neighbours
 from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder
-from logitcache.training.schedule import Material, Schedule
+from logitcache.training.schedule import BatchSampler, TrainData
 from logitcache.training.sync import AllReduce, Sync
 from logitcache.training.validation import Validation
-from logitcache.training.world import World
-
-# Keys that may change while a run is resumed. Paths may, because what they lead to is compared instead.
-FREE_KEYS = {
-    *Reading.model_fields,
-    *Teaching.model_fields,
-    "epochs",
-    "grad_accum_steps",
-    "compile",
-    "keep_best",
-    "checkpoint_seconds",
-}
-FREE_KEYS |= {"log_every", "trackers", "sync", "sync_bn", "val_every", "skip_changed", "student", "model"}
-FREE_KEYS |= {"output", "cache", "data", "unlabelled", "val"}
 
 
 @dataclass(frozen=True)
-class Course:
+class RunSpec:
     """What a stage brings to a run."""
 
     command: str
     spec: Any
     model: Model
-    material: Material
+    material: TrainData
     epochs: int
     held_out: tuple[Samples, tuple[Root, ...]] | None  # validation images and their roots
     val_fraction: float
@@ -62,19 +49,21 @@ class Course:
     notes: dict[str, Any] = field(default_factory=dict)
 
 
-def output_folder(command: str, spec: Any, config: Fitting) -> Path:
+def output_folder(command: str, spec: Any, config: TrainerConfig) -> Path:
     return config.output or Path("runs", f"{command}-{loading.short_name(spec)}")
 
 
-def new_student(spec: Any, names: list[str], config: Fitting, side: int, size: tuple[int, int] | None = None) -> Model:
+def new_student(
+    spec: Any, names: list[str], config: TrainerConfig, side: int, size: tuple[int, int] | None = None
+) -> Model:
     reseed(torch.device("cpu"), config.seed)
     return students.build(spec, names, config, side, size)
 
 
-def fit(course: Course, config: Fitting, compute: Compute, world: World) -> TrainResult:
-    player = course.material.player
+def fit(course: RunSpec, config: TrainerConfig, compute: Compute, world: World) -> TrainResult:
+    loader = course.material.loader
     # Training crops that keep most of the frame call for the whole frame at test time.
-    crop_pct = 1.0 if player.recipe.scale[0] >= 0.5 else 0.875
+    crop_pct = 1.0 if loader.recipe.scale[0] >= 0.5 else 0.875
     model = replace(course.model, interpolation="bilinear", crop_pct=crop_pct, crop_mode="center")
     folder = RunFolder(output_folder(course.command, course.spec, config), config, world)
     schedule = _schedule(course, config, compute, world, folder.resumed)
@@ -83,7 +72,7 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
     trainer = _trainer(course, config, model, schedule, lr, folder, compute, world)
 
     settings = _plain(config, course, schedule)
-    identity = {key: value for key, value in settings.items() if key not in FREE_KEYS} | course.identity
+    identity = {key: value for key, value in settings.items() if key not in config.changeable_keys()} | course.identity
     if folder.resumed and config.lr == folder.resumed["lr"]:  # the automatic rate, as config.yaml spells it out
         identity["lr"] = folder.resumed["identity"]["lr"]
     identity["architecture"] = model.architecture or type(model.module).__name__
@@ -91,7 +80,7 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
     identity["validation images and labels"] = (
         validation.digest() if (validation := trainer.finisher.validation) else None
     )
-    notes = {"command": course.command, "recipe": player.recipe.model_dump(mode="json"), **course.notes}
+    notes = {"command": course.command, "recipe": loader.recipe.model_dump(mode="json"), **course.notes}
     notes |= {
         "val_fraction": course.val_fraction,
         "images": course.material.count,
@@ -116,17 +105,17 @@ def fit(course: Course, config: Fitting, compute: Compute, world: World) -> Trai
             else f"Resuming {folder.path} at step {trainer.step:,}."
         )
     if schedule.epochs > 1:
-        player.keep_decoded(config.decoded_mb)
+        loader.keep_decoded(config.decoded_mb)
     with contextlib.closing(folder):
         trainer.run()
     return outcome.conclude(model, trainer.finisher, folder, trainer.step)
 
 
-def _schedule(course: Course, config: Fitting, compute: Compute, world: World, resumed: Any) -> Schedule:
+def _schedule(course: RunSpec, config: TrainerConfig, compute: Compute, world: World, resumed: Any) -> BatchSampler:
     material, size = course.material, course.model.size
     # A resumed run keeps its plan, whatever has become of the defaults since.
     epochs = config.epochs or (resumed["epochs"] if resumed else course.epochs)
-    if material.player.store is None:
+    if material.loader.store is None:
         material = replace(material, epochs=range(epochs))
     elif resumed and epochs == resumed["epochs"] and set(resumed["view_epochs"]) <= set(material.epochs):
         material = replace(material, epochs=resumed["view_epochs"])
@@ -139,11 +128,13 @@ def _schedule(course: Course, config: Fitting, compute: Compute, world: World, r
         raise ConfigError(
             f"A batch of {batch_size} cannot be split over {world.size} rank(s) and {config.grad_accum_steps} part(s)."
         )
-    per_decode = material.player.views_per_decode(config.views_per_decode or 1)  # more costs some accuracy
-    frames, twins = course.targets.frames, "twins" in extras.needs(config.extra_objectives)
-    schedule = Schedule(material, config.seed, epochs, batch_size, per_decode, size, config.start_size, frames, twins)
+    per_decode = material.loader.views_per_decode(config.views_per_decode or 1)  # more costs some accuracy
+    specs, twins = course.targets.specs, "twins" in extras.needs(config.extra_objectives)
+    schedule = BatchSampler(
+        material, config.seed, epochs, batch_size, per_decode, size, config.start_size, specs, twins
+    )
     for each in schedule.sizes():
-        material.player.frame(each)
+        material.loader.spec(each)
         _try_training(replace(course.model, size=each), min(smallest, 2), config.freeze_bn)
     return schedule
 
@@ -165,18 +156,18 @@ def _try_training(model: Model, count: int, frozen: bool) -> None:
 
 
 def _trainer(
-    course: Course,
-    config: Fitting,
+    course: RunSpec,
+    config: TrainerConfig,
     model: Model,
-    schedule: Schedule,
+    schedule: BatchSampler,
     lr: float,
     folder: RunFolder,
     compute: Compute,
     world: World,
 ) -> Trainer:
     assert model.classes is not None
-    player = course.material.player
-    labels = player.samples.labels(player.label_index)[~course.material.excluded]
+    loader = course.material.loader
+    labels = loader.samples.labels(loader.label_index)[~course.material.excluded]
     if config.label_weight and not (labels >= 0).any():
         raise ConfigError("label_weight is above 0, but no image has a label.")
     if model.headless and not config.extra_objectives:
@@ -191,7 +182,7 @@ def _trainer(
     by_class = (
         torch.ones(0)
         if model.headless
-        else class_weights(config.class_weights, labels, player.label_index, len(model.classes))
+        else class_weights(config.class_weights, labels, loader.label_index, len(model.classes))
     )
     validation, transform = _validation(course, config, model), transforms.create(model, config)
     model = replace(model, module=transform.module)
@@ -216,14 +207,14 @@ def _trainer(
     return Trainer(config, schedule, learner, course.targets, steps, sync, finisher, folder, compute, world)
 
 
-def _validation(course: Course, config: Fitting, model: Model) -> Validation | None:
+def _validation(course: RunSpec, config: TrainerConfig, model: Model) -> Validation | None:
     if course.held_out is None:
         console.say("No validation data (--val or --val-fraction), so the last epoch's model is kept.")
         return None
     assert model.classes is not None
-    (samples, roots), player = course.held_out, course.material.player
+    (samples, roots), loader = course.held_out, course.material.loader
     if len(
-        twice := np.flatnonzero(np.isin(samples.rows["hash"], player.samples.rows["hash"][~course.material.excluded]))
+        twice := np.flatnonzero(np.isin(samples.rows["hash"], loader.samples.rows["hash"][~course.material.excluded]))
     ):
         examples = some([samples.keys[n] for n in twice[:3].tolist()])
         console.warn(
@@ -231,17 +222,17 @@ def _validation(course: Course, config: Fitting, model: Model) -> Validation | N
         )
     if model.headless:
         excluded = course.material.excluded
-        voters = player.samples.take(~excluded) if excluded.any() else player.samples
-        return Neighbours(samples, roots, voters, player.roots, model, NEIGHBOURS)
+        voters = loader.samples.take(~excluded) if excluded.any() else loader.samples
+        return Neighbours(samples, roots, voters, loader.roots, model, NEIGHBOURS)
     outputs = classes.Outputs(model.name, len(model.classes), model.classes)
-    index = classes.label_index(samples.classes, outputs, aliases=player.label_index)
+    index = classes.label_index(samples.classes, outputs, aliases=loader.label_index)
     return Validation(samples, roots, index, model, config.restrict_classes)
 
 
-def _plain(config: Fitting, course: Course, schedule: Schedule) -> dict[str, Any]:
+def _plain(config: TrainerConfig, course: RunSpec, schedule: BatchSampler) -> dict[str, Any]:
     """The settings with their automatic values filled in, as plain data that works as a preset."""
     values = {key: getattr(config, key) for key in type(config).model_fields if key not in Recipe.model_fields}
-    values |= course.material.player.recipe.model_dump()
+    values |= course.material.loader.recipe.model_dump()
     values |= {"epochs": schedule.epochs, "batch_size": schedule.batch_size, "img_size": schedule.size}
     values |= {"views_per_decode": schedule.views_per_decode, "val_fraction": course.val_fraction}
     values["weight_decay"] = stepper.weight_decay(config)

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from logitcache.runtime.ranks import World
 from logitcache.training import sync
-from logitcache.training.world import World
 
 
 class Gossip:

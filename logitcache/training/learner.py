@@ -8,38 +8,44 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitcache.config.commands import Fitting
+from logitcache.config.training import TrainerConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models import taps
+from logitcache.models import hooks
 from logitcache.models.model import Model, Normalize
 from logitcache.replay.batch import Batch
-from logitcache.replay.render import Frame
-from logitcache.replay.targets import Answer
+from logitcache.replay.render import ViewSpec
+from logitcache.runtime.ranks import World
+from logitcache.targets.kind import TeacherOutput
 from logitcache.training import extras
 from logitcache.training.objectives import Lesson
 from logitcache.training.scene import Scene
 from logitcache.training.transforms import Plain
-from logitcache.training.world import World
 
 
 @dataclass(frozen=True)
 class Targets:
     """The seam for what a teacher says: rebuilt from a cache, or computed live. The defaults are no teacher."""
 
-    answer: Callable[[Batch, Sequence[str]], Answer] = lambda batch, layers: Answer(None)
+    answer: Callable[[Batch, Sequence[str]], TeacherOutput] = lambda batch, layers: TeacherOutput(None)
     objective: nn.Module | None = None  # on its logits
     weight: float = 0.0
     embedding_size: int = 0
     live: Model | None = None  # a teacher whose inner layers `answer` can give
-    frames: tuple[Frame, ...] = ()  # what it needs rendered beside the student's view
+    specs: tuple[ViewSpec, ...] = ()  # what it needs rendered beside the student's view
 
 
 class Learner(nn.Module):
     class_weights: Tensor
 
     def __init__(
-        self, model: Model, transform: Plain, targets: Targets, config: Fitting, class_weights: Tensor, world: World
+        self,
+        model: Model,
+        transform: Plain,
+        targets: Targets,
+        config: TrainerConfig,
+        class_weights: Tensor,
+        world: World,
     ) -> None:
         """`model` holds the transform's module."""
         super().__init__()
@@ -57,7 +63,7 @@ class Learner(nn.Module):
         self.extras = nn.ModuleDict(made)
         self._weighted = [(config.extra_objectives[name]["weight"], extra) for name, extra in made.items()]
         self._twins = "twins" in needs
-        self._classifiers = taps.classifiers(self.student) if "features" in needs and not model.headless else []
+        self._classifiers = hooks.classifiers(self.student) if "features" in needs and not model.headless else []
         self.student_layers = sorted(
             {*self._classifiers, *(n for extra in made.values() for n in extra.student_layers)}
         )
@@ -78,14 +84,14 @@ class Learner(nn.Module):
         for _, extra in self._weighted:
             extra.begin(self.student)
 
-    def forward(self, batch: Batch, teacher: Answer) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Batch, teacher: TeacherOutput) -> tuple[Tensor, Tensor]:
         """The mean loss, and the student's outputs."""
         images = self.normalize(batch.images)
         heads, seen = self._run(images)
 
         def features(others: Tensor | None) -> Tensor:
             outputs, layers = (heads, seen) if others is None else self._run(others)
-            return taps.features(layers, self._classifiers) if self._classifiers else outputs[0]
+            return hooks.features(layers, self._classifiers) if self._classifiers else outputs[0]
 
         def judge(logits: Tensor, log_probs: Tensor | None) -> Tensor:
             loss = self._logit_loss((logits,), teacher.log_probs if log_probs is None else log_probs, batch)
@@ -93,15 +99,15 @@ class Learner(nn.Module):
                 return loss
             return loss + nn.functional.cross_entropy(logits.float(), log_probs.exp(), reduction="none")
 
-        twins = self.normalize(batch.other_frames[-1]) if self._twins else None
+        twins = self.normalize(batch.other_images[-1]) if self._twins else None
         scene = Scene(self.student, images, twins, heads[0], seen, features, teacher, judge)
         loss = self._logit_loss(heads, teacher.log_probs, batch) + self.transform.loss(scene)
         for weight, extra in self._weighted:
             loss = loss + weight * extra(scene)
         return loss.mean(), heads[0].detach()
 
-    def _run(self, images: Tensor) -> tuple[tuple[Tensor, ...], taps.Seen]:
-        with taps.watching(self.student, self.student_layers) as seen:
+    def _run(self, images: Tensor) -> tuple[tuple[Tensor, ...], hooks.Seen]:
+        with hooks.watching(self.student, self.student_layers) as seen:
             outputs = self.forward_student(images)
         # Any other second output is one that only training has, such as Inception's.
         return outputs[: 1 + self._two_heads] if isinstance(outputs, tuple) else (outputs,), seen

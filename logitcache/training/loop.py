@@ -9,23 +9,23 @@ from typing import Any
 
 import torch
 
-from logitcache import console, processes
-from logitcache.config.commands import Fitting
+from logitcache import console
+from logitcache.config.training import TrainerConfig
 from logitcache.errors import LogitcacheError
 from logitcache.models import students
-from logitcache.models.devices import Compute
-from logitcache.models.prefetch import on_device
 from logitcache.replay import draws, order
 from logitcache.replay.batch import Batch
-from logitcache.training import signals
+from logitcache.replay.prefetch import on_device
+from logitcache.runtime import processes, signals
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.ranks import World
 from logitcache.training.finishing import Finisher
 from logitcache.training.learner import Learner, Targets
 from logitcache.training.meter import Meter
 from logitcache.training.run_folder import RunFolder
-from logitcache.training.schedule import Schedule
+from logitcache.training.schedule import BatchSampler
 from logitcache.training.stepper import BatchNorm, Stepper
 from logitcache.training.sync import Sync
-from logitcache.training.world import World
 
 STARVING = 0.3  # the share of time spent waiting for views that earns a warning
 HOPELESS_STEPS = 50  # skipped in a row
@@ -40,8 +40,8 @@ def reseed(device: torch.device, *coordinates: int) -> None:
 
 @dataclass
 class Trainer:
-    config: Fitting
-    schedule: Schedule
+    config: TrainerConfig
+    schedule: BatchSampler
     learner: Learner
     targets: Targets
     stepper: Stepper
@@ -116,7 +116,9 @@ class Trainer:
 
     def _batches(self, stop: threading.Event) -> Iterator[Batch]:
         windows, largest = self.schedule.windows(self.step, self.world), self.schedule.largest_window(self.world)
-        with contextlib.closing(self.schedule.material.player.play(windows, self.compute.delivery, largest)) as played:
+        with contextlib.closing(
+            self.schedule.material.loader.batches(windows, self.compute.worker_options, largest)
+        ) as played:
             batches = on_device(played, self.compute.device)
             while True:
                 started = time.monotonic()
@@ -152,11 +154,11 @@ class Trainer:
         """Warns once, after 100 starved steps in a row."""
         self._starving = self._starving + steps if waiting > STARVING or self._starving < 0 else 0
         if self._starving >= 100:
-            self._starving, workers = -float("inf"), self.compute.delivery.workers
+            self._starving, workers = -float("inf"), self.compute.worker_options.workers
             advice = [f"-j {processes.cores()} (now {workers})"] * (workers < processes.cores())
-            if not self.schedule.material.player.keeps_decoded:
+            if not self.schedule.material.loader.keeps_decoded:
                 advice.append(
-                    f"--set decoded_mb={self.schedule.material.player.decoded_bytes() / 1e6 + 1:.0f} if memory allows"
+                    f"--set decoded_mb={self.schedule.material.loader.decoded_bytes() / 1e6 + 1:.0f} if memory allows"
                 )
                 advice += ["--set views_per_decode=4"] * (self.schedule.views_per_decode == 1)
             console.warn(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitcache.replay.batch import Batch
-from logitcache.training.world import World
+from logitcache.runtime.ranks import World
 
 
 class Meter:

@@ -13,8 +13,9 @@ from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
-from logitcache.training.validation import Pictures, Validation
-from logitcache.training.world import World
+from logitcache.runtime.ranks import World
+from logitcache.training.pictures import Pictures
+from logitcache.training.validation import Validation
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07  # a vote weighs exp(cosine / this)

@@ -8,24 +8,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import Tensor
 
 from logitcache import console, files
-from logitcache.config.commands import Fitting
+from logitcache.config.training import TrainerConfig
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import folder as model_folder
 from logitcache.models.model import Model
+from logitcache.runtime.ranks import World
+from logitcache.text import yaml_text
 from logitcache.training.checkpoints import Checkpoints
 from logitcache.training.trackers import Trackers
 from logitcache.training.validation import Scores
-from logitcache.training.world import World
 
 LOG = "log.jsonl"
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: Fitting, world: World) -> None:
+    def __init__(self, path: Path, config: TrainerConfig, world: World) -> None:
         self.path, self.config, self.world = path, config, world
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.resumed = self.checkpoints.newest()
@@ -60,7 +60,7 @@ class RunFolder:
             files.sweep_partials(self.path, time.time())
             with open(self.path / LOG, "ab") as log:  # lines after the checkpoint will be written again
                 log.truncate(min(self._log_bytes, log.tell()))
-            files.write_atomic(self.path / "config.yaml", yaml.safe_dump(settings, default_flow_style=None).encode())
+            files.write_atomic(self.path / "config.yaml", yaml_text(settings).encode())
             self._trackers = Trackers(self.config.trackers, self.path, settings, (self.resumed or {}).get("step", 0))
 
     def close(self) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from logitcache.models.taps import Seen
-from logitcache.replay.targets import Answer
+from logitcache.models.hooks import Seen
+from logitcache.targets.kind import TeacherOutput
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,6 @@ class Scene:
     logits: Tensor
     layers: Seen  # of the student
     features: Callable[[Tensor | None], Tensor]  # the student's pooled features of `images` (None), or of others
-    teacher: Answer
+    teacher: TeacherOutput
     # (logits, log-probabilities in place of the teacher's): each view's loss by the labels and the `objective`
     judge: Callable[[Tensor, Tensor | None], Tensor]

@@ -8,18 +8,18 @@ import numpy as np
 
 from logitcache.replay import order
 from logitcache.replay.pairing import Views
-from logitcache.replay.player import Player, Window
-from logitcache.replay.render import Frame
-from logitcache.training.world import World
+from logitcache.replay.render import ViewSpec
+from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.runtime.ranks import World
 
 GROWING_SHARE = 0.6  # of a run with progressive resizing
 
 
 @dataclass(frozen=True)
-class Material:
+class TrainData:
     """What a run learns from."""
 
-    player: Player
+    loader: ViewLoader
     epochs: Sequence[int]  # those that it cycles through
     chunk_rows: int
     excluded: np.ndarray  # a mask over the samples
@@ -29,21 +29,21 @@ class Material:
         return int(np.count_nonzero(~self.excluded))
 
     def usable(self, views: Views) -> np.ndarray:
-        mixed = self.player.mixed(views)
+        mixed = self.loader.mixed(views)
         return ~(self.excluded[mixed.own.positions] | self.excluded[mixed.other.positions])
 
 
 @dataclass(frozen=True)
-class Schedule:
-    material: Material
+class BatchSampler:
+    material: TrainData
     seed: int
     epochs: int
     batch_size: int  # over all ranks
     views_per_decode: int
     size: tuple[int, int]
     start_size: int | None
-    other_frames: tuple[Frame, ...]
-    twins: bool  # whether a second augmentation is rendered, as the last frame
+    other_images: tuple[ViewSpec, ...]
+    twins: bool  # whether a second augmentation is rendered, as the last spec
 
     @property
     def epoch_steps(self) -> int:
@@ -67,12 +67,12 @@ class Schedule:
         """This rank's part of each batch. Nothing before `first_step` is rendered or read."""
         material, span, steps = self.material, order.WINDOW_STEPS * self.views_per_decode, self.steps
         shuffled = order.Order(
-            material.player.pairing,
+            material.loader.pairing,
             material.chunk_rows,
             self.seed,
             material.usable if material.excluded.any() else None,
         )
-        runs = order.passes(material.epochs, material.player.recipe.block_epochs, self.views_per_decode)
+        runs = order.passes(material.epochs, material.loader.recipe.block_epochs, self.views_per_decode)
         start, mine, sizes = (
             first_step // span * span,
             order.share(self.batch_size, world.rank, world.size),
@@ -85,12 +85,12 @@ class Schedule:
         for step, batches in zip(starts, dealt):
             stage = min(int(step / (GROWING_SHARE * steps) * (len(sizes) - 1)), len(sizes) - 1)
             if kept := [batch[mine] for batch in batches[max(0, first_step - step) :]]:
-                yield Window(kept, self._frames(sizes[stage]))
+                yield Window(kept, self._specs(sizes[stage]))
 
     def largest_window(self, world: World) -> Window:
         batch = Views.of(0, np.zeros(-(-self.batch_size // world.size), np.int64))
         span = order.WINDOW_STEPS * self.views_per_decode
-        return Window([batch] * span, self._frames(self.size))
+        return Window([batch] * span, self._specs(self.size))
 
-    def _frames(self, size: tuple[int, int]) -> tuple[Frame, ...]:
-        return Frame(size), *self.other_frames, *[Frame(size, twin=True)] * self.twins
+    def _specs(self, size: tuple[int, int]) -> tuple[ViewSpec, ...]:
+        return ViewSpec(size), *self.other_images, *[ViewSpec(size, twin=True)] * self.twins

@@ -9,11 +9,11 @@ from timm.scheduler import create_scheduler_v2
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from logitcache.config.commands import Fitting
+from logitcache.config.training import TrainerConfig
 from logitcache.errors import ConfigError
-from logitcache.models.devices import Compute
+from logitcache.runtime.devices import Compute
 from logitcache.training.learner import Learner
-from logitcache.training.schedule import Schedule
+from logitcache.training.schedule import BatchSampler
 from logitcache.training.sync import flatten, unflatten
 
 _SGD = ("sgd", "momentum", "nesterov", "sgdp", "sgdw", "nesterovw")
@@ -21,7 +21,7 @@ _FUSED = ("sgd", "momentum", "nesterov", "adam", "adamw")
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
-def learning_rate(config: Fitting, module: nn.Module, trained: bool, batch_size: int) -> float:
+def learning_rate(config: TrainerConfig, module: nn.Module, trained: bool, batch_size: int) -> float:
     if config.lr:
         return config.lr
     if config.opt.lower() in _SGD:
@@ -32,12 +32,14 @@ def learning_rate(config: Fitting, module: nn.Module, trained: bool, batch_size:
     return (config.lr_base or base) * math.sqrt(batch_size / 256)
 
 
-def weight_decay(config: Fitting) -> float:
+def weight_decay(config: TrainerConfig) -> float:
     return (1e-4 if config.opt.lower() in _SGD else 0.05) if config.weight_decay is None else config.weight_decay
 
 
 class Stepper:
-    def __init__(self, learner: Learner, config: Fitting, lr: float, schedule: Schedule, compute: Compute) -> None:
+    def __init__(
+        self, learner: Learner, config: TrainerConfig, lr: float, schedule: BatchSampler, compute: Compute
+    ) -> None:
         self.learner, self.clip, self.lr = learner, config.clip_grad, lr
         self.on_cpu = compute.device.type == "cpu"
         self.fused = (

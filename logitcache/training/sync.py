@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from logitcache.training.world import World
+from logitcache.runtime.ranks import World
 
 
 class Sync(Protocol):

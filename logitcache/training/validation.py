@@ -1,28 +1,20 @@
-"""Scores a model on whole images, prepared exactly as timm would prepare them."""
+"""Scores a classifier on whole images."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from timm.data import create_transform
 from torch import Tensor
 
-from logitcache import console, files, processes
-from logitcache.data import sources
-from logitcache.data.decode import open_rgb
+from logitcache import console, files
 from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
-from logitcache.errors import ConfigError, LogitcacheError, some
+from logitcache.errors import ConfigError, some
 from logitcache.models.model import Model
-from logitcache.replay import order
-from logitcache.training.world import World
-
-KEPT_BYTES = 2 * 10**9
-MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin one would grow without bound
+from logitcache.runtime.ranks import World
+from logitcache.training.pictures import Pictures
 
 
 @dataclass(frozen=True)
@@ -32,51 +24,6 @@ class Scores:
     balanced: float
     loss: float
     recall: dict[str, float]
-
-
-class Pictures:
-    """Samples as one model's inputs: resized and centre-cropped uint8."""
-
-    def __init__(self, samples: Samples, roots: Sequence[Root], model: Model) -> None:
-        self.samples, self.roots = samples, roots
-        self._crops = model.crop_mode == "center"
-        self._size, self._kept = model.size, list[Tensor]()
-        self._transform = create_transform(
-            (3, *model.size), interpolation=model.interpolation, crop_pct=model.crop_pct, crop_mode=model.crop_mode,
-            use_prefetcher=True,
-        )  # fmt: skip
-
-    def share(self, world: World, batch_size: int, doing: str) -> Iterator[tuple[range, Tensor]]:
-        """This rank's positions and pictures. They are kept for the next time, if they fit."""
-        mine = range(len(self.samples))[order.share(len(self.samples), world.rank, world.size)]
-        parts, kept = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)], []
-        keep = len(mine) * 3 * np.prod(self._size) <= min(KEPT_BYTES, processes.spare_memory() / 4)
-        with console.Progress(doing, len(mine)) as progress:
-            for part, images in zip(parts, self._kept or self.batches(parts)):
-                kept += [images] * bool(keep)
-                yield part, images
-                progress.advance(len(part))
-        self._kept = self._kept or kept
-
-    def batches(self, parts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        # Pillow releases the interpreter lock, so threads are enough.
-        with ThreadPoolExecutor(min(processes.cores(), 16)) as threads:
-            ahead: Any = threads.map(self._one, parts[0]) if parts else None
-            for following in [*parts[1:], []] if parts else ():
-                current, ahead = ahead, threads.map(self._one, following)
-                yield torch.from_numpy(np.stack(list(current))).contiguous(memory_format=torch.channels_last)
-
-    def _one(self, position: int) -> np.ndarray:
-        row, key = self.samples.rows[position], self.samples.keys[position]
-        data = sources.read_sample(self.roots, key, row)
-        if data is None or sources.content_hash(data) != row["hash"]:
-            raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.")
-        image = open_rgb(data)
-        if self._crops and max(image.size) > MAX_ASPECT * min(image.size):
-            width, height = (min(side, MAX_ASPECT * min(image.size)) for side in image.size)
-            left, top = (image.width - width) // 2, (image.height - height) // 2
-            image = image.crop((left, top, left + width, top + height))
-        return np.asarray(self._transform(image))
 
 
 class Validation:

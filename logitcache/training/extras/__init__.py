@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from logitcache import plugins
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
-from logitcache.training import plugins
+from logitcache.runtime.ranks import World
 from logitcache.training.scene import Scene
-from logitcache.training.world import World
 
 
 @dataclass(frozen=True)

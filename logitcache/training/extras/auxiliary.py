@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from logitcache.config.recipe import Settings
+from logitcache.config.settings import Settings
 from logitcache.errors import ConfigError, suggestion
-from logitcache.models import taps
+from logitcache.models import hooks
 from logitcache.training.extras import Extra, Setting
 from logitcache.training.scene import Scene
 
@@ -24,7 +24,7 @@ class Objective(Extra):
             raise ConfigError(f"{student.name} does not list its stages. Name an inner layer in {key}.")
         if layer not in names:
             raise ConfigError(f"{student.name} has no layer '{layer}' for {key}.{suggestion(layer, names)}")
-        output = taps.sample(student, [layer]).get(layer, (None, None))[1]
+        output = hooks.sample(student, [layer]).get(layer, (None, None))[1]
         if not isinstance(output, Tensor) or output.ndim not in (2, 3, 4):
             raise ConfigError(f"{student.name}'s layer '{layer}' does not run, or gives no features. Change {key}.")
         channels_last = output.ndim == 3 or "NHWC" in str(getattr(student.module, "output_fmt", ""))

@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from logitcache.config.recipe import Settings
-from logitcache.models import taps
+from logitcache.config.settings import Settings
+from logitcache.models import hooks
 from logitcache.training import contrast
 from logitcache.training.extras import Extra, Setting
 from logitcache.training.scene import Scene
@@ -24,7 +24,7 @@ class Objective(Extra):
     def __init__(self, setting: Setting, arguments: Arguments) -> None:
         super().__init__()
         self.world, self.temperature = setting.world, arguments.temperature
-        self.projection = nn.Linear(taps.feature_size(setting.student), setting.embedding_size)
+        self.projection = nn.Linear(hooks.feature_size(setting.student), setting.embedding_size)
         self.queue = contrast.Queue(arguments.queue, setting.embedding_size)
 
     def forward(self, scene: Scene) -> Tensor:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from logitcache.config.recipe import Settings
-from logitcache.models import taps
+from logitcache.config.settings import Settings
+from logitcache.models import hooks
 from logitcache.training.extras import Extra, Setting
 from logitcache.training.scene import Scene
 
@@ -21,7 +21,7 @@ class Objective(Extra):
         super().__init__()
         self.loss, self.projection = (
             arguments.loss,
-            nn.Linear(taps.feature_size(setting.student), setting.embedding_size),
+            nn.Linear(hooks.feature_size(setting.student), setting.embedding_size),
         )
 
     def forward(self, scene: Scene) -> Tensor:

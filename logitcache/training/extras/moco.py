@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from logitcache.config.fields import Count, Fraction
-from logitcache.config.recipe import Settings
-from logitcache.models import taps
+from logitcache.config.settings import Settings
+from logitcache.models import hooks
 from logitcache.training import contrast
 from logitcache.training.extras import Extra, Setting
 from logitcache.training.scene import Scene
@@ -28,9 +28,9 @@ class Objective(Extra):
     def __init__(self, setting: Setting, arguments: Arguments) -> None:
         super().__init__()
         self.world, self.temperature, self.momentum = setting.world, arguments.temperature, arguments.momentum
-        self.projection = contrast.projector(taps.feature_size(setting.student), arguments.width)
+        self.projection = contrast.projector(hooks.feature_size(setting.student), arguments.width)
         self.queue = contrast.Queue(arguments.queue, arguments.width)
-        self.key_encoder = copy.deepcopy(taps.features_alone(setting.student).module).requires_grad_(False)
+        self.key_encoder = copy.deepcopy(hooks.features_alone(setting.student).module).requires_grad_(False)
         self.key_projection = copy.deepcopy(self.projection).requires_grad_(False)
 
     @torch.no_grad()

@@ -8,9 +8,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from logitcache.config.fields import Amount, Count
-from logitcache.config.recipe import Settings
+from logitcache.config.settings import Settings
 from logitcache.errors import ConfigError
-from logitcache.models import taps
+from logitcache.models import hooks
 from logitcache.models.model import Model
 from logitcache.training.extras import Extra, Setting
 from logitcache.training.scene import Scene
@@ -63,7 +63,7 @@ class Objective(Extra):
         self.student_layers, self.teacher_layers = names = [
             sorted({name for layer in layers for name in (layer.block, *layer.projections)}) for layers in self._chosen
         ]
-        samples = [{name: out for name, (_, out) in taps.sample(*pair).items()} for pair in zip(models, names)]
+        samples = [{name: out for name, (_, out) in hooks.sample(*pair).items()} for pair in zip(models, names)]
         for model, wanted, outputs in zip(models, names, samples):
             if len(outputs) < len(wanted):
                 raise ConfigError(f"{model.name} computes Q, K and V where hooks cannot see them. Use a ViT or a Swin.")

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.config.fields import Count
-from logitcache.config.recipe import Settings
-from logitcache.models import taps
+from logitcache.config.settings import Settings
+from logitcache.models import hooks
 from logitcache.training import contrast
 from logitcache.training.extras import Extra, Setting
 from logitcache.training.scene import Scene
@@ -22,7 +22,7 @@ class Objective(Extra):
     def __init__(self, setting: Setting, arguments: Arguments) -> None:
         super().__init__()
         self.world, self.temperature = setting.world, arguments.temperature
-        self.projection = contrast.projector(taps.feature_size(setting.student), arguments.width)
+        self.projection = contrast.projector(hooks.feature_size(setting.student), arguments.width)
 
     def forward(self, scene: Scene) -> Tensor:
         views = contrast.unit(self.projection(torch.cat([scene.features(None), scene.features(scene.twins)])))

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from logitcache import plugins
 from logitcache.errors import ConfigError
 from logitcache.replay.batch import Batch
-from logitcache.training import plugins
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from logitcache.replay.targets import IMPOSSIBLE, soften
+from logitcache.targets.topk_softmax import IMPOSSIBLE, soften
 from logitcache.training.objectives import Lesson
 
 

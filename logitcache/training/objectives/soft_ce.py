@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from logitcache.replay.targets import soften
+from logitcache.targets.topk_softmax import soften
 from logitcache.training.objectives import Lesson
 
 

@@ -5,10 +5,10 @@ It defines `Arguments`, and a `Transform` that is built with the student, the ru
 
 from torch import Tensor, nn
 
-from logitcache.config.commands import Fitting
+from logitcache import plugins
+from logitcache.config.training import TrainerConfig
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
-from logitcache.training import plugins
 from logitcache.training.scene import Scene
 
 Weights = dict[str, Tensor]
@@ -39,7 +39,7 @@ class Plain:
         return {}
 
 
-def create(model: Model, config: Fitting) -> Plain:
+def create(model: Model, config: TrainerConfig) -> Plain:
     if config.transform is None:
         if config.transform_kwargs:
             raise ConfigError("transform_kwargs needs a transform. Add -c sandwich, or set `transform`.")

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitcache.config.commands import Fitting
-from logitcache.config.recipe import Settings
+from logitcache.config.settings import Settings
+from logitcache.config.training import TrainerConfig
 from logitcache.errors import ConfigError
-from logitcache.models import taps
+from logitcache.models import hooks
 from logitcache.models.model import Model
 from logitcache.training.transforms import Plain
 
@@ -78,7 +78,7 @@ class Block(nn.Module):
 
 
 class Transform(Plain):
-    def __init__(self, model: Model, config: Fitting, arguments: Arguments) -> None:
+    def __init__(self, model: Model, config: TrainerConfig, arguments: Arguments) -> None:
         super().__init__(copy.deepcopy(model.module))
         self._pairs = _pairs(model)
         if not self._pairs:
@@ -131,7 +131,7 @@ def _pairs(model: Model) -> dict[str, str]:
     layers = dict(model.module.named_modules())
     convs = [name for name, layer in layers.items() if type(layer) is nn.Conv2d and _suits(layer)]
     norms = [name for name, layer in layers.items() if isinstance(layer, nn.BatchNorm2d) and layer.track_running_stats]
-    seen = taps.sample(model, convs + norms)
+    seen = hooks.sample(model, convs + norms)
     fed = {id(seen[name][0]): name for name in norms if name in seen}
     return {name: fed[id(seen[name][1])] for name in convs if name in seen and id(seen[name][1]) in fed}
 

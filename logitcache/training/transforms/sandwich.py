@@ -13,13 +13,13 @@ from pydantic import Field
 from timm.models import resnet
 from torch import Tensor, nn
 
-from logitcache.config.commands import Fitting
-from logitcache.config.recipe import Settings
+from logitcache.config.settings import Settings
+from logitcache.config.training import TrainerConfig
 from logitcache.errors import ConfigError
 from logitcache.models import loading
-from logitcache.models.devices import without_thin_strides
 from logitcache.models.model import Model
 from logitcache.replay import draws
+from logitcache.runtime.devices import without_thin_strides
 from logitcache.training.scene import Scene
 from logitcache.training.transforms import Plain, Weights
 
@@ -36,7 +36,7 @@ class Arguments(Settings):
 class Transform(Plain):
     recalibration, some_unused = 32, True
 
-    def __init__(self, model: Model, config: Fitting, arguments: Arguments) -> None:
+    def __init__(self, model: Model, config: TrainerConfig, arguments: Arguments) -> None:
         _refuse(model, config, arguments)
         super().__init__(copy.deepcopy(model.module))
         self._model, self._arguments, self._seed = model, arguments, config.seed
@@ -110,7 +110,7 @@ def _key(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _refuse(model: Model, config: Fitting, arguments: Arguments) -> None:
+def _refuse(model: Model, config: TrainerConfig, arguments: Arguments) -> None:
     network: Any = model.module
     if type(network) is not resnet.ResNet or not model.architecture:
         reason = "it is not one of timm's ResNets, such as resnet10t, resnet18, resnet50d or seresnet50"

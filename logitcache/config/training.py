@@ -1,0 +1,141 @@
+"""Settings of `train` and `distill`, in one group for each part of a run. Users see them as one flat list of keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from logitcache.config.fields import (
+    Amount,
+    Changeable,
+    Count,
+    Fraction,
+    Place,
+    Probability,
+    Seed,
+    Size,
+    Source,
+    Weighted,
+    several,
+)
+from logitcache.config.recipe import Recipe
+from logitcache.config.runtime import LoaderConfig
+from logitcache.config.settings import Settings
+
+
+class StudentConfig(Settings):
+    img_size: Size | None = None
+    """The model's input size. Default: the cache's, or the model's own; less for small images."""
+    pretrained: bool = False
+    """Start from a timm model's published weights. Folders and checkpoint files always load theirs."""
+    model_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for timm's constructor."""
+    drop_path: Fraction = 0.0
+    """Stochastic depth."""
+
+
+class SamplerConfig(LoaderConfig):
+    epochs: Changeable[Annotated[int, Field(ge=1, le=99_999)] | None] = None
+    """Passes over the data. Default: the cache's epochs for `distill`; 10 for `train --pretrained`, else 50."""
+    seed: Seed = 0
+    """Seed of the initial weights and the order of views."""
+    start_size: Count | None = None
+    """Progressive resizing: the first epochs' height, which grows in steps until 60% of the run has passed."""
+
+
+class OptimizerConfig(Settings):
+    opt: str = "adamw"
+    """A timm optimiser."""
+    opt_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More arguments for the optimiser."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """Peak learning rate. Default: `lr_base`, scaled to the batch."""
+    lr_base: Annotated[float, Field(gt=0)] | None = None
+    """Learning rate at batch 256; scaled linearly for SGD, else by the square root. Default: suits `opt`."""
+    weight_decay: Amount | None = None
+    """Default: 0.05, or 1e-4 for SGD."""
+    momentum: Probability = 0.9
+    """For the optimisers that have one."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Factor on the learning rate for each layer further from the head."""
+    sched: Literal["cosine", "tanh", "poly", "step", "multistep", "none"] = "cosine"
+    """A timm schedule, stepped at each update."""
+    sched_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More arguments for timm's `create_scheduler_v2`, such as `decay_epochs` or `min_lr`."""
+    warmup_epochs: Amount | None = None
+    """Default: a tenth of the run, at most 5."""
+    clip_grad: Annotated[float, Field(gt=0)] | None = None
+    """Largest gradient norm."""
+    model_ema_decay: Fraction = 0.0
+    """Validate and export a moving average of the weights with this decay. 0 switches it off."""
+    freeze_epochs: Amount = 0
+    """Train only the head for this many epochs."""
+
+
+class LossConfig(Settings):
+    label_weight: Amount = 1.0
+    """Weight of the cross-entropy with the labels. At 0 the model gets no head."""
+    smoothing: Fraction = 0.1
+    """Label smoothing."""
+    class_weights: Literal["balanced"] | dict[str | int, Amount] | None = None
+    """`balanced` (inverse frequency), or weights by class name; unnamed classes get 1."""
+    extra_objectives: Weighted = Field(default_factory=dict)
+    """More [objectives](methods.md) by name, each with its weight or a mapping of `weight` and its arguments."""
+    transform: str | None = None
+    """A [shape](methods.md#students-that-change-shape) to train the model in: `sandwich` or `dbb`."""
+    transform_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The transform's arguments."""
+
+
+class StepConfig(Settings):
+    grad_accum_steps: Changeable[Count] = 1
+    """Parts in which each batch is put through the model."""
+    drop_path_ramp: bool = False
+    """Raise `drop_path` linearly from 0 over the run."""
+    freeze_bn: bool = False
+    """Keep BatchNorm's running statistics as they are."""
+    compile: Changeable[bool] = False
+    """Train through `torch.compile`."""
+    sync: Changeable[Literal["allreduce", "gossip", "gossip_overlap"]] = "allreduce"
+    """How ranks share what they learn. Gossip sends one message per step, and can overlap it with the next."""
+    sync_bn: Changeable[bool] = False
+    """Compute BatchNorm's statistics over all ranks (CUDA only)."""
+
+
+class ValidationConfig(Settings):
+    val: Changeable[Source] = None
+    """Validation images. Default: the data's `val`, `validation` or `test` folder."""
+    val_fraction: Fraction = 0.0
+    """Share of the labelled images held out for validation, by content hash."""
+    restrict_classes: bool = False
+    """Validate over the validation data's classes only, ignoring the model's other outputs."""
+    recalibrate_bn: Annotated[int, Field(ge=0)] = 0
+    """Batches over which BatchNorm's statistics are averaged anew, before each validation and export."""
+
+
+class OutputConfig(Settings):
+    output: Changeable[Place | None] = None
+    """The run's folder. Default: `runs/<command>-<model>`."""
+    eval_metric: Literal["top1", "top5", "balanced", "loss"] = "top1"
+    """What picks the best model."""
+    val_every: Changeable[Count] = 1
+    """Epochs between validations. The last epoch is always validated."""
+    keep_best: Changeable[Count] = 3
+    """Best checkpoints kept, beside the two newest."""
+    checkpoint_seconds: Changeable[Amount] = 300
+    """Time between checkpoints within an epoch."""
+    trackers: Changeable[Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(several)]] = ()
+    """Where the log's figures go, beside `log.jsonl`: `tensorboard`, `wandb` or both. Each is an extra."""
+    log_every: Changeable[Count] = 50
+    """Steps between lines of `log.jsonl`."""
+
+
+class TrainerConfig(
+    OutputConfig, ValidationConfig, StepConfig, LossConfig, OptimizerConfig, StudentConfig, Recipe, SamplerConfig
+):
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.val is not None and self.val_fraction:
+            raise ValueError("Give --val or --val-fraction, not both")
+        if self.freeze_bn and self.recalibrate_bn:
+            raise ValueError("freeze_bn keeps BatchNorm's statistics and recalibrate_bn replaces them. Choose one")
+        return self

@@ -1,0 +1,33 @@
+"""A sample's pixels, from bytes that are proved to be the ones that were indexed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from logitcache.data import decode, sources
+from logitcache.data.listing import Root
+from logitcache.errors import CacheError
+
+
+def decoded(roots: Sequence[Root], key: str, row: np.void, shape: tuple[int, int]) -> np.ndarray:
+    """uint8 [height, width, 3] at `shape`, which comes from `decode.decoded_shape`. Views are made from these."""
+    header = decode.Header(int(row["height"]), int(row["width"]), int(row["jpeg"]))
+    return decode.decode(_verified(roots, key, row), header, shape)
+
+
+def whole(roots: Sequence[Root], key: str, row: np.void) -> Image.Image:
+    """The upright RGB image at full size. Models are scored on these."""
+    return decode.open_rgb(_verified(roots, key, row))
+
+
+def _verified(roots: Sequence[Root], key: str, row: np.void) -> bytes:
+    data = sources.read_sample(roots, key, row)
+    if data is None or sources.content_hash(data) != row["hash"]:
+        what, kind = ("is gone", "missing_image") if data is None else ("has changed", "changed_image")
+        raise CacheError(
+            f"The image {key} in {sources.name_of(roots[row['origin']])} {what}. Restore it, give --data to "
+            "look for it, or leave its views out with --skip-changed.",
+            kind,
+        )
+    return data

@@ -1,0 +1,175 @@
+"""Runs one teacher, or the mean of several, on views."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from logitcache.cache.manifest import TeacherInfo
+from logitcache.config.teacher import TeacherConfig
+from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models import folding, hooks, imagenet, onnx, weights
+from logitcache.models.classes import Outputs
+from logitcache.models.model import Model, Normalize
+from logitcache.replay.render import ViewSpec
+from logitcache.runtime.devices import Compute
+from logitcache.targets.kind import TeacherOutput
+from logitcache.targets.topk_softmax import unit_head
+
+# Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
+CPU_PIXELS = 4 * 224 * 224
+CPU_SMALL_BATCH = 64  # for small views, where re-reading the weights costs more than the activations
+ACCELERATOR_PIXELS = 256 * 224 * 224
+
+
+def micro_batch(size: tuple[int, int], device: torch.device) -> int:
+    pixels = CPU_PIXELS * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_PIXELS
+    count = max(1, pixels // math.prod(size))
+    return max(count, CPU_SMALL_BATCH) if max(size) <= 112 else count
+
+
+def not_finite(name: str, precision: str) -> LogitcacheError:
+    cause = (
+        "fp16 may overflow: use --set precision=bf16 or fp32"
+        if precision == "fp16"
+        else "Its weights or its std are broken"
+    )
+    return LogitcacheError(f"The teacher {name} gave outputs that are not finite. {cause}. None of them was stored.")
+
+
+def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
+    """The teacher's classes and identity, before any projection."""
+    logits = model.try_on(model.example())[0]
+    if not logits.isfinite().all():
+        raise not_finite(model.name, "fp32")
+    if model.classes and not model.headless and len(model.classes) != len(logits):
+        raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
+    info = TeacherInfo(
+        name=model.name,
+        weights=weights.fingerprint(model.module),
+        size=model.size,
+        mean=model.mean,
+        std=model.std,
+        projection=None,
+        response=(logits - logits.mean())[:64].tolist(),
+    )
+    if model.headless:
+        return Outputs(model.name, 0, None), info
+    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits))), info
+
+
+def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.ndarray | None:
+    """The rows that shape the tail, if one linear layer makes the logits."""
+    seen: list[tuple[Any, Tensor]] = []
+    layers = [m for m in model.module.modules() if isinstance(m, nn.Linear | nn.Conv2d)][-4:]
+    handles = [layer.register_forward_hook(lambda m, _, out: seen.append((m, out.float().cpu()))) for layer in layers]
+    try:
+        logits = model.try_on(model.example())
+    finally:
+        for handle in handles:
+            handle.remove()
+    if not seen or not torch.equal(seen[-1][1].flatten(1), logits):
+        return None
+    rows = seen[-1][0].weight.detach().cpu().float().flatten(1)
+    places = torch.tensor(projection or range(classes))
+    kept = places >= 0
+    merged = rows.new_zeros(classes, rows.shape[1]).index_add_(0, places[kept], rows[kept])
+    counts = torch.bincount(places[kept], minlength=classes)
+    return unit_head(merged / counts.clamp(min=1)[:, None], counts > 0)
+
+
+class _Member:
+    def __init__(
+        self,
+        model: Model,
+        projection: list[int] | None,
+        classes: int,
+        embeds: bool,
+        settings: TeacherConfig,
+        compute: Compute,
+    ) -> None:
+        self.compute, self.classes, self.headless = compute, classes, model.headless
+        self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device)
+        self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
+        model = replace(model, module=folding.folded(model))
+        self.model = hooks.with_features(model) if embeds and not model.headless else model
+        network = nn.Sequential(Normalize(model.mean, model.std), self.model.module).eval()
+        self.run: Callable[[Tensor], Tensor]
+        if settings.backend == "onnx":
+            if compute.device.type != "cpu" or compute.precision != "fp32":
+                raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
+            share = settings.micro_batch or max(1, CPU_PIXELS // 2 // math.prod(model.size))
+            self.run, self.micro_batch = onnx.runner(onnx.convert(network.cpu(), model.size), share), 1 << 20
+        else:
+            self.run = compute.place(network)
+            if settings.backend == "compile":
+                self.run = torch.compile(self.run, options={"freezing": True})
+        self.places = self.kept = None
+        if projection:
+            places = torch.tensor(projection, device=compute.device)
+            self.kept = torch.nonzero(places >= 0)[:, 0]
+            self.places = places[self.kept]
+
+    def __call__(self, images: Tensor, layers: Sequence[str]) -> tuple[TeacherOutput, list[hooks.Seen]]:
+        parts, seen = [], []
+        for part in images.split(self.micro_batch):
+            with self.compute.autocast(), hooks.watching(self.model.module, layers) as inner:
+                parts.append(self.run(part).float())
+            seen.append(inner)
+        outputs = torch.cat(parts)
+        # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
+        outputs = outputs + 0 * outputs.sum(1, keepdim=True)
+        logits, embeddings = outputs.tensor_split([outputs.shape[1] - self.embedding_size], 1)
+        return TeacherOutput(
+            None if self.headless else self._projected(logits), embeddings if self.embedding_size else None
+        ), seen
+
+    def _projected(self, logits: Tensor) -> Tensor:
+        if self.places is None or self.kept is None:
+            return logits.log_softmax(1)
+        # Outputs that stand for one class add their probabilities.
+        logits, places = logits[:, self.kept], self.places.expand(len(logits), -1)
+        peak = logits.new_full((len(logits), self.classes), -torch.inf).scatter_reduce_(1, places, logits, "amax")
+        total = torch.zeros_like(peak).scatter_add_(1, places, (logits - peak.gather(1, places)).exp())
+        return (peak + total.log()).log_softmax(1)
+
+
+class Ensemble:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        projections: Sequence[list[int] | None],
+        classes: int,
+        embeds: bool,
+        settings: TeacherConfig,
+        compute: Compute,
+    ) -> None:
+        if len(models) > 1 and (embeds or any(model.headless for model in models)):
+            raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
+        self.models, self.compute = models, compute
+        self.name = " + ".join(model.name for model in models)
+        self.specs = tuple(dict.fromkeys(ViewSpec(model.size) for model in models))
+        self._members = [_Member(model, p, classes, embeds, settings, compute) for model, p in zip(models, projections)]
+        self.embedding_size = self._members[0].embedding_size
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Tensor], layers: Sequence[str] = ()) -> TeacherOutput:
+        """Takes one uint8 batch for each of `specs`. `layers` are those of a lone teacher whose outputs are wanted."""
+        placed = {spec: part.to(self.compute.device, non_blocking=True) for spec, part in zip(self.specs, images)}
+        answers, seen = zip(*(member(placed[ViewSpec(member.model.size)], layers) for member in self._members))
+        if len(answers) > 1:
+            return TeacherOutput(
+                torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers))
+            )
+        return answers[0]._replace(layers={name: torch.cat([part[name][1] for part in seen[0]]) for name in layers})
+
+    def finite(self, images: Sequence[Tensor]) -> TeacherOutput:
+        """The same, but it waits for the device to make sure."""
+        answer = self(images)
+        if any(part is not None and part.isnan().any() for part in (answer.log_probs, answer.embeddings)):
+            raise not_finite(self.name, self.compute.precision)
+        return answer

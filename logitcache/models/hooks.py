@@ -1,0 +1,103 @@
+"""Gets at what a network computes on the way to its outputs, through hooks."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcache.errors import ConfigError
+from logitcache.models.model import Model
+
+Seen = dict[str, tuple[Tensor, Tensor]]  # by a layer's name: its input and its output
+
+
+@contextlib.contextmanager
+def watching(module: nn.Module, names: Iterable[str]) -> Iterator[Seen]:
+    """Fills the mapping during one forward pass."""
+    seen: Seen = {}
+
+    def keep(name: str) -> Any:
+        def hook(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+            output = output[0] if isinstance(output, tuple) else output
+            seen[name] = inputs[0] if inputs else output, output
+
+        return hook
+
+    with contextlib.ExitStack() as handles:
+        for name in names:
+            handles.enter_context(module.get_submodule(name).register_forward_hook(keep(name)))
+        yield seen
+
+
+def sample(model: Model, names: Iterable[str]) -> Seen:
+    """What these layers see of one blank image. Those that do not run are left out."""
+    with watching(model.module, names) as seen:
+        model.output_count()
+    return seen
+
+
+def classifiers(module: Any) -> list[str]:
+    """The names of the layers that make the logits."""
+    if hasattr(module, "get_classifier"):
+        found = module.get_classifier()
+        layers = list(found) if isinstance(found, tuple | list) else [found]
+    else:
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)][-1:]
+    return [name for name, layer in module.named_modules() if any(layer is each for each in layers)]
+
+
+def features(seen: Seen, names: list[str]) -> Tensor:
+    """The input of these classifiers; the mean where there are two."""
+    return torch.stack([seen[name][0].flatten(1) for name in names]).mean(0)
+
+
+def feature_size(model: Model) -> int:
+    if model.headless:
+        return model.output_count()
+    names = classifiers(model.module)
+    seen = sample(model, names)
+    if not names or len(seen) < len(names) or any(x.numel() != x.shape[1] for x, _ in seen.values()):
+        raise _hidden(model)
+    return features(seen, names).shape[1]
+
+
+def with_features(model: Model) -> Model:
+    """A copy whose outputs are the logits and then the features. The hook is pure, so it compiles and exports."""
+    size, module = feature_size(model), copy.deepcopy(model.module)
+    for name in classifiers(module):
+        module.get_submodule(name).register_forward_hook(lambda _, x, logits: torch.cat([logits, x[0]], 1))
+    widened, example = replace(model, module=module), model.example()
+    try:
+        got, expected = widened.try_on(example)[:, :-size], model.try_on(example)
+    except ConfigError as error:
+        raise _hidden(model) from error
+    if got.shape != expected.shape or not torch.allclose(got, expected, rtol=1e-4, atol=1e-5):
+        raise _hidden(model)
+    return widened
+
+
+class _Last(nn.Module):
+    def __init__(self, network: nn.Module, count: int) -> None:
+        super().__init__()
+        self.network, self._count = network, count
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)[:, -self._count :]
+
+
+def features_alone(model: Model) -> Model:
+    """The model itself if it is headless, else a headless copy."""
+    if model.headless:
+        return model
+    return replace(model, module=_Last(with_features(model).module, feature_size(model)), classes=None, headless=True)
+
+
+def _hidden(model: Model) -> ConfigError:
+    return ConfigError(
+        f"{model.name} does not end in one linear layer on pooled features, so its embedding cannot be found. "
+        "Give a module that returns the embedding, as logitcache.Teacher(module, headless=True)."
+    )

@@ -1,0 +1,114 @@
+"""Loads the teachers that a command was given or a cache remembers, and proves that they are the cache's."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logitcache.cache.local import Local, Place, RememberedModel
+from logitcache.cache.manifest import Manifest, TeacherInfo
+from logitcache.config.teacher import TeacherConfig
+from logitcache.errors import CacheError, ConfigError
+from logitcache.models import ensemble, hooks, loading
+from logitcache.models.classes import Outputs
+from logitcache.models.model import Model, WrongSize
+from logitcache.runtime.devices import Compute
+
+_SETTINGS = ("teacher_kwargs", "teacher_mean", "teacher_std")
+# Arguments by which timm's constructor reads files or drops weights. Neither a user nor a cache may set them.
+_FORBIDDEN_ARGUMENTS = {"num_classes", "checkpoint_path", "cache_dir"}
+
+
+@dataclass(frozen=True)
+class Teachers:
+    models: list[Model]
+    outputs: list[Outputs]
+    infos: list[TeacherInfo]
+
+    def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
+        return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
+
+    def ensemble(
+        self, manifest: Manifest, config: TeacherConfig, compute: Compute, embeds: bool = False
+    ) -> ensemble.Ensemble:
+        projections, embeds = [info.projection for info in manifest.teachers], embeds or bool(manifest.embeddings)
+        return ensemble.Ensemble(self.models, projections, len(manifest.classes), embeds, config, compute)
+
+
+def teacher_settings(config: TeacherConfig, local: Local) -> dict[str, Any]:
+    given = {key: getattr(config, key) for key in _SETTINGS if key in config.model_fields_set}
+    return {key: value for key, value in (local.teacher_settings | given).items() if key in _SETTINGS}
+
+
+def load_teachers(
+    config: TeacherConfig, folder: Path, local: Local, sizes: list[tuple[int, int] | None], topk: int | str
+) -> Teachers:
+    """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads."""
+    specs, chosen = list(config.teacher) or _remembered(folder, local), TeacherConfig(**teacher_settings(config, local))
+    arguments = chosen.teacher_kwargs or {}
+    if refused := [key for key in arguments if key in _FORBIDDEN_ARGUMENTS or key.startswith("pretrained")]:
+        raise ConfigError(f"Leave {refused[0]} out of teacher_kwargs: the teacher's weights and head must be its own.")
+    models = []
+    for spec, size in zip(specs, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
+        model = loading.resized(loading.load(spec, arguments), size)
+        model = model if topk else hooks.features_alone(model)
+        models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
+    outputs, infos = zip(*map(ensemble.examine, models))
+    return Teachers(models, list(outputs), list(infos))
+
+
+def _remembered(folder: Path, local: Local) -> list[str]:
+    specs = [teacher.find(folder) for teacher in local.teachers]
+    if not specs:
+        raise ConfigError(f"Give the teacher with --teacher: {folder} does not remember one.")
+    for spec, teacher in zip(specs, local.teachers):
+        if spec.startswith("py:"):
+            raise ConfigError(
+                f"The cache's teacher is code, which only you may name. If you trust it: --teacher {spec}"
+            )
+        if teacher.place and not teacher.place.find(folder).exists():
+            raise ConfigError(
+                f"The teacher is no longer at {teacher.place.absolute}. Give its new place with --teacher."
+            )
+    return specs
+
+
+def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> list[RememberedModel]:
+    """The teachers that were given, or else the remembered ones at their present places."""
+    named = config.teacher and all(isinstance(spec, str | os.PathLike) for spec in config.teacher)
+    specs = map(os.fspath, config.teacher) if named else [teacher.find(folder) for teacher in local.teachers]
+    parts = [loading.split_path(spec) for spec in specs]
+    return [RememberedModel(prefix=prefix, place=Place.of(path, folder) if path else None) for prefix, path in parts]
+
+
+def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Path, local: Local) -> Teachers:
+    try:
+        teachers = load_teachers(config, folder, local, [info.size for info in manifest.teachers], manifest.topk)
+    except WrongSize as error:
+        raise _different(manifest, f"this one cannot take its views ({error})") from error
+    verify_teachers(manifest, teachers)
+    return teachers
+
+
+def verify_teachers(manifest: Manifest, teachers: Teachers) -> None:
+    if len(teachers.infos) != len(manifest.teachers):
+        raise _different(manifest, f"it has {len(manifest.teachers)} teacher(s), and {len(teachers.infos)} were given")
+    if teachers.models[0].headless == bool(manifest.topk):
+        raise _different(manifest, "one of the two is headless")
+    for saved, now in zip(manifest.teachers, teachers.infos):
+        for key in ("weights", "size", "mean", "std"):
+            if getattr(saved, key) != getattr(now, key):
+                raise _different(manifest, f"{key} {getattr(saved, key)} then, {getattr(now, key)} for {now.name}")
+        expected, got = np.array(saved.response), np.array(now.response)
+        if expected.shape != got.shape or np.abs(expected - got).max() > 0.1 * expected.std() + 1e-3:
+            raise _different(manifest, f"{now.name} has the same weights but computes something else")
+
+
+def _different(manifest: Manifest, reason: str) -> CacheError:
+    names = " + ".join(info.name for info in manifest.teachers)
+    return CacheError(
+        f"The cache was saved with a different teacher, {names}: {reason}. Use that one, or another --cache.",
+        "different_teacher",
+    )

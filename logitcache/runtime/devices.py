@@ -1,0 +1,102 @@
+"""Where and how a model runs: device, precision, threads and workers, each with an automatic value."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from logitcache.config.runtime import RuntimeConfig
+from logitcache.errors import ConfigError
+from logitcache.runtime import processes
+from logitcache.runtime.processes import WorkerOptions
+
+MAX_AUTOMATIC_WORKERS = 16
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    precision: str
+    worker_options: WorkerOptions
+
+    @classmethod
+    def set_up(cls, runtime: RuntimeConfig) -> Self:
+        """Also sets torch's thread count and the allocator, for the whole process."""
+        processes.adopt_slurm()
+        device = pick_device(runtime.device)
+        precision = runtime.precision
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.backends.cudnn.benchmark = True
+            if precision == "auto":
+                precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        workers, threads = split_cores(processes.cores(), device.type, runtime.workers)
+        if "LOCAL_WORLD_SIZE" not in os.environ:  # torchrun's OMP_NUM_THREADS=1 is not the user's wish
+            threads = min(threads, _DEFAULT_THREADS)
+        torch.set_num_threads(runtime.threads or threads)
+        processes.keep_freed_memory()
+        worker_options = WorkerOptions(workers, runtime.start_method, pinned=device.type == "cuda")
+        return cls(device, "fp32" if precision == "auto" else precision, worker_options)
+
+    def place(self, module: nn.Module) -> nn.Module:
+        """On the device, in channels-last memory. `Module.to` would stumble over a 3D convolution."""
+        for tensor in module.to(self.device).parameters():
+            if tensor.ndim == 4:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        return without_thin_strides(module) if self.device.type == "cpu" else module
+
+    def autocast(self) -> Any:
+        return torch.autocast(self.device.type, _DTYPES.get(self.precision), enabled=self.precision in _DTYPES)
+
+
+_DEFAULT_THREADS = torch.get_num_threads()
+
+
+def without_thin_strides(module: nn.Module) -> nn.Module:
+    """On the CPU, torch corrupts memory in the channels-last backward pass of a strided 1×1 convolution with fewer
+    input channels than a vector register holds. Such a layer gets its input subsampled instead, which is the same.
+    """
+    for layer in module.modules():
+        if not isinstance(layer, nn.Conv2d) or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
+            continue
+        if layer.stride != (1, 1) and layer.in_channels < 16 * layer.groups:
+            layer.register_forward_pre_hook(functools.partial(_subsampled, layer.stride))
+            layer.stride = (1, 1)
+    return module
+
+
+def _subsampled(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
+
+
+def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int, int]:
+    """(loader workers, torch threads)"""
+    if device_type != "cpu":
+        return min(max(cores - 1, 1), MAX_AUTOMATIC_WORKERS) if workers is None else workers, min(cores, 4)
+    # On a CPU the model costs far more than the views. A worker pays only where it need not take a large share.
+    workers = min(cores // 8, MAX_AUTOMATIC_WORKERS) if workers is None else workers
+    return workers, cores if cores < 8 else max(cores - workers, cores // 2)
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def pick_device(name: str) -> torch.device:
+    name = best_device() if name == "auto" else name
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise ConfigError(f"Unknown device '{name}'. Use cpu, cuda, cuda:N, mps or auto.")
+    count = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[device.type]
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) if count > 1 else 0)
+    if (device.index or 0) >= count:
+        raise ConfigError(f"There is no device '{device}' here (torch sees {count} of its kind). Try --device cpu.")
+    return device

@@ -1,0 +1,108 @@
+"""Worker processes: how many, how they start, and how they end with their parent."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitcache.errors import LogitcacheError
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    workers: int = 0
+    start_method: str | None = None
+    pinned: bool = False
+
+
+def adopt_slurm() -> None:
+    """Gives the tasks of an `srun` step the variables that torchrun would have set."""
+    slurm = {name.removeprefix("SLURM_"): value for name, value in os.environ.items() if name.startswith("SLURM_")}
+    if "RANK" in os.environ or int(slurm.get("STEP_NUM_TASKS", "1")) < 2:
+        return
+    # The first host of a list such as gpu[03-05,09],cpu7.
+    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["STEP_NODELIST"]).partition(",")[0]
+    os.environ.update(RANK=slurm["PROCID"], WORLD_SIZE=slurm["STEP_NUM_TASKS"], LOCAL_RANK=slurm["LOCALID"])
+    os.environ.setdefault("MASTER_ADDR", host)
+    os.environ.setdefault(
+        "MASTER_PORT", str(20_000 + (int(slurm["JOB_ID"]) * 16 + int(slurm.get("STEP_ID", "0"))) % 10_000)
+    )
+    os.environ.setdefault("LOCAL_WORLD_SIZE", re.split(r"\D", slurm.get("STEP_TASKS_PER_NODE", "1"))[0])
+
+
+def local_ranks() -> int:
+    return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def cores() -> int:
+    """This process's share of the cores that affinity and a container's quota allow."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, -(-int(quota) // int(period)))
+    bound_by_srun = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    return max(1, min(count, int(os.environ["SLURM_CPUS_PER_TASK"])) if bound_by_srun else count // local_ranks())
+
+
+def spare_memory() -> int:
+    """This process's share of the free memory, within a container's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free // local_ranks()
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks to the kernel: each step would fault them in again, page by page."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+            mallopt(-4, 0)  # M_MMAP_MAX
+
+
+def _start_worker(setup: Callable[..., None] | None, arguments: tuple[Any, ...]) -> None:
+    # Terminals and schedulers signal the whole group, and the parent decides what happens next.
+    for name in ("SIGINT", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    keep_freed_memory()
+    if setup:
+        setup(*arguments)
+
+
+def _follow_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def pool(
+    workers: int, start_method: str | None, setup: Callable[..., None] | None = None, arguments: tuple[Any, ...] = ()
+) -> Iterator[ProcessPoolExecutor]:
+    context = multiprocessing.get_context(start_method)
+    executor = ProcessPoolExecutor(workers, context, _start_worker, (setup, arguments))
+    try:
+        yield executor
+    except BrokenProcessPool as error:
+        raise LogitcacheError(
+            "A worker process died, most likely for lack of memory. Finished work is kept: "
+            "run the same command again, with fewer workers (-j) if it happens again."
+        ) from error
+    finally:
+        executor.shutdown(cancel_futures=True)

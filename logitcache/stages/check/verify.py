@@ -1,0 +1,150 @@
+"""Replays stored views, runs the teacher on them again, and judges the difference."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from logitcache import console
+from logitcache.cache.shards import Cell, DamagedShard, Shard
+from logitcache.config.commands import CheckConfig
+from logitcache.data.locate import Located
+from logitcache.errors import CacheError
+from logitcache.models.ensemble import Ensemble
+from logitcache.replay import draws, open_cache
+from logitcache.replay.batch import Batch
+from logitcache.replay.pairing import Pairing, Views
+from logitcache.replay.view_loader import Window
+from logitcache.runtime.devices import Compute
+from logitcache.targets import Targets
+from logitcache.targets.kind import TeacherOutput
+from logitcache.targets.store import TargetStore
+from logitcache.training.schedule import TrainData
+
+# Each kind of target gives a view's distance: 0 if it is equal, near 1 for another picture.
+# These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.
+TOLERANCES = {
+    "fp32": (0.002, 0.01),
+    "tf32": (0.02, 0.2),
+    "fp16": (0.02, 0.2),
+    "bf16": (0.12, 0.75),
+    "rounding": (0.12, 0.75),
+}
+
+
+@dataclass
+class Comparison:
+    views: int = 0
+    compared: int = 0  # views that the teacher saw
+    distance: float = 0.0
+    worst: tuple[float, str] = (0.0, "")
+    tolerance: tuple[float, float] = TOLERANCES["fp32"]
+    sums: dict[str, np.ndarray] = field(default_factory=dict)  # by figure: its sum and its count
+
+    def figure(self, name: str) -> float | None:
+        return float(np.divide(*self.sums[name])) if name in self.sums else None
+
+    def add(self, batch: Batch, targets: Targets, output: TeacherOutput, keys: Sequence[str]) -> None:
+        distances = torch.zeros(len(batch))
+        for kind in targets.kinds:
+            views, figures = kind.distance(batch.records, output)
+            distances = distances.maximum(views)
+            self._count(figures)
+        self.compared += len(batch)
+        self.distance += float(distances.sum())
+        n = int(distances.argmax())
+        view = f"{keys[int(batch.samples[n])]} in epoch {batch.views.epochs[n]}"
+        self.worst = max(self.worst, (float(distances[n]), view))
+
+    def _count(self, figures: Mapping[str, Any]) -> None:
+        for name, pair in figures.items():
+            self.sums[name] = self.sums.get(name, 0) + np.asarray(pair)
+
+    @classmethod
+    def merged(cls, parts: Sequence[Self]) -> Self:
+        whole = cls(worst=max(part.worst for part in parts), tolerance=max(part.tolerance for part in parts))
+        for part in parts:
+            whole.views += part.views
+            whole.compared += part.compared
+            whole.distance += part.distance
+            whole._count(part.sums)
+        return whole
+
+    def problem(self) -> CacheError | None:
+        mean = self.distance / max(self.compared, 1)
+        if mean <= self.tolerance[0] and self.worst[0] <= self.tolerance[1]:
+            return None
+        return CacheError(
+            f"The teacher no longer gives the stored targets: their relative distance is {mean:.3f} on average "
+            f"(allowed: {self.tolerance[0]}) and {self.worst[0]:.3f} for {self.worst[1]} "
+            f"(allowed: {self.tolerance[1]}). "
+            "Its code or the image libraries have changed, or it is not deterministic. Save a new cache.",
+            "different_targets",
+        )
+
+
+def read_whole(store: TargetStore, pairing: Pairing | None, cell: Cell, shard: Shard) -> None:
+    for start in range(cell.start, cell.end, store.manifest.chunk_rows):
+        seeds = store.decode(shard, cell, start)["seed"][:, 0]
+        rows = np.arange(len(seeds)) + start + store.starts[cell.segment]
+        if pairing and not np.array_equal(seeds, pairing.draw(Views.of(cell.epoch, rows)).seeds):
+            raise DamagedShard(shard.path, "its seeds are not those of its views")
+
+
+def _chosen(store: TargetStore, count: int | None) -> Iterator[Views]:
+    """All stored views, or an even spread of them over shards and rows."""
+    cells = sorted(store.shards)
+    ends = np.cumsum([cell.end - cell.start for cell in cells])
+    if count is None or not cells or count >= ends[-1]:
+        for cell in cells:
+            yield Views.of(cell.epoch, np.arange(cell.start, cell.end) + store.starts[cell.segment])
+        return
+    bounds = np.arange(count + 1) * ends[-1] // count
+    picks = bounds[:-1] + draws.below(draws.hashed(np.arange(count)), np.diff(bounds))
+    which = np.searchsorted(ends, picks, "right")
+    last_rows = np.array([cell.end + store.starts[cell.segment] for cell in cells])
+    yield Views(np.array([cell.epoch for cell in cells])[which], last_rows[which] + picks - ends[which])
+
+
+def _tolerance(store: TargetStore, compute: Compute, pixels: str | None) -> tuple[float, float]:
+    writers = [writer for shards in store.shards.values() for writer in shards[0].verify()["writers"]]
+    writers.append({"precision": compute.precision, "device": compute.device.type, "pixels": pixels})
+    kinds = {writer["precision"] for writer in writers}
+    kinds |= {"tf32" for writer in writers if writer["device"] != "cpu"}
+    kinds |= {"rounding" for writer in writers if writer["pixels"] != "identical"}
+    return max(TOLERANCES[kind] for kind in kinds)
+
+
+def rerun(
+    config: CheckConfig, store: TargetStore, located: Located, teacher: Ensemble | None, pixels: str | None,
+    compute: Compute, part: tuple[int, int], comparison: Comparison,
+) -> None:  # fmt: skip
+    """With no teacher the views are only rendered, which verifies their images."""
+    loader = replace(open_cache.view_loader(store, located, records=False), store=store)
+    material = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
+    specs, size = teacher.specs if teacher else (loader.spec(),), config.batch_size or 32
+    comparison.tolerance = _tolerance(store, compute, pixels)
+    count = None if config.all and teacher else config.views
+
+    def windows() -> Iterator[Window]:
+        for views in _chosen(store, count):
+            usable = views[material.usable(views)]
+            for start in range(part[0] * size, len(usable), part[1] * size):
+                yield Window([usable[start : start + size]], specs)
+
+    if count is None and len(store.started_epochs()) > 1:
+        loader.keep_decoded(None)
+    largest = Window([Views.of(0, np.zeros(size, np.int64))], specs)
+    total = min(count or store.record_count(), store.record_count()) // part[1]
+    with (
+        console.Progress("replaying", total) as progress,
+        contextlib.closing(loader.batches(windows(), compute.worker_options, largest)) as batches,
+    ):
+        for batch in batches:
+            comparison.views += len(batch)
+            if teacher:
+                comparison.add(batch, store.layout, teacher([batch.images, *batch.other_images]), loader.samples.keys)
+            progress.advance(len(batch))

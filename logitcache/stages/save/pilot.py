@@ -1,0 +1,111 @@
+"""A short trial of the teacher on the user's images, and the choice of k that follows from it."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcache.cache import codec
+from logitcache.config.commands import SaveConfig
+from logitcache.data import sources
+from logitcache.data.index import index
+from logitcache.data.listing import Listing
+from logitcache.errors import ConfigError
+from logitcache.models import ensemble
+from logitcache.models.classes import ClassPlan
+from logitcache.models.teachers import Teachers
+from logitcache.replay import draws
+from logitcache.replay.pairing import Pairing, Views
+from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.targets import Targets
+from logitcache.targets.kind import Records, TargetSpec, TeacherOutput
+from logitcache.targets.topk_softmax import IMPOSSIBLE, soften
+
+VIEWS, BATCH = 256, 32
+CANDIDATES = (1, 3, 5, 10, 20, 50, 100)
+GOOD_KL = 0.05  # nats from the dense teacher, at temperature 1
+FEW_CLASSES = 20  # up to here, all classes cost so little that all are kept
+
+
+@dataclass(frozen=True)
+class Option:
+    topk: int
+    retained_mass: float | None
+    kl: float | None
+    record_bytes: float
+
+
+@dataclass(frozen=True)
+class Pilot:
+    options: list[Option]
+    topk: int  # the recommendation
+    teacher_seconds: float  # per view
+    render_seconds: float  # per view, on one core
+    image_side: int
+    embedding_size: int
+
+
+def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: ClassPlan, compute: Compute) -> Pilot:
+    samples = index(subset(listings, VIEWS), config).samples
+    if not len(samples):
+        raise ConfigError("None of the images tried can be decoded.")
+    first, classes = teachers.models[0], len(plan.classes)
+    recipe = config.resolve_recipe(samples.short_side(), first.size, first.notes.get("recipe"))
+    pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
+    loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, first.size, {})
+    teacher = ensemble.Ensemble(teachers.models, plan.projections, classes, bool(config.embeddings), config, compute)
+    views = Views(*np.divmod(np.arange(VIEWS), len(samples)))
+    started = time.perf_counter()
+    batches = list(
+        loader.batches((Window([views[n : n + BATCH]], teacher.specs) for n in range(0, VIEWS, BATCH)), WorkerOptions())
+    )
+    rendering, outputs, times = time.perf_counter() - started, [], []
+    for batch in batches:
+        started = time.perf_counter()
+        said = teacher.finite([batch.images, *batch.other_images])
+        times.append(time.perf_counter() - started)
+        outputs.append((said.log_probs, said.embeddings))
+    dense, embeddings = (None if parts[0] is None else torch.cat(parts).cpu() for parts in zip(*outputs))
+
+    known = 0 if dense is None else classes - len(plan.absent)
+    head = teachers.head(plan.projections, classes) if known else None
+    seeds = torch.cat([batch.records["seed"] for batch in batches])
+    options = []
+    for topk in sorted({min(k, known) for k in CANDIDATES}):
+        targets = Targets(TargetSpec(topk, classes, plan.absent, config.embeddings, teacher.embedding_size, head))
+        records = {"seed": seeds} | targets.encode(TeacherOutput(dense, embeddings))
+        arrays = {name: values.numpy() for name, values in records.items()}
+        size = len(codec.encode(targets.columns(), arrays, "")) / VIEWS
+        options.append(Option(topk, None, None, size) if dense is None else _option(dense, records, targets, size))
+    good = [option.topk for option in options if known > FEW_CLASSES and (option.kl or 0) <= GOOD_KL]
+    return Pilot(
+        options,
+        min(good, default=options[-1].topk),
+        float(np.median(times)) / BATCH,
+        rendering / VIEWS,
+        samples.short_side(),
+        teacher.embedding_size,
+    )
+
+
+def subset(listings: list[Listing], count: int) -> list[Listing]:
+    """That many files, drawn evenly from all."""
+    ends = np.cumsum([len(listing.keys) for listing in listings])
+    chosen = np.sort(draws.permute(np.arange(min(count, ends[-1])), int(ends[-1]), draws.hashed(0)))
+    parts = [Listing(listing.root) for listing in listings]
+    for origin, number in zip(np.searchsorted(ends, chosen, "right"), chosen):
+        whole, place = listings[origin], number - ends[origin]
+        parts[origin].add(whole.keys[place], whole.labels[place], whole.spans[place])
+    return parts
+
+
+def _option(dense: Tensor, records: Records, targets: Targets, size: float) -> Option:
+    rebuilt = targets.decode(records).log_probs
+    assert rebuilt is not None
+    gaps = dense.clamp(min=IMPOSSIBLE) - soften(rebuilt, 1)
+    mass = 1 - records["log_tail"].float().exp().mean()
+    return Option(records["probs"].shape[1], float(mass), max(0.0, float((dense.exp() * gaps).sum(1).mean())), size)

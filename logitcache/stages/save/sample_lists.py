@@ -1,0 +1,63 @@
+"""A cache's sample lists: the first, its restoration, and those that `--append` adds."""
+
+import contextlib
+from pathlib import Path
+
+from logitcache import console
+from logitcache.cache import segments
+from logitcache.cache.manifest import Manifest
+from logitcache.cache.store import Store
+from logitcache.config.commands import SaveConfig
+from logitcache.data.index import MEMO, Index, index
+from logitcache.data.listing import Listing
+from logitcache.data.locate import Located
+from logitcache.data.names import canonical
+from logitcache.errors import CacheError, some
+from logitcache.replay import open_cache
+
+
+def training_index(listings: list[Listing], config: SaveConfig, val_fraction: float, start: float) -> Index:
+    found = index(listings, config, strict=config.strict, memo=config.cache / MEMO, start=start)
+    held = found.samples.held_out(val_fraction)
+    if not held.any():
+        return found
+    console.say(f"Holding out {held.sum():,} of {len(held):,} images for validation.")
+    return Index(found.samples.take(~held), found.skipped)
+
+
+def surviving_list(folder: Path) -> Index | None:
+    """The samples of a cache that has lost its manifest. The data may have grown since."""
+    for path in sorted(folder.glob("samples/000-*.bin"))[: int(any(folder.glob("shards/*.mdb")))]:
+        with contextlib.suppress(CacheError):
+            segment = segments.read(path, "")
+            return Index(segment.samples, segment.skipped)
+    return None
+
+
+def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listing]) -> None:
+    found = training_index(listings, config, manifest.val_fraction, 0)
+    if segments.chain("", found.samples) != manifest.samples:
+        raise CacheError(
+            f"The sample list of {config.cache} is lost, and the data no longer holds exactly the images that "
+            "the cache was made with. Restore the list from a copy, or move later additions away for one `save`.",
+            "samples",
+        )
+    segments.write(config.cache, 0, "", found.samples, found.skipped)
+
+
+def append(config: SaveConfig, store: Store, located: Located, start: float) -> dict[str, str]:
+    """Returns the new files that cannot be decoded."""
+    found, known = (
+        training_index(located.unknown, config, store.manifest.val_fraction, start),
+        open_cache.label_index(store.manifest),
+    )
+    strangers = [name for name in found.samples.classes if canonical(name) not in known]
+    if strangers and store.manifest.class_source == "data" and store.manifest.topk:
+        raise CacheError(
+            f"The new images bring new classes ({some(strangers)}), and the stored targets cover only the cache's "
+            f"{len(store.manifest.classes):,}. Save a new cache, or move those images to an --unlabelled folder."
+        )
+    if len(found.samples):
+        segments.write(store.folder, len(store.segments), store.segments[-1].digest, found.samples, found.skipped)
+    console.say(f"Appending {len(found.samples):,} new image(s).")
+    return found.skipped
