@@ -57,6 +57,7 @@ def _list(pyarrow: Any, whole: Any, listing: Listing, path: Path, name: str) -> 
     names: Any = None
     with contextlib.suppress(TypeError, KeyError, ValueError):
         names = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
+    listing.class_order = [str(name) for name in names] if names else None
     labels = iter(table[column].to_pylist() if column else [None] * len(table))
     for chunk in table[images].chunks:
         values = chunk.field("bytes") if pyarrow.types.is_struct(chunk.type) else chunk

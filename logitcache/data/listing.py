@@ -43,6 +43,8 @@ class Listing:
     labels: list[str | None] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     ignored: Counter[str] = field(default_factory=Counter)  # other files, by extension
+    # The data set's own numbering of its classes, such as a ClassLabel's names. None if it states none.
+    class_order: list[str] | None = None
 
     def add(self, key: str, label: str | None, span: Span = WHOLE_FILE) -> None:
         self.keys.append(key)

@@ -22,6 +22,7 @@ def _parts(item: Any) -> tuple[Any, Any]:
 def list_sequence(images: Any) -> Listing:
     """Keys are the items' numbers. Whole-number labels are looked up in `images.classes`, if that exists."""
     listing, names = Listing(images), getattr(images, "classes", None)
+    listing.class_order = [str(name) for name in names] if names else None
     for number in range(len(images)):
         label = _parts(images[number])[1]
         label = label.item() if hasattr(label, "item") else label
