@@ -1,26 +1,34 @@
 """Image classifiers and backbones in the format of Hugging Face transformers."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
-from logitcache.models.model import Model
-
-_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+from logitcache.models.image_processor import Preprocessing
+from logitcache.models.model import Model, OldFault
 
 
 class Network(nn.Module):
     """Gives the logits of a classifier, or the pooled embedding of a backbone."""
 
-    def __init__(self, network: Any, classifies: bool) -> None:
+    channel_order: Tensor | None
+
+    def __init__(self, network: Any, classifies: bool, bgr: bool = False) -> None:
         super().__init__()
-        self.network, self._classifies = network, classifies
+        self.network = network
+        self._classifies = classifies
+        # As a buffer, the order is part of the weights' fingerprint.
+        self.register_buffer("channel_order", torch.tensor([2, 1, 0]) if bgr else None)
         resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resizes else {}
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.channel_order is not None:
+            images = images.index_select(1, self.channel_order)
         outputs = self.network(pixel_values=images, **self._options)
         if self._classifies:
             return outputs.logits
@@ -33,16 +41,62 @@ class Network(nn.Module):
         return tokens[:, 0] if has_class_token else tokens.mean(1)
 
 
-def _network(transformers: Any, source: str, revision: str | None, name: str) -> tuple[Any, bool]:
+def load(source: str, revision: str | None, name: str) -> Model:
+    """Loads from a folder or a hub name. Code that comes with a model is never run."""
+    try:
+        import transformers
+    except ImportError:
+        raise missing_extra("transformers", f"{name}, a transformers model,") from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     options = {"revision": revision or "main", "trust_remote_code": False}
+    network, classifies = _network(transformers, source, options, name)
+    config = network.config
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise ConfigError(
+            f"{name} has no image processor that transformers can load: {_first_line(error)} "
+            "Put its preprocessor_config.json beside the model, with the processor's save_pretrained()."
+        ) from error
+    inputs = Preprocessing(processor, getattr(getattr(config, "vision_config", config), "num_channels", 3), name)
+    names = [str(config.id2label[n]) for n in range(config.num_labels)] if classifies else []
+    model = Model(
+        Network(network.float(), classifies, inputs.bgr),
+        name,
+        inputs.size,
+        inputs.mean,
+        inputs.std,
+        classes=names if names and names[0] != "LABEL_0" else None,
+        interpolation=inputs.interpolation,
+        crop_pct=inputs.crop_pct,
+        crop_mode=inputs.crop_mode,
+        whole_image=inputs.whole_image if inputs.fixed_size else None,
+        headless=not classifies,
+        multi_label=classifies and config.problem_type in ("multi_label_classification", "regression"),
+    )
+    return replace(model, old_faults=(_processor_fault(model, processor, inputs.bgr),))
+
+
+def _network(transformers: Any, source: str, options: dict[str, Any], name: str) -> tuple[Any, bool]:
+    """Returns the network, and whether it is a classifier."""
+
+    def build(maker: Any) -> tuple[Any, list[str]]:
+        network, report = maker.from_pretrained(source, output_loading_info=True, **options)
+        return network, sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+
     try:
         config = transformers.AutoConfig.from_pretrained(source, **options)
-        classifies = any("Classification" in kind for kind in config.architectures or ["Classification"])
-        maker = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
-        network, report = maker.from_pretrained(source, output_loading_info=True, **options)
+        if config.architectures:
+            classifies = any("Classification" in kind for kind in config.architectures)
+        else:  # then the weights decide, below
+            classifies = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        network, missing = build(transformers.AutoModelForImageClassification if classifies else transformers.AutoModel)
+        if classifies and missing and not config.architectures:
+            classifies = False
+            network, missing = build(transformers.AutoModel)
     except Exception as error:  # transformers, the hub client and the network each have their own
-        raise LogitcacheError(f"transformers cannot load {name}: {str(error).strip().splitlines()[0]}") from error
-    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+        raise LogitcacheError(f"transformers cannot load {name}: {_first_line(error)}") from error
     if random := [key for key in missing if classifies or not key.startswith("pooler.")]:
         raise ConfigError(f"{name} has no weights for {some(random, 3)}, which would stay random.")
     if classifies:
@@ -56,50 +110,21 @@ def _network(transformers: Any, source: str, revision: str | None, name: str) ->
     return network, False
 
 
-def load(source: str, revision: str | None, name: str, preprocessing: dict[str, Any]) -> Model:
-    """`source` is a folder or a hub name. Code that comes with a model is never run."""
-    try:
-        import transformers
-    except ImportError:
-        raise missing_extra("transformers", f"{name}, a transformers model,") from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    network, classifies = _network(transformers, source, revision, name)
-    headless = not classifies
-    names = [] if headless else [str(network.config.id2label[n]) for n in range(network.config.num_labels)]
-    mean, std = (0.0,) * 3, (1.0,) * 3
-    if preprocessing.get("do_normalize", True):
-        if "image_mean" not in preprocessing:
-            raise ConfigError(f"{name} has no preprocessor_config.json that states its image_mean and image_std.")
-        mean, std = (tuple(map(float, preprocessing[key])) for key in ("image_mean", "image_std"))  # type: ignore[assignment]
-    size, crop_pct, crop_mode = _geometry(preprocessing)
-    return Model(
-        Network(network.float(), classifies),
-        name,
-        size,
-        mean,
-        std,
-        classes=None if headless or names[0] == "LABEL_0" else names,
-        interpolation=_RESAMPLING.get(preprocessing.get("resample", 2), "bicubic"),
-        crop_pct=crop_pct,
-        crop_mode=crop_mode,
-        headless=headless,
-    )
+def _processor_fault(model: Model, processor: Any, bgr: bool) -> OldFault:
+    """Version 0.1.0 applied the mean and std in the processor's file, and nothing else of what the processor does."""
+    network: Any = model.module
+    readings = [((0.0,) * 3, (1.0,) * 3)]  # where the file turned normalising off
+    mean, std = getattr(processor, "image_mean", None), getattr(processor, "image_std", None)
+    if isinstance(mean, list | tuple) and isinstance(std, list | tuple):
+        readings.append((tuple(map(float, mean)), tuple(map(float, std))))
+
+    def as_handled(now: Model) -> list[Model]:
+        module = Network(network.network, not model.headless)
+        return [replace(now, module=module, mean=mean, std=std) for mean, std in [*readings, (now.mean, now.std)]]
+
+    step = "swapping red and blue" if bgr else "scaling the pixels"
+    return OldFault(f"it did not follow the teacher's image processor in {step}", as_handled)
 
 
-def _geometry(preprocessing: dict[str, Any]) -> tuple[tuple[int, int], float, str]:
-    """The processor's resizing and cropping, in timm's terms."""
-
-    def sides(size: Any) -> tuple[int, int]:
-        if isinstance(size, int):
-            return size, size
-        return (size["height"], size["width"]) if "height" in size else (size["shortest_edge"],) * 2
-
-    resized = preprocessing.get("size", 224)
-    by_short_side = isinstance(resized, dict) and "shortest_edge" in resized
-    if preprocessing.get("do_center_crop") and "crop_size" in preprocessing:
-        size = sides(preprocessing["crop_size"])
-        return size, size[0] / sides(resized)[0], "center" if by_short_side else "squash"
-    if preprocessing.get("crop_pct") and sides(resized)[0] < 384:  # ConvNeXt's processor, which ResNet shares
-        return sides(resized), preprocessing["crop_pct"], "center"
-    return sides(resized), 1.0, "squash"
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -20,7 +20,6 @@ from logitcache.models import hugging_face, onnx, weights
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model, Teacher
 
 NOTES = "logitcache.json"
-_PROCESSOR = "preprocessor_config.json"
 
 
 def split_path(spec: str) -> tuple[str, Path | None]:
@@ -123,7 +122,7 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
 
     if "architecture" in (config := fetch("config.json")):
         return _from_timm(create(spec, arguments, pretrained=True), spec, {**config.get("model_args", {}), **arguments})
-    return hugging_face.load(repository, revision, spec, fetch(_PROCESSOR))
+    return hugging_face.load(repository, revision, spec)
 
 
 def _from_onnx(path: Path) -> Model:
@@ -138,7 +137,7 @@ def _from_onnx(path: Path) -> Model:
 def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     config = _json(folder / "config.json")
     if "architecture" not in config and "model_type" in config:
-        return hugging_face.load(str(folder), None, spec, _json(folder / _PROCESSOR))
+        return hugging_face.load(str(folder), None, spec)
     if not timm.is_model(str(config.get("architecture"))):
         raise ConfigError(
             f"{folder} holds a '{config.get('architecture')}', which timm does not know. "
@@ -235,6 +234,7 @@ def resized(model: Model, size: tuple[int, int] | None) -> Model:
     """The same weights for another input size. Position embeddings are resampled where there are any."""
     if size is None or size == model.size:
         return model
+    model = replace(model, whole_image=None)
     module: Any = model.module
     if getattr(module, "pretrained_cfg", {}).get("fixed_input_size") and hasattr(module, "set_input_size"):
         module.set_input_size(img_size=size)

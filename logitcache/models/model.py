@@ -1,11 +1,13 @@
 """A network together with what it needs to be fed and understood."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
+from timm.data import create_transform
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
@@ -36,6 +38,14 @@ class Teacher:
     """The outputs are embeddings, not logits."""
 
 
+@dataclass(frozen=True)
+class OldFault:
+    """Something that version 0.1.0 got wrong about a model, by which the caches that it saved are recognised."""
+
+    description: str
+    as_handled: Callable[["Model"], list["Model"]]  # from the model as it is now to what 0.1.0 may have run
+
+
 @dataclass
 class Model:
     module: nn.Module
@@ -53,10 +63,23 @@ class Model:
     notes: dict[str, Any] = field(default_factory=dict)  # what `train` or `distill` wrote beside the weights
     trained: bool = True
     headless: bool = False  # its outputs are features
+    multi_label: bool = False  # each output stands alone, so a softmax over them means nothing
+    whole_image: Callable[[Image.Image], np.ndarray] | None = None  # its own resizing and cropping, if it has any
+    old_faults: tuple[OldFault, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
             raise ConfigError(f"{self.name} needs a mean and a positive std for each of one or three channels.")
+
+    def image_transform(self) -> Callable[[Image.Image], np.ndarray]:
+        """Returns the function that resizes and crops a whole image for this model, to uint8 [3, H, W]."""
+        return self.whole_image or create_transform(
+            (3, *self.size),
+            interpolation=self.interpolation,
+            crop_pct=self.crop_pct,
+            crop_mode=self.crop_mode,
+            use_prefetcher=True,
+        )
 
     def try_on(self, images: Tensor) -> Tensor:
         """The outputs for uint8 images, in eval mode, or a clear error."""
