@@ -48,7 +48,7 @@ class Cache:
     """
 
     def __init__(self, path: str | os.PathLike[str] = "cache", data: Any = None, *, unlabelled: Any = ()) -> None:
-        given = CheckConfig(data=data, unlabelled=unlabelled)
+        given = CheckConfig(cache=Path(path), data=data, unlabelled=unlabelled)
         self._store = TargetStore(Path(path).absolute())
         self._data, *self._unlabelled = (
             s.absolute() if isinstance(s, Path) else s for s in (given.data, *given.unlabelled)

@@ -19,7 +19,7 @@ MAX_YAML_DEPTH = 16
 MAX_YAML_NODES = 200_000
 
 
-def read_text(path: Path, limit: int | None = None) -> str:
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
     try:
         with open(path, "rb") as file:
             data = file.read(-1 if limit is None else limit + 1)
@@ -27,6 +27,14 @@ def read_text(path: Path, limit: int | None = None) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     if limit is not None and len(data) > limit:
         raise ConfigError(f"{path} is larger than the limit of {limit:,} bytes.")
+    return data
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    return decode_text(read_bytes(path, limit), str(path))
+
+
+def decode_text(data: bytes, origin: str) -> str:
     encoding = "utf-8-sig"
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
@@ -35,15 +43,20 @@ def read_text(path: Path, limit: int | None = None) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+        raise ConfigError(f"{origin} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
+        raise ConfigError(
+            f"{origin} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
 def read_rows(path: Path, delimiters: str = "\t;,|") -> list[tuple[int, list[str]]]:
     """(line number, stripped cells) of each row that is not blank, with no trailing empty cells."""
-    text = read_text(path)
+    return parse_rows(read_text(path), str(path), delimiters)
+
+
+def parse_rows(text: str, origin: str, delimiters: str) -> list[tuple[int, list[str]]]:
     if hint := re.match(r"\"?sep=(.)\"?\n", text):  # Excel's first line
         delimiters, text = hint[1], text[hint.end() - 1 :]
 
@@ -60,7 +73,7 @@ def read_rows(path: Path, delimiters: str = "\t;,|") -> list[tuple[int, list[str
             if cells:
                 rows.append((reader.line_num, cells))
     except csv.Error as error:
-        raise ConfigError(f"{path} is not a valid table: {error}. Look for an unclosed quote.") from error
+        raise ConfigError(f"{origin} is not a valid table: {error}. Look for an unclosed quote.") from error
     return rows
 
 

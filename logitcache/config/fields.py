@@ -51,6 +51,9 @@ def _sources(value: Any) -> Any:
 
 
 def _path(value: Any) -> Any:
+    # Path() has already turned s3://bucket into s3:/bucket.
+    if isinstance(value, str | Path) and re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(value)):
+        raise ValueError("That is a URL, and only local paths work here. Copy or mount it, and give the local path")
     return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
 
 
