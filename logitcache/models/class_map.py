@@ -24,19 +24,32 @@ def _roughly(name: str) -> str:
     return loose(unicodedata.normalize("NFKC", name).replace(".", " "))
 
 
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml", ".json")
+
+
+def rows_of(path: Path) -> list[list[str]]:
+    """Returns the file as rows of a name and what it maps to, whatever its format."""
+    if not is_yaml(path):
+        return [cells for _, cells in read_rows(path)]
+    content = read_yaml(path)
+    if isinstance(content, list):
+        return [[_text(name)] for name in content]
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold 'data class: model class' pairs, or a list of the model's classes.")
+    return [
+        [_text(name), *map(_text, value if isinstance(value, list) else [value])] for name, value in content.items()
+    ]
+
+
+def _text(value: object) -> str:
+    """JSON writes a character such as an emoji as two surrogates, which YAML's parser leaves apart."""
+    text = "-" if value is None else str(value).strip()
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
 def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        content = read_yaml(path)
-        if isinstance(content, dict):
-            rows = [
-                [str(k), *map(str, v if isinstance(v, list) else ["-" if v is None else v])] for k, v in content.items()
-            ]
-        elif isinstance(content, list):
-            rows = [[str(name)] for name in content]
-        else:
-            raise ConfigError(f"{path} must hold 'data class: model class' pairs, or a list of the model's classes.")
-    else:
-        rows = [cells for _, cells in read_rows(path)]
+    rows = rows_of(path)
     known = {canonical(name) for name in data_classes}
     rows = [row for row in rows if not row[0].startswith("#") or canonical(row[0]) in known]
     targets: dict[str, list[str]] = {}

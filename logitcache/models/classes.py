@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitcache import console
-from logitcache.data.names import canonical
+from logitcache.data.names import canonical, natural_order
 from logitcache.errors import ConfigError, some
 from logitcache.models import class_map, imagenet
 
@@ -18,6 +18,7 @@ class Outputs:
     model: str
     count: int
     names: list[str] | None
+    order: list[str] | None = None  # the data's class for each output, where names do not match and labels have told
 
     def named(self) -> list[str]:
         return self.names or [str(number) for number in range(self.count)]
@@ -35,28 +36,28 @@ class ClassPlan:
 class _Finder:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._exact = {canonical(name): place for place, name in enumerate(names)}
+        self._exact = {canonical(name): output for output, name in enumerate(names)}
         self._loose: dict[str, set[int]] = defaultdict(set)
 
     def find(self, name: str) -> int | None:
-        """By exact name, else by a spelling that only one class has."""
+        """Returns the output with this name, or else with a spelling that only one class has."""
         if canonical(name) in self._exact:
             return self._exact[canonical(name)]
         if not self._loose:
-            for place, known in enumerate(self._names):
+            for output, known in enumerate(self._names):
                 for lemma in imagenet.lemmas(known):
-                    self._loose[lemma].add(place)
-        places = self._loose.get(imagenet.loose(canonical(name)), set())
-        return next(iter(places)) if len(places) == 1 else None
+                    self._loose[lemma].add(output)
+        matches = self._loose.get(imagenet.loose(canonical(name)), set())
+        return next(iter(matches)) if len(matches) == 1 else None
 
 
 def match(
     names: Sequence[str], outputs: Outputs, map_file: Path | None = None, *, guess: str = "bold"
 ) -> dict[str, list[int]]:
-    """The outputs that stand for each name: none for a class that the model lacks. Unresolved names are left out.
+    """Returns the outputs that stand for each name: none for a class that the model lacks.
 
-    `guess` says when order or numbers may stand in for names: "bold" if no resolved name disagrees, which suits a
-    teacher whose accuracy will be tested; "careful" if no name resolves; or "never".
+    Unresolved names are left out. `guess` says when order or numbers may stand in for names: "bold" if no resolved
+    name disagrees, which suits a teacher whose accuracy will be tested; "careful" if no name resolves; or "never".
     """
     mapping = class_map.read(map_file, names, outputs.count) if map_file else class_map.ClassMap()
     known = mapping.names or outputs.names
@@ -72,22 +73,26 @@ def match(
     for name in names:
         if (cells := mapping.targets.get(canonical(name))) is not None:
             wanted = {cell: finder.find(cell) for cell in cells if cell not in class_map.LACKING}
-            wanted = {cell: number(cell) if place is None else place for cell, place in wanted.items()}
-            if unknown := [cell for cell, place in wanted.items() if place is None]:
+            wanted = {cell: number(cell) if output is None else output for cell, output in wanted.items()}
+            if unknown := [cell for cell, output in wanted.items() if output is None]:
                 raise ConfigError(
                     f"{map_file} maps '{name}' to '{unknown[0]}', which is no single class of {outputs.model}."
                 )
-            found[name] = sorted({place for place in wanted.values() if place is not None})
-        elif (place := finder.find(name)) is not None:
-            found[name] = [place]
+            found[name] = sorted({output for output in wanted.values() if output is not None})
+        elif (output := finder.find(name)) is not None:
+            found[name] = [output]
     rest = [name for name in names if name not in found]
     if not rest or guess == "never":
         return found
-    agreeing = all(found.get(name, [n]) == [n] for n, name in enumerate(names)) if guess == "bold" else not found
-    if len(names) == outputs.count and agreeing:
-        if known and not all(canonical(name) == str(n) for n, name in enumerate(names)):
-            console.warn(f"The names {some(rest, 3)} are not those of {outputs.model}. Taking the classes in order.")
-        return {name: [n] for n, name in enumerate(names)}
+    output_of = {canonical(name): output for output, name in enumerate(outputs.order or names)}
+    if len(output_of) == outputs.count and all(canonical(name) in output_of for name in names):
+        in_order = {name: [output_of[canonical(name)]] for name in names}
+        if not found or (guess == "bold" and all(found[name] == in_order[name] for name in found)):
+            if known and not all(name == str(output) for name, output in output_of.items()):
+                console.warn(
+                    f"The names {some(rest, 3)} are not those of {outputs.model}. Taking the classes in order."
+                )
+            return in_order
     if numbered and not found and all(number(name) is not None for name in names):
         return {name: [int(canonical(name))] for name in names}
     if len(found) > len(rest) and all(map(imagenet.is_wordnet_id, names)):
@@ -97,7 +102,13 @@ def match(
 
 def plan(data_classes: list[str], teachers: Sequence[Outputs], source: str, map_file: Path | None) -> ClassPlan:
     if not all(teacher.count for teacher in teachers):  # headless: the classes are for labels only
+        if map_file:
+            console.warn(f"The teacher has no classes, so {map_file} is not used.")
         return ClassPlan(data_classes, "data", {}, [], [None] * len(teachers))
+    if map_file and not data_classes:
+        if source != "data":
+            raise ConfigError(f"{map_file} would not be used: the images have no labels. Drop --classes teacher.")
+        data_classes = _classes_in(map_file, teachers[0])
     if source == "data" and data_classes:
         if len(data_classes) < 2:
             raise ConfigError(
@@ -119,6 +130,27 @@ def plan(data_classes: list[str], teachers: Sequence[Outputs], source: str, map_
     return ClassPlan(classes, source, aliases, absent, [None if p == identity else p for p in projections])
 
 
+def _classes_in(map_file: Path, teacher: Outputs) -> list[str]:
+    """Returns the classes that a class map defines, for images that have no labels to name any."""
+    rows = [row for row in class_map.rows_of(map_file) if not row[0].startswith("#")]
+    pairs = [row for row in rows if len(row) > 1]
+    if not pairs:  # a name for each output
+        return natural_order(class_map.read(map_file, [], teacher.count).names or [])
+    finder = _Finder(teacher.names or [])
+    cells = [cell for cell in pairs[0][1:] if cell]
+    is_header = not any(
+        cell in class_map.LACKING or cell.isdecimal() or finder.find(cell) is not None for cell in cells
+    )
+    if is_header and not class_map.is_yaml(map_file):
+        console.warn(f"Taking the row '{','.join(pairs[0])}' of {map_file} for a header: it names no teacher's class.")
+        pairs = pairs[1:]
+    names = natural_order(row[0] for row in pairs)
+    if len(names) < 2:
+        raise ConfigError(f"{map_file} must give two classes or more, each in a row of 'class,teacher's class'.")
+    console.say(f"The classes come from {map_file}: {some(names)}.")
+    return names
+
+
 def _projection(classes: list[str], teacher: Outputs, map_file: Path | None) -> list[int]:
     found = match(classes, teacher, map_file)
     if unresolved := [name for name in classes if name not in found]:
@@ -129,25 +161,25 @@ def _projection(classes: list[str], teacher: Outputs, map_file: Path | None) -> 
             "classes with --classes teacher."
         )
     projection = [-1] * teacher.count
-    for place, name in enumerate(classes):
+    for label, name in enumerate(classes):
         for output in found[name]:
             if projection[output] >= 0:
                 raise ConfigError(
                     f"'{classes[projection[output]]}' and '{name}' both stand for the teacher's class "
                     f"'{teacher.named()[output]}'. Merge them, or tell them apart with --class-map FILE."
                 )
-            projection[output] = place
+            projection[output] = label
     return projection
 
 
 def label_index(
     names: Sequence[str], outputs: Outputs, map_file: Path | None = None, aliases: dict[str, int] | None = None
 ) -> dict[str, int]:
-    """Each canonical name's one output, where it has one. `aliases` were settled earlier and come first."""
+    """Returns each canonical name's one output, where it has one. `aliases` were settled earlier and come first."""
     known = {} if map_file else aliases or {}
     index = {canonical(name): known[canonical(name)] for name in names if canonical(name) in known}
     if len(index) < len(names):
         rest = [name for name in names if canonical(name) not in index]
         found = match(rest, outputs, map_file, guess="never" if index else "careful")
-        index = {canonical(name): places[0] for name, places in found.items() if len(places) == 1} | index
+        index = {canonical(name): matches[0] for name, matches in found.items() if len(matches) == 1} | index
     return index

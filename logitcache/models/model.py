@@ -1,5 +1,6 @@
 """A network together with what it needs to be fed and understood."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,6 +66,8 @@ class Model:
     headless: bool = False  # its outputs are features
     multi_label: bool = False  # each output stands alone, so a softmax over them means nothing
     whole_image: Callable[[Image.Image], np.ndarray] | None = None  # its own resizing and cropping, if it has any
+    doubt: str | None = None  # why its mean and std may be wrong
+    unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order
     old_faults: tuple[OldFault, ...] = ()
 
     def __post_init__(self) -> None:
@@ -82,8 +85,9 @@ class Model:
         )
 
     def try_on(self, images: Tensor) -> Tensor:
-        """The outputs for uint8 images, in eval mode, or a clear error."""
-        device = next((tensor.device for tensor in self.module.parameters()), torch.device("cpu"))
+        """Returns the outputs for uint8 images, in eval mode, or raises a clear error."""
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
+        device = next((tensor.device for tensor in tensors), torch.device("cpu"))
         inputs = Normalize(self.mean, self.std).to(device)(images.to(device))
         try:
             with torch.no_grad():
@@ -96,7 +100,7 @@ class Model:
         return outputs.float().cpu()
 
     def example(self) -> Tensor:
-        """A built-in picture as a uint8 batch of one."""
+        """Returns a built-in picture as a uint8 batch of one."""
         operations.resize(probes.picture(), picture := np.empty((*self.size, 3), np.uint8))
         return torch.from_numpy(picture).permute(2, 0, 1)[None]
 

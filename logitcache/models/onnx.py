@@ -19,6 +19,7 @@ from logitcache.errors import ConfigError, LogitcacheError, missing_extra
 
 INPUT = "images"
 METADATA = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # each holds JSON
+TRAITS = "traits"  # optional metadata: a JSON list that may hold "unnamed" and "multi_label"
 MAX_STREAMS = 16
 
 
@@ -91,6 +92,7 @@ class Network(nn.Module):
         if not set(METADATA) <= set(metadata):
             raise ConfigError(f"{path} does not state its classes and resizing. Make it with `logitcache export`.")
         self.metadata = {key: json.loads(metadata[key]) for key in METADATA}
+        self.traits: list[str] = json.loads(metadata.get(TRAITS, "[]"))
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = pixels.round().to("cpu", torch.uint8).contiguous().numpy()

@@ -14,7 +14,7 @@ from logitcache.config.recipe import SMALL_IMAGE_SIDE
 from logitcache.config.training import TrainerConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models import hooks, hugging_face, imagenet, loading, onnx
+from logitcache.models import activations, factories, from_checkpoint, hooks, hugging_face, imagenet, loading, onnx
 from logitcache.models.model import Model
 
 
@@ -35,19 +35,34 @@ def build(
         raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
     size = config.img_size or _default_size(model, size or model.size, image_side)
     if model.trained or not model.architecture:
-        model = loading.resized(model, size)
+        model = loading.resized(model, size, in_place=True)
     elif getattr(model.module, "pretrained_cfg", {}).get("fixed_input_size"):
         model.arguments["img_size"] = list(size)
     if model.architecture:
         fresh = loading.create(model.architecture, {**model.arguments, "num_classes": len(classes)})
         if model.trained:
-            _carry_over(model, fresh, classes)
+            model.unnamed_head = _carry_over(model, fresh, classes)
         model = replace(model, module=fresh)
+    elif own_code and "@" in spec and classes:
+        factory = spec.partition("@")[0].partition("#")[0]
+        count = from_checkpoint.output_rows(model.module)
+        if model.classes is None and count in (0, len(classes)):
+            model.unnamed_head = count > 0
+        elif model.classes != classes:
+            made = factories.call(factory, arguments | {"num_classes": len(classes)})
+            fresh = loading.resized(factories.as_model(made, spec, quiet=True), size, in_place=True).module
+            model.unnamed_head = _carry_over(model, fresh, classes)
+            model = replace(model, module=fresh)
     model = replace(model, size=size, classes=classes, notes={}, headless=not classes)
-    if not (count := model.output_count()):
+    outputs = model.try_on(torch.zeros(1, 3, *size, dtype=torch.uint8))[0]
+    if not (count := len(outputs)):
         raise ConfigError(f"{model.name} has no outputs. Given num_classes=0, it must return its pooled features.")
     if classes and count != len(classes):
         raise ConfigError(f"{model.name} has {count:,} outputs, but there are {len(classes):,} classes.")
+    if activation := activations.final_activation(model, outputs):
+        raise ConfigError(
+            f"{model.name} ends in a {activation}, but the losses need its logits. Remove that last step."
+        )
     return model
 
 
@@ -60,17 +75,30 @@ def _default_size(model: Model, size: tuple[int, int], image_side: int) -> tuple
 
 
 def head_names(module: Any) -> set[str]:
-    """The names of the classifier's parameters."""
+    """Returns the names of the classifier's parameters."""
     layers = hooks.classifiers(module)
     return {name for layer in layers for name, _ in module.get_submodule(layer).named_parameters(layer)}
 
 
-def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> None:
-    """Copies the weights. Rows of the head go by class name, and new classes keep their fresh ones."""
-    count = int(getattr(old.module, "num_classes", 0))
-    places = {canonical(name): n for n, name in enumerate(imagenet.class_names(old.classes, count) or [])}
-    pairs = [(n, places[canonical(name)]) for n, name in enumerate(classes) if canonical(name) in places]
-    if not places and count == len(classes):  # a head with no names, of the right size
+def reorder_head(module: nn.Module, rows: list[int]) -> None:
+    """Makes output n of the classifier what output `rows[n]` was."""
+    head = head_names(module)
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            if name in head and len(parameter) == len(rows):
+                parameter.copy_(parameter[rows])
+
+
+def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> bool:
+    """Copies the weights. The classifier's rows go by class name, and new classes keep their fresh ones.
+
+    Returns whether the rows had no names, and were copied in their order.
+    """
+    count = int(getattr(old.module, "num_classes", 0)) or from_checkpoint.output_rows(old.module)
+    row_of = {canonical(name): row for row, name in enumerate(imagenet.class_names(old.classes, count) or [])}
+    pairs = [(n, row_of[canonical(name)]) for n, name in enumerate(classes) if canonical(name) in row_of]
+    unnamed = not row_of and count == len(classes)
+    if unnamed:
         pairs = [(n, n) for n in range(count)]
     source, head = old.module.state_dict(), head_names(fresh)
     with torch.no_grad():
@@ -84,12 +112,16 @@ def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> None:
                 tensor.copy_(source[name])
             else:
                 raise ConfigError(f"{old.name}'s weight {name} does not fit this input size. Keep its own --img-size.")
-    rows = f"; {len(pairs):,} of {len(classes):,} classes keep their head rows" if classes else ""
-    console.say(f"Starting from the weights of {old.name}{rows}.")
+    console.say(f"Starting from the weights of {old.name}.")
+    if classes and not pairs:
+        console.say(f"The classifier starts fresh: none of your {len(classes):,} classes is in the pretrained model.")
+    elif classes:
+        console.say(f"The classifier keeps what it has learnt about {len(pairs):,} of your {len(classes):,} classes.")
+    return unnamed
 
 
 def cost(model: Model) -> tuple[int, int]:
-    """Parameters, and multiply-accumulates per image."""
+    """Returns the parameters, and the multiply-accumulates per image."""
     module = copy.deepcopy(model.module).cpu().eval()
     for layer in module.modules():
         if getattr(layer, "fused_attn", False):  # the counter cannot see inside the CPU's fused attention

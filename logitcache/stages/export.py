@@ -11,6 +11,7 @@ from logitcache import files
 from logitcache.config.commands import ExportConfig
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import ensemble, loading, onnx
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Normalize
 
 TOLERANCE = 1e-3  # relative to the largest logit
@@ -24,6 +25,7 @@ class ExportResult:
     """The largest difference between a logit from ONNX Runtime and torch's."""
 
 
+@leaves_untouched("model")
 def export(config: ExportConfig) -> ExportResult:
     if config.output.suffix.lower() != ".onnx":
         raise ConfigError(f"--output must end in .onnx, unlike {config.output}.")
@@ -45,6 +47,8 @@ def export(config: ExportConfig) -> ExportResult:
     )
     for key, value in zip(onnx.METADATA, values):
         graph.metadata_props.add(key=key, value=json.dumps(value))
+    traits = {"unnamed": outputs.names is None and not model.headless, "multi_label": model.multi_label}
+    graph.metadata_props.add(key=onnx.TRAITS, value=json.dumps([trait for trait, holds in traits.items() if holds]))
     data = graph.SerializeToString()
 
     picture = model.example()

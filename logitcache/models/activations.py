@@ -1,0 +1,63 @@
+"""Recognises a network that ends in a softmax or a sigmoid, where logits are expected."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from logitcache import console
+from logitcache.models.model import Model, OldFault
+
+
+class LogOfProbabilities(nn.Module):
+    """Log-probabilities serve as logits: their softmax gives the probabilities back."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images).float().clamp(min=1e-30).log()
+
+
+class _SigmoidWatch(TorchFunctionMode):
+    last: Tensor | None = None
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit"):
+            self.last = result
+        return result
+
+
+def final_activation(model: Model, outputs: Tensor) -> str | None:
+    """Returns "softmax", "sigmoid" or None. `outputs` are the model's for any one image."""
+    if model.headless or outputs.min() < 0 or outputs.max() > 1:
+        return None
+    picture = model.example()
+    with _SigmoidWatch() as watch:
+        outputs = model.try_on(torch.cat([picture, 255 - picture, picture.flip(1) // 3]))
+    if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 0.01:
+        return "softmax"
+    if watch.last is not None and torch.equal(watch.last.float().cpu().flatten(), outputs.flatten()):
+        return "sigmoid"
+    return None
+
+
+def to_logits(model: Model) -> Tensor:
+    """Changes `model` so that it gives logits, or marks it as multi-label. Returns its outputs for its example."""
+    outputs = model.try_on(model.example())[0]
+    activation = final_activation(model, outputs)
+    if activation == "sigmoid":
+        model.multi_label = True
+    if activation != "softmax":
+        return outputs
+    console.say(f"{model.name} gives probabilities, so their logarithms serve as its logits.")
+    network = model.module
+    fault = OldFault("it applied a softmax to the teacher's probabilities", lambda now: [replace(now, module=network)])
+    model.module = LogOfProbabilities(network)
+    model.old_faults = (*model.old_faults, fault)
+    return model.try_on(model.example())[0]

@@ -1,0 +1,40 @@
+"""The same weights for another input size."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from logitcache.models.model import Model, OldFault
+
+
+def resized(model: Model, size: tuple[int, int] | None, *, in_place: bool = False) -> Model:
+    """Resamples position embeddings, where there are any, in a copy of the module. A Swin keeps its windows."""
+    if size is None or size == model.size:
+        return model
+    original: Any = model.module
+    model = replace(model, size=size, whole_image=None)
+    if not getattr(original, "pretrained_cfg", {}).get("fixed_input_size") or not hasattr(original, "set_input_size"):
+        return model
+    module = original if in_place else copy.deepcopy(original)
+    windows = _swin_windows(module)
+    options = {"window_size": windows} if windows else {}
+    module.set_input_size(img_size=size, **options)
+    model = replace(model, module=module, arguments={**model.arguments, "img_size": list(size), **options})
+    if not windows:
+        return model
+
+    def with_scaled_windows(now: Model) -> list[Model]:
+        scaled = copy.deepcopy(original)
+        scaled.set_input_size(img_size=size)
+        return [replace(now, module=scaled)]
+
+    fault = OldFault("it changed the Swin teacher's windows along with its input size", with_scaled_windows)
+    return replace(model, old_faults=(*model.old_faults, fault))
+
+
+def _swin_windows(module: Any) -> list[list[int]]:
+    """Returns the window of each stage of a Swin, and nothing for another network."""
+    if not any(kind.__name__.startswith("SwinTransformer") for kind in type(module).__mro__):
+        return []
+    stages = module.layers if hasattr(module, "layers") else module.stages
+    return [list(stage.blocks[0].window_size) for stage in stages]
