@@ -43,6 +43,8 @@ class Local(BaseModel):
     data: Place | None = None
     unlabelled: list[Place] = []
     roots: list[Place] = []  # the origins of a huge sample list whose names were all right at the last `save`
+    label_column: str | None = None
+    image_root: Place | None = None
     teachers: list[RememberedModel] = []
     teacher_settings: dict[str, Any] = {}  # teacher_kwargs, teacher_mean and teacher_std
     epochs: Annotated[int, Field(ge=0, le=99_999)] = 0  # how many were asked for

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from logitcache.data import depth
 from logitcache.errors import missing_extra
 
 cv2.setNumThreads(0)  # parallelism comes from worker processes, and a thread pool does not survive a fork
@@ -29,6 +30,7 @@ class Header(NamedTuple):
     height: int
     width: int
     jpeg: int  # the EXIF orientation (1 to 8) of an RGB or grey JPEG; 0 for anything else
+    extremes: depth.Extremes | None = None  # of an image with more than 8 bits
 
 
 @functools.cache
@@ -68,10 +70,10 @@ def examine(data: bytes) -> Header:
     """Decodes all of the file, so that what passes here will not fail days later."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            image = _open(data)
-            if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
-                image = open_rgb(data)
-                return Header(image.height, image.width, 0)
+            image = None if data.startswith(depth.ARRAY_MAGIC) else _open(data)
+            if image is None or image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+                image, values = _load(data, image, None)
+                return Header(image.height, image.width, 0, None if values is None else depth.Extremes.of(values))
             (width, height), orientation = image.size, _orientation(image)
             image.draft("L", (1, 1))
             image.load()
@@ -80,22 +82,41 @@ def examine(data: bytes) -> Header:
             raise Undecodable(str(error) or type(error).__name__) from error
 
 
-def open_rgb(data: bytes) -> Image.Image:
-    """The upright RGB image at full size."""
+def open_rgb(data: bytes, pixel_range: tuple[float, float] | None = None) -> Image.Image:
+    """The upright RGB image at full size. `pixel_range` is for images of more than 8 bits."""
     with warnings.catch_warnings(action="ignore"):
-        image = _open(data)
-        image.load()
-        if _orientation(image) != 1:
-            with contextlib.suppress(Exception):  # it turns the pixels first, then may fail to rewrite the metadata
-                ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "F":
-            values = np.nan_to_num(np.asarray(image))
-            image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8))
-        elif image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return _load(data, None if data.startswith(depth.ARRAY_MAGIC) else _open(data), pixel_range)[0]
+
+
+def _load(
+    data: bytes, image: Image.Image | None, pixel_range: tuple[float, float] | None
+) -> tuple[Image.Image, np.ndarray | None]:
+    """The upright RGB image, and its own values if they have more than 8 bits. `image` is None for a NumPy array."""
+    if image is None:
+        array = np.load(io.BytesIO(data))
+        return Image.fromarray(depth.to_8_bits(array, pixel_range)).convert("RGB"), array
+    image.load()
+    deep_colour = _has_deep_colour(image, data)
+    if _orientation(image) != 1:
+        with contextlib.suppress(Exception):  # it turns the pixels first, then may fail to rewrite the metadata
+            ImageOps.exif_transpose(image, in_place=True)
+    values = None
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+    elif deep_colour:  # Pillow keeps only the high byte of each channel, which is the default range
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+        values = None if values is None else values[..., ::-1]
+    if values is not None and (pixel_range or values.ndim == 2):
+        image = Image.fromarray(depth.to_8_bits(values, pixel_range))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB"), values
+
+
+def _has_deep_colour(image: Image.Image, data: bytes) -> bool:
+    if image.format == "TIFF":
+        return max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) > 8  # type: ignore[attr-defined]
+    return image.format == "PNG" and data[24] == 16  # the bit depth in its header
 
 
 def decoded_shape(heights: np.ndarray, widths: np.ndarray, decode_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -105,14 +126,16 @@ def decoded_shape(heights: np.ndarray, widths: np.ndarray, decode_size: int) -> 
     return -(-heights >> halvings), -(-widths >> halvings)
 
 
-def decode(data: bytes, header: Header, shape: tuple[int, int]) -> np.ndarray:
+def decode(
+    data: bytes, header: Header, shape: tuple[int, int], pixel_range: tuple[float, float] | None = None
+) -> np.ndarray:
     """uint8 [height, width, 3] at `shape`, which comes from `decoded_shape`."""
     pixels = None
     if header.jpeg:
         halvings = min(3, round(header.height / shape[0]).bit_length() - 1)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _JPEG_SCALES[halvings]
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    pixels = np.asarray(open_rgb(data)) if pixels is None else _upright(pixels, header.jpeg)
+    pixels = np.asarray(open_rgb(data, pixel_range)) if pixels is None else _upright(pixels, header.jpeg)
     return pixels if pixels.shape[:2] == shape else cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA)
 
 

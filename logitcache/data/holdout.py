@@ -1,32 +1,43 @@
 """Finds a run's validation images."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from logitcache.config.data import DataConfig
 from logitcache.config.runtime import LoaderConfig
 from logitcache.data import sources
 from logitcache.data.index import index
-from logitcache.data.listing import Root
+from logitcache.data.layout import has_labels
+from logitcache.data.listing import Found, Listing, Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 
 HeldOut = tuple[Samples, tuple[Root, ...]]
 
 
-def own_folder(val: Any, data: Any, config: LoaderConfig) -> HeldOut | None:
-    """`--val`, or else the validation part of split data."""
-    if val is None and not isinstance(data, Path):
+def own_folder(val: Any, data: Any, config: LoaderConfig, settings: DataConfig | None = None) -> HeldOut | None:
+    """`--val`, or else the validation part of split data. `settings` are those of `config` by default."""
+    settings = settings or (config if isinstance(config, DataConfig) else sources.DEFAULTS)
+    if val is not None:
+        return indexed(sources.find(val, settings, validation=True).listings, val, config)
+    if data is None or (isinstance(data, Path) and data.is_dir() and not sources.may_be_split(data)):
         return None
-    if val is None and data.is_dir() and not sources.may_be_split(data):
+    if not isinstance(data, Path) and not (len(data) and isinstance(data[0], Mapping)):  # only records name a split
         return None
-    found = sources.find(data if val is None else val, validation=True)
-    # A test folder may hold unlabelled images, as in competitions.
-    if val is None and not (found.has_validation and any(any(listing.labels) for listing in found.listings)):
-        return None
-    samples = index(found.listings, config, strict=config.strict).samples
+    return own_part(sources.find(data, settings, validation=True, quiet=True), data, config)
+
+
+def own_part(found: Found, data: Any, config: LoaderConfig) -> HeldOut | None:
+    """A test folder may hold unlabelled images, as in competitions. It is then no validation part."""
+    return indexed(found.listings, data, config) if found.has_validation and has_labels(found.listings) else None
+
+
+def indexed(listings: list[Listing], data: Any, config: LoaderConfig) -> HeldOut:
+    samples = index(listings, config, strict=config.strict).samples
     if not len(samples):
-        raise ConfigError(f"There are no validation images in {sources.name_of(data if val is None else val)}.")
-    return samples, sources.roots_of(found.listings)
+        raise ConfigError(f"There are no validation images in {sources.name_of(data)}.")
+    return samples, sources.roots_of(listings)
 
 
 def require_both(held: int, rest: int, fraction: float) -> None:

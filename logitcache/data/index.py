@@ -1,21 +1,22 @@
 """Hashes and decodes every file once, in parallel and in slices that survive an interruption."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from logitcache import console, files
 from logitcache.config.runtime import RuntimeConfig
-from logitcache.data import sources
+from logitcache.data import depth, sources
 from logitcache.data.decode import Undecodable, examine
-from logitcache.data.listing import Listing, Root, Span
+from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.samples import ROW, Samples
-from logitcache.errors import LogitcacheError, some
+from logitcache.data.source import Span
+from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.runtime import processes
 
 SLICE_FILES = 512
@@ -28,6 +29,20 @@ class Index:
     skipped: dict[str, str]  # key: why it cannot be decoded
 
 
+class Job(NamedTuple):
+    origin: int
+    root: Root
+    keys: list[str]
+    spans: list[Span]
+    memo: Path | None
+
+
+class Slice(NamedTuple):
+    rows: np.ndarray
+    failures: dict[str, str]
+    deep: list[tuple[str, depth.Extremes]]  # the images of more than 8 bits
+
+
 def index(
     listings: Sequence[Listing],
     runtime: RuntimeConfig,
@@ -35,49 +50,46 @@ def index(
     strict: bool = False,
     memo: Path | None = None,
     start: float = 0,
+    refuse_dark: bool = False,
 ) -> Index:
-    """`memo` is a folder for finished slices. Jobs that share it split the work by starting at different shares."""
+    """`memo` is a folder for finished slices. Jobs that share it split the work by starting at different shares.
+
+    Deep images that come out nearly black or clipped get a warning. With `refuse_dark`, a majority of them stops it.
+    """
     jobs = [
-        (
-            origin,
-            listing.root,
-            listing.keys[first : first + SLICE_FILES],
-            listing.spans[first : first + SLICE_FILES],
-            memo,
-        )
+        Job(origin, listing.root, listing.keys[n : n + SLICE_FILES], listing.spans[n : n + SLICE_FILES], memo)
         for origin, listing in enumerate(listings)
-        for first in range(0, len(listing.keys), SLICE_FILES)
+        for n in range(0, len(listing.keys), SLICE_FILES)
     ]
     keys = [key for listing in listings for key in listing.keys]
     labels = [label for listing in listings for label in listing.labels]
     turns = np.roll(np.arange(len(jobs)), -int(start * len(jobs))).tolist()
-    parts, skipped = dict[int, np.ndarray](), dict[str, str]()
+    slices: dict[int, Slice] = {}
     with (
         console.Progress("indexing", len(keys)) as progress,
         contextlib.closing(_run([jobs[n] for n in turns], runtime)) as results,
     ):
-        for turn, (rows, failures) in zip(turns, results):
-            if strict and failures:
-                key, reason = next(iter(failures.items()))
+        for turn, result in zip(turns, results):
+            if strict and result.failures:
+                key, reason = next(iter(result.failures.items()))
                 raise LogitcacheError(f"Cannot decode {key}: {reason}. Remove it, or drop --strict to leave it out.")
-            parts[turn] = rows
-            skipped.update(failures)
-            progress.advance(len(rows))
-    rows = np.concatenate([np.zeros(0, ROW), *(parts[turn] for turn in sorted(parts))])
-    skipped = dict(sorted(skipped.items()))
+            slices[turn] = result
+            progress.advance(len(result.rows))
+    done = [slices[turn] for turn in sorted(slices)]
+    rows = np.concatenate([np.zeros(0, ROW), *(each.rows for each in done)])
+    skipped = dict(sorted(failure for each in done for failure in each.failures.items()))
     good = np.flatnonzero(rows["height"])
     order = good[np.argsort(rows["hash"][good], kind="stable")].tolist()
     _report(listings, skipped)
+    if jobs:
+        deep = [image for each in done for image in each.deep]
+        _report_depth(deep, len(good), jobs[0].root.pixel_range, refuse_dark)
     return Index(Samples.of(rows[order], [keys[n] for n in order], [labels[n] for n in order]), skipped)
-
-
-Job = tuple[int, Root, list[str], list[Span], Path | None]
-Slice = tuple[np.ndarray, dict[str, str]]
 
 
 def _run(jobs: list[Job], runtime: RuntimeConfig) -> Generator[Slice, None, None]:
     workers = min(processes.cores() if runtime.workers is None else runtime.workers, len(jobs))
-    if workers < 2 or not all(isinstance(job[1], str) for job in jobs):  # a Python sequence would be sent with each job
+    if workers < 2 or not all(job.root.path for job in jobs):  # a Python sequence would be sent with each job
         yield from map(_slice, jobs)
         return
     with processes.pool(workers, runtime.start_method) as pool:
@@ -85,37 +97,51 @@ def _run(jobs: list[Job], runtime: RuntimeConfig) -> Generator[Slice, None, None
 
 
 def _slice(job: Job) -> Slice:
-    origin, root, keys, spans, memo = job
-    path = None
-    if memo and isinstance(root, str):
-        stamps = [_stamp(os.path.join(root, key)) for key in keys] if spans[0][0] < 0 else _stamp(root)
-        path = memo / files.checksum(files.pack([str(ROW), origin, keys, stamps]))
+    path = _memo_file(job)
     if path:
         with contextlib.suppress(OSError, ValueError, KeyError):
             done = files.unseal(path.read_bytes())
-            return np.frombuffer(done["rows"], ROW), done["failures"]
-    rows, failures = np.zeros(len(keys), ROW), {}
-    for place, (key, span) in enumerate(zip(keys, spans)):
-        data = sources.read(root, key, span)
+            deep = [(key, depth.Extremes(*extremes)) for key, extremes in done["deep"]]
+            return Slice(np.frombuffer(done["rows"], ROW), done["failures"], deep)
+    result = Slice(np.zeros(len(job.keys), ROW), {}, [])
+    for number, data in enumerate(job.root.read(job.keys, job.spans)):
         try:
             if data is None:
                 raise Undecodable("there is no such file")
-            height, width, jpeg = examine(data)
-            rows[place] = (sources.content_hash(data), span[0], len(data), height, width, -1, origin, jpeg)
+            height, width, jpeg, extremes = examine(data)
         except Undecodable as error:
-            failures[key] = str(error)
+            result.failures[job.keys[number]] = str(error)
+            continue
+        offset = job.spans[number][0]
+        result.rows[number] = (sources.content_hash(data), offset, len(data), height, width, -1, job.origin, jpeg)
+        if extremes:
+            result.deep.append((job.keys[number], extremes))
     if path:
         with contextlib.suppress(FileNotFoundError):  # another writer has finished indexing and cleared the folder
-            files.write_atomic(path, files.seal({"rows": rows.tobytes(), "failures": failures}))
-    return rows, failures
+            files.write_atomic(path, files.seal(result._asdict() | {"rows": result.rows.tobytes()}))
+    return result
 
 
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _memo_file(job: Job) -> Path | None:
+    """Its name changes whenever an image of the slice may have."""
+    if job.memo is None:
+        return None
+    versions = [stat.version for stat in job.root.stat(job.keys, job.spans)]
+    if None in versions:
+        return None
+    return job.memo / files.checksum(files.pack([str(ROW), job.origin, job.keys, job.spans, versions]))
+
+
+def _report_depth(
+    deep: list[tuple[str, depth.Extremes]], total: int, pixel_range: PixelRange | None, refuse_dark: bool
+) -> None:
+    doubtful, message = depth.judge(deep, pixel_range)
+    if refuse_dark and not pixel_range and 2 * doubtful > total:
+        raise ConfigError(message)
+    if doubtful:
+        console.warn(message)
+    elif pixel_range and not deep:
+        console.warn("pixel_range has no effect: none of these images has more than 8 bits.")
 
 
 def _report(listings: Sequence[Listing], skipped: dict[str, str]) -> None:

@@ -1,39 +1,84 @@
-"""What a source holds, before any image is opened."""
+"""The images of one source that a command uses, and the way to their bytes."""
 
+import os
+import time
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
-IMAGE_EXTENSIONS = frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"]
-) | {".heic", ".heif"}
-VALIDATION_NAMES = ("val", "validation", "valid", "test")
+from logitcache import plugins
+from logitcache.data.source import NO_SPAN, Entry, Source, Span, Stat
+from logitcache.errors import LogitcacheError
 
-# What holds images: the path of a folder, or of one file with many inside, or a Python sequence.
-Root = Any
-# Where in such a file or sequence an image lies: (offset, bytes).
-Span = tuple[int, int]
-WHOLE_FILE: Span = (-1, 0)
+RETRY_SECONDS = (0.1, 0.5, 2.0)
+MAX_FILE_BYTES = 2**31 - 1
 
-
-def is_image(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_EXTENSIONS
+PixelRange = tuple[float, float]
 
 
-def is_clutter(name: str) -> bool:
-    """Hidden files and folders, and what operating systems leave behind."""
-    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
+def open_source(data: Any) -> Source | None:
+    """The source that takes `data`. Plain folders come last, so that another kind can claim a folder."""
+    kinds = plugins.discover("logitcache.data.sources", Source)
+    opened = (kinds[name].open(data) for name in sorted(kinds, key=lambda name: name == "folder"))
+    return next((source for source in opened if source is not None), None)
 
 
-def splits(names: Iterable[str]) -> tuple[str, str | None]:
-    """Which of these folders are the training and validation parts; "" and None if they are not a split."""
-    folders = {name.lower(): name for name in names}
-    validation = next((folders[name] for name in VALIDATION_NAMES if name in folders), None)
-    # A lone "train" among other names is a class: the vehicle.
-    if "train" in folders and (validation or len(folders) == 1):
-        return folders["train"], validation
-    return "", None
+def require_size(key: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise LogitcacheError(f"{key} is larger than the limit of 2 GB per image. Move it away.")
+
+
+@dataclass(frozen=True)
+class Root:
+    """A source as one origin of a sample list."""
+
+    source: Source
+    path: str | None  # of the folder or file that holds the images; None for a Python object
+    prefix: str = ""  # stands before the source's own keys, to tell several files apart
+    pixel_range: PixelRange | None = None
+
+    @classmethod
+    def of(cls, source: Source, data: Any) -> Self:
+        return cls(source, os.path.abspath(data) if isinstance(data, Path) else None)
+
+    @property
+    def name(self) -> str:
+        return self.path or str(self.source)
+
+    def addresses(self, keys: Iterable[str]) -> list[str]:
+        """Names that are the same whichever folder, list or pattern led to an image."""
+        base = os.path.realpath(self.path) if self.path else str(hash(self.source))
+        return [os.path.join(base, key.removeprefix(self.prefix)) for key in keys]
+
+    def stat(self, keys: Sequence[str], spans: Sequence[Span]) -> list[Stat]:
+        return list(self.source.stat(self._entries(keys, spans)))
+
+    def read(self, keys: Sequence[str], spans: Sequence[Span]) -> Iterator[bytes | None]:
+        """Each image's bytes, or None if it is gone. Other I/O errors may pass, so they are retried, never skipped."""
+        entries = self._entries(keys, spans)
+        done = 0
+        failures = 0
+        while done < len(entries):
+            try:
+                for data in self.source.read(entries[done:]):
+                    done += 1
+                    failures = 0
+                    yield data
+                assert done == len(entries), f"{type(self.source).__name__}.read must give one item for each entry"
+            except FileNotFoundError:
+                done += 1
+                yield None
+            except OSError as error:
+                if failures == len(RETRY_SECONDS) or isinstance(error, PermissionError):
+                    where = os.path.join(self.name, entries[done].key)
+                    raise LogitcacheError(f"Cannot read {where}: {error.strerror}. Fix that and run again.") from error
+                time.sleep(RETRY_SECONDS[failures])
+                failures += 1
+
+    def _entries(self, keys: Sequence[str], spans: Sequence[Span]) -> list[Entry]:
+        return [Entry(key.removeprefix(self.prefix), *span) for key, span in zip(keys, spans)]
 
 
 @dataclass
@@ -45,14 +90,24 @@ class Listing:
     ignored: Counter[str] = field(default_factory=Counter)  # other files, by extension
     # The data set's own numbering of its classes, such as a ClassLabel's names. None if it states none.
     class_order: list[str] | None = None
+    labelled_by: str = ""  # the column or file that gave the labels, if one did
 
-    def add(self, key: str, label: str | None, span: Span = WHOLE_FILE) -> None:
+    def add(self, key: str, label: str | None, span: Span = NO_SPAN) -> None:
         self.keys.append(key)
         self.labels.append(label)
         self.spans.append(span)
 
-    def ignore(self, name: str) -> None:
-        self.ignored["." + name.rpartition(".")[2].lower() if "." in name else "no extension"] += 1
+    def take(self, numbers: Sequence[int]) -> Self:
+        return replace(
+            self,
+            keys=[self.keys[n] for n in numbers],
+            labels=[self.labels[n] for n in numbers],
+            spans=[self.spans[n] for n in numbers],
+        )
+
+
+def by_extension(files: Iterable[Entry]) -> Counter[str]:
+    return Counter(os.path.splitext(file.key)[1].lower() or "no extension" for file in files)
 
 
 @dataclass

@@ -1,21 +1,24 @@
 """Finds a cache's samples in the data as it is today: moved, renamed, relabelled, changed or gone."""
 
-import os
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from logitcache.data import sources
-from logitcache.data.listing import Listing, Root, Span
+from logitcache.data.listing import Listing, Root
 from logitcache.data.samples import Samples
+from logitcache.data.source import Span
 
 # Data up to these limits is hashed whenever a cache opens. Larger data is compared by name and size, and each
 # file's hash is verified when it is read.
 HASH_ALL_FILES = 100_000
 HASH_ALL_BYTES = 1 << 30
+
+Measure = Callable[[Root, Sequence[str], Sequence[Span]], Iterable[int]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Located:
     missing: list[str]  # lost keys that are gone
     moved: int
     unknown: list[Listing]  # per origin: the files that are no sample
+    unhashed: int = 0  # how many samples were compared by name and size only, or not at all
 
 
 def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = False) -> Located:
@@ -36,41 +40,40 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
     labels = [label for listing in listings for label in listing.labels]
     keys, named = list(samples.keys), _by_name(samples, entries)
 
-    def hash_of(entry: int) -> int:
-        origin, key, span = entries[entry]
-        data = sources.read(roots[origin], key, span)
-        return 0 if data is None else sources.content_hash(data)
-
-    def size_of(entry: int) -> int:
-        origin, key, (offset, size) = entries[entry]
-        try:
-            return os.stat(os.path.join(roots[origin], key)).st_size if offset < 0 else size
-        except OSError:
-            return 0
-
     small = len(samples) <= HASH_ALL_FILES and samples.rows["bytes"].sum(dtype=np.int64) <= HASH_ALL_BYTES
-    measure, column = (
-        (hash_of, "hash")
-        if thorough or small or not all(isinstance(root, str) for root in roots)
-        else (size_of, "bytes")
-    )
 
-    def measured(function: Callable[[int], int], chosen: np.ndarray) -> np.ndarray:
-        if small:
-            return np.array([function(n) for n in chosen.tolist()], np.uint64)
-        with ThreadPoolExecutor(16) as threads:  # large data often lies on a network
-            parts = threads.map(lambda part: [function(n) for n in part.tolist()], np.array_split(chosen, 256))
-            return np.concatenate([np.array(part, np.uint64) for part in parts])
+    def measured(function: Measure, chosen: np.ndarray) -> np.ndarray:
+        def of_part(part: np.ndarray) -> np.ndarray:
+            values: list[int] = []
+            for origin, group in itertools.groupby((entries[n] for n in part.tolist()), key=lambda entry: entry[0]):
+                _, own_keys, spans = zip(*group)
+                values += function(roots[origin], own_keys, spans)
+            return np.array(values, np.uint64)
 
-    found, listed = named.copy(), np.flatnonzero(named >= 0)
-    found[listed[measured(measure, named[listed]) != samples.rows[column][listed]]] = -1
+        order = np.argsort(chosen)  # each source is read in its own order
+        result = np.zeros(len(chosen), np.uint64)
+        if small or not all(root.path for root in roots):
+            result[order] = of_part(chosen[order])
+        else:
+            with ThreadPoolExecutor(16) as threads:  # large data often lies on a network
+                result[order] = np.concatenate(list(threads.map(of_part, np.array_split(chosen[order], 256))))
+        return result
+
+    found = named.copy()
+    doubted = np.flatnonzero(named >= 0)
+    unhashed = 0
+    if not thorough and not small:
+        same_size = measured(_sizes, named[doubted]) == samples.rows["bytes"][doubted]
+        unhashed = int(same_size.sum())
+        doubted = doubted[~same_size]
+    found[doubted[measured(_hashes, named[doubted]) != samples.rows["hash"][doubted]]] = -1
     free = np.ones(len(entries), bool)
     free[found[found >= 0]] = False
 
     moved = 0
     if (found < 0).any():
         candidates = defaultdict(list)
-        for entry, digest in zip(np.flatnonzero(free).tolist(), measured(hash_of, np.flatnonzero(free)).tolist()):
+        for entry, digest in zip(np.flatnonzero(free).tolist(), measured(_hashes, np.flatnonzero(free)).tolist()):
             candidates[digest].append(entry)
         for position in np.flatnonzero(found < 0).tolist():
             if matches := candidates.get(int(samples.rows["hash"][position])):
@@ -80,7 +83,7 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
         _stand_in_for_duplicates(samples.rows["hash"], found)
 
     lost = np.flatnonzero(found < 0)
-    unknown = [Listing(listing.root) for listing in listings]
+    unknown = [replace(listing.take([]), ignored=Counter()) for listing in listings]
     for entry in np.flatnonzero(free).tolist():
         unknown[entries[entry][0]].add(entries[entry][1], labels[entry], entries[entry][2])
     rows, chosen = samples.rows.copy(), found.tolist()
@@ -92,7 +95,16 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
         [labels[n] if n >= 0 else None for n in chosen],
     )
     changed = [keys[n] for n in lost if named[n] >= 0]
-    return Located(today, roots, lost, changed, [keys[n] for n in lost if named[n] < 0], moved, unknown)
+    return Located(today, roots, lost, changed, [keys[n] for n in lost if named[n] < 0], moved, unknown, unhashed)
+
+
+def _hashes(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterable[int]:
+    return (0 if data is None else sources.content_hash(data) for data in root.read(keys, spans))
+
+
+def _sizes(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterable[int]:
+    """0, which no sample has, where the source cannot tell."""
+    return (stat.size or 0 for stat in root.stat(keys, spans))
 
 
 def _by_name(samples: Samples, entries: list[tuple[int, str, Span]]) -> np.ndarray:

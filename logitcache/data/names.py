@@ -16,7 +16,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
     def key(name: str) -> tuple[list[str | int], str]:
         parts = re.split(r"([0-9]+)", canonical(name).lower())
-        return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
 
     distinct: dict[str, str] = {}
     for name in sorted(set(names), key=key):

@@ -12,11 +12,11 @@ from logitcache.files import checksum
 ROW = np.dtype(
     [
         ("hash", "<u8"),  # of the file's bytes
-        ("offset", "<i8"),  # within an archive; -1 for a file of its own
+        ("offset", "<i8"),  # as the source listed it; -1 if it needs none
         ("bytes", "<u4"),
         ("height", "<u4"),  # upright, at full size
         ("width", "<u4"),
-        ("label", "<i4"),  # a place in `Samples.classes`, or -1
+        ("label", "<i4"),  # an index into `Samples.classes`, or -1
         ("origin", "<u4"),  # which folder or archive holds it
         ("jpeg", "<u4"),  # see decode.Header
     ]
@@ -27,7 +27,8 @@ class Keys(Sequence[str]):
     """Strings stored end to end."""
 
     def __init__(self, text: np.ndarray, ends: np.ndarray) -> None:
-        self.text, self.ends = text, ends
+        self.text = text
+        self.ends = ends
 
     @classmethod
     def of(cls, keys: Sequence[str]) -> Self:
@@ -42,11 +43,11 @@ class Keys(Sequence[str]):
     @overload
     def __getitem__(self, index: slice) -> list[str]: ...
     def __getitem__(self, index: int | slice) -> str | list[str]:
-        place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[n] for n in place]
-        start = self.ends[place - 1] if place else 0
-        return self.text[start : self.ends[place]].tobytes().decode(errors="surrogateescape")
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[n] for n in position]
+        start = self.ends[position - 1] if position else 0
+        return self.text[start : self.ends[position]].tobytes().decode(errors="surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
         text, start = memoryview(self.text), 0  # type: ignore[arg-type]
@@ -72,8 +73,8 @@ class Samples:
     def of(cls, rows: np.ndarray, keys: Sequence[str], labels: Sequence[str | None]) -> Self:
         names = {label for label in labels if label is not None}
         classes = natural_order(names)
-        place = {canonical(name): n for n, name in enumerate(classes)}
-        index: dict[str | None, int] = {None: -1, **{name: place[canonical(name)] for name in names}}
+        numbers = {canonical(name): n for n, name in enumerate(classes)}
+        index: dict[str | None, int] = {None: -1, **{name: numbers[canonical(name)] for name in names}}
         rows = rows.copy()
         rows["label"] = [index[label] for label in labels]
         return cls(rows, Keys.of(keys), classes)
@@ -83,9 +84,9 @@ class Samples:
         if len(parts) == 1:
             return parts[0]
         classes = natural_order(name for part in parts for name in part.classes)
-        place = {canonical(name): n for n, name in enumerate(classes)}
+        numbers = {canonical(name): n for n, name in enumerate(classes)}
         rows = np.concatenate([part.rows for part in parts])
-        rows["label"] = np.concatenate([part.labels(place) for part in parts])
+        rows["label"] = np.concatenate([part.labels(numbers) for part in parts])
         starts = np.cumsum([0] + [len(part.keys.text) for part in parts])
         ends = np.concatenate([part.keys.ends + start for part, start in zip(parts, starts)])
         return cls(rows, Keys(np.concatenate([part.keys.text for part in parts]), ends), classes)

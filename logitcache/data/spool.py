@@ -1,4 +1,4 @@
-"""Where data with no random access (compressed tar, Parquet) is unpacked, once."""
+"""Where data with no random access (compressed tar, Parquet, .npz) is unpacked, once."""
 
 import os
 from collections.abc import Callable
@@ -6,14 +6,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from logitcache import console, files
+from logitcache.errors import ConfigError
 
 
-def unpacked(source: Path, unpack: Callable[[BinaryIO], None]) -> Path:
+def unpacked(source: Path, unpack: Callable[[BinaryIO], None], *member: str) -> Path:
+    """The file that `unpack` writes. A source that is unpacked to several files names each as a `member`."""
     status = source.stat()
-    name = files.checksum(files.pack([os.path.realpath(source), status.st_size, status.st_mtime_ns]))
-    path = Path(os.environ.get("LOGITCACHE_SPOOL") or Path.home() / ".cache" / "logitcache", name)
+    name = files.checksum(files.pack([os.path.realpath(source), status.st_size, status.st_mtime_ns, *member]))
+    path = Path(os.environ.get("LOGITCACHE_SPOOL") or Path.home() / ".cache" / "logitcache", name).absolute()
     if not path.exists():
-        console.say(f"{source} has no random access, so it is unpacked once to {path} (LOGITCACHE_SPOOL moves that).")
+        what = source.joinpath(*member)
+        console.say(f"{what} has no random access, so it is unpacked once to {path} (LOGITCACHE_SPOOL moves that).")
         with files.atomic(path, overwrite=False) as scratch, open(scratch, "wb") as file:
             unpack(file)
     return path
+
+
+def damaged(source: Path, error: Exception) -> ConfigError:
+    return ConfigError(f"{source} is damaged or cut short ({error}). Fetch it again, or leave it out.")

@@ -1,5 +1,6 @@
 """From a cache folder and the data as it is today to a loader."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,21 @@ from logitcache import console
 from logitcache.cache.local import Local, Place
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
-from logitcache.data import patterns, sources
-from logitcache.data.listing import Root, Span
+from logitcache.config.data import DataConfig
+from logitcache.data import holdout, patterns, sources, tables
+from logitcache.data.listing import PixelRange, Root, open_source
 from logitcache.data.locate import Located, locate
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples, in_share
-from logitcache.data.tables import TABLE_EXTENSIONS
+from logitcache.data.source import Span
 from logitcache.errors import CacheError, some
+from logitcache.replay import cache_data
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.targets.store import TargetStore
 
 LIST_UP_TO = 2_000_000  # samples
+RENAMED_SHARE = 0.9  # of a new class, that must come from one old class; the rest may have been relabelled
 
 
 def stored_samples(store: Store) -> Samples:
@@ -35,34 +39,74 @@ def data_paths(store: Store, data: Any, unlabelled: Sequence[Any], local: Local 
     for path in (found, *extra) if data is None and not unlabelled else ():
         if path and not patterns.exists(path):
             raise CacheError(
-                f"The images are no longer at {path}. Pass --data (or --unlabelled) with their new place.",
+                f"The images are no longer at {path}. Pass --data (or --unlabelled) with their new path.",
                 "missing_image",
             )
     return found, extra
 
 
 def find_images(
-    store: Store, data: Any, unlabelled: Sequence[Any], *, thorough: bool = False, local: Local | None = None
+    store: Store,
+    data: Any,
+    unlabelled: Sequence[Any],
+    given: DataConfig = sources.DEFAULTS,
+    *,
+    thorough: bool = False,
+    local: Local | None = None,
 ) -> Located:
+    """`given` holds the command's own settings for the data. The cache remembers the others."""
     local = local or Local.read(store.folder)
-    paths, roots = data_paths(store, data, unlabelled, local), [place.find(store.folder) for place in local.roots]
-    if roots and data is None and not unlabelled and not thorough and all(root.exists() for root in roots):
+    settings = cache_data.settings_for(store.folder, local, store.manifest, given)
+    found, extra = data_paths(store, data, unlabelled, local)
+    samples = stored_samples(store)
+    as_remembered = data is None and not unlabelled and settings.label_column == local.label_column
+    if as_remembered and not thorough and (roots := _remembered_roots(store, local, samples, settings.pixel_range)):
         # Listing millions of files takes minutes. Each is still verified when it is read.
-        samples = stored_samples(store)
-        if samples.rows["origin"].max() < len(roots):
-            return Located(samples, tuple(map(str, roots)), np.zeros(0, np.int64), [], [], 0, [])
-    return locate(stored_samples(store), sources.list_training(*paths), thorough=thorough)
+        console.say(f"Data as saved: {len(samples):,} images, {len(samples.classes):,} classes; too many to list again")
+        return Located(samples, roots, np.zeros(0, np.int64), [], [], 0, [], len(samples))
+    listings = cache_data.listings(store.manifest, found, extra, settings)
+    sources.warn_of_unused(given, listings, [found, *extra])
+    located = locate(samples, listings, thorough=thorough)
+    cache_data.warn_of_held_out(store.manifest, located, [found, *extra], settings)
+    return located
+
+
+def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range: PixelRange | None) -> tuple[Root, ...]:
+    """The origins that `settled_roots` noted; none if any is gone."""
+    if not local.roots or samples.rows["origin"].max() >= len(local.roots):
+        return ()
+    origins, firsts = np.unique(samples.rows["origin"], return_index=True)
+    first_keys = {origin: samples.keys[first] for origin, first in zip(origins.tolist(), firsts.tolist())}
+    roots = []
+    for origin, remembered in enumerate(local.roots):
+        path = remembered.find(store.folder)
+        source = open_source(path) if path.exists() else None
+        if source is None:
+            return ()
+        above, name, _ = first_keys.get(origin, "").partition(f"{path.name}/")
+        prefix = above + name if name and path.is_file() else ""
+        roots.append(Root(source, str(path), prefix, pixel_range))
+    return tuple(roots)
 
 
 def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[Place]:
-    """What lets `find_images` skip the listing. Labels in a CSV file can change unseen, so lists never qualify."""
-    if len(located.samples) <= LIST_UP_TO or not all(
-        isinstance(s, Path) and s.suffix.lower() not in TABLE_EXTENSIONS for s in given
-    ):
+    """What lets `find_images` skip the listing. Labels in a table can change unseen, so those never qualify."""
+    if len(located.samples) <= LIST_UP_TO or not all(isinstance(data, Path) for data in given):
+        return []
+    lists = any(data.suffix.lower() in tables.EXTENSIONS for data in given)
+    if lists or any(listing.labelled_by and os.path.isdir(listing.root.name) for listing in located.unknown):
         return []
     stored = stored_samples(store)
     same = not len(located.lost) and not located.moved and np.array_equal(stored.rows, located.samples.rows)
-    return [Place.of(root, store.folder) for root in located.roots] if same else []
+    return [Place.of(root.name, store.folder) for root in located.roots] if same else []
+
+
+def validation(store: Store, val: Any, config: Any) -> holdout.HeldOut | None:
+    """`val`, or else the validation part of the cache's data. `config` has the keys of the data and of the loader."""
+    local = Local.read(store.folder)
+    settings = cache_data.settings_for(store.folder, local, store.manifest, config)
+    data = data_paths(store, config.data, config.unlabelled, local)[0]
+    return cache_data.validation(store.manifest, val, data, config, settings)
 
 
 def image_problems(located: Located) -> list[CacheError]:
@@ -76,15 +120,39 @@ def image_problems(located: Located) -> list[CacheError]:
 
 
 def label_index(manifest: Manifest) -> dict[str, int]:
-    own = {canonical(name): place for place, name in enumerate(manifest.classes)}
+    own = {canonical(name): number for number, name in enumerate(manifest.classes)}
     return own | manifest.aliases
+
+
+def renamed_classes(store: Store, located: Located) -> dict[str, int]:
+    """The cache's class for each new name that holds the images of one class whose old name is gone."""
+    index = label_index(store.manifest)
+    strangers = {n: name for n, name in enumerate(located.samples.classes) if canonical(name) not in index}
+    if not strangers:
+        return {}
+    stored = stored_samples(store).labels(index)
+    still_named = {index.get(canonical(name)) for name in located.samples.classes}
+    pairs, counts = np.unique(
+        np.stack([located.samples.rows["label"], stored])[:, stored >= 0], axis=1, return_counts=True
+    )
+    sizes = np.bincount(pairs[0] + 1, counts)
+    return {
+        canonical(strangers[new]): old
+        for (new, old), count in zip(pairs.T.tolist(), counts.tolist())
+        if new in strangers and old not in still_named and count >= RENAMED_SHARE * sizes[new + 1]
+    }
 
 
 def notices(store: Store, located: Located) -> None:
     """Tells what has happened to the data since it was saved."""
     if not located.unknown:  # the data was not listed
         return
-    index, stored = label_index(store.manifest), stored_samples(store)
+    renamed = renamed_classes(store, located)
+    index = label_index(store.manifest) | renamed
+    stored = stored_samples(store)
+    if renamed:
+        pairs = [f"{store.manifest.classes[old]} is now {name}" for name, old in renamed.items()]
+        console.say(f"Classes were renamed: {some(pairs)}. The cache and its students keep the old names.")
     if located.moved:
         console.say(f"Found {located.moved:,} moved or renamed image(s) by their content.")
     changed = located.samples.labels(index) != stored.labels(index)
@@ -104,7 +172,8 @@ def new_files(store: Store, located: Located) -> list[str]:
     skipped, fraction = {key for segment in store.segments for key in segment.skipped}, store.manifest.val_fraction
 
     def held(root: Root, key: str, span: Span) -> bool:
-        return bool(in_share(np.uint64(sources.content_hash(sources.read(root, key, span) or b"")), fraction))
+        (data,) = root.read([key], [span])
+        return bool(in_share(np.uint64(sources.content_hash(data or b"")), fraction))
 
     return [
         key
@@ -126,7 +195,7 @@ def view_loader(store: TargetStore, located: Located, *, records: bool = True) -
         manifest.recipe,
         pairing_of(store),
         manifest.size,
-        label_index(store.manifest),
+        label_index(store.manifest) | renamed_classes(store, located),
         store if records else None,
         store.targets if records else None,
     )

@@ -11,7 +11,7 @@ from PIL import Image
 from support import CLASSES, STUDENT, assert_same_cache, cli, make_images, make_teacher
 
 import logitcache
-from logitcache.data import sources
+from logitcache.data import listing, sources
 from logitcache.data.names import natural_order
 
 SAVE = ["save", "--teacher", "teacher", "--cache", "new", "--topk", "2", "--epochs", "5"]
@@ -67,7 +67,7 @@ def test_io_errors_are_retried_and_then_stop(project, monkeypatch):
 
     real, failures = builtins.open, [errno.EIO] * 9
     monkeypatch.setattr(builtins, "open", flaky)
-    monkeypatch.setattr(sources, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(listing, "RETRY_SECONDS", (0, 0))
     assert "0-2.jpg: Input/output error" in cli(*SAVE, "--data", "data", status=1).stderr
     failures[:] = [errno.EIO] * 2
     assert cli(*SAVE, "--data", "data").json["samples"] == 37
@@ -126,8 +126,8 @@ def test_a_list_is_the_same_data_as_its_folder(project):
 )
 def test_lists_as_spreadsheets_write_them(empty, content):
     Path("list.csv").write_bytes(content)
-    listing = sources.find(Path("list.csv")).listings[0]
-    assert (listing.keys, listing.labels) == (["a/1.jpg", "b/2 x.png", "c.jpg"], ["cat", "7", None])
+    found = sources.find(Path("list.csv")).listings[0]
+    assert (found.keys, found.labels) == (["a/1.jpg", "b/2 x.png", "c.jpg"], ["cat", "7", None])
 
 
 @pytest.mark.parametrize(

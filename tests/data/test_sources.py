@@ -21,12 +21,6 @@ from logitcache.data import patterns, sources
 SAVE = ["save", "--teacher", "teacher", "--cache", "new", "--topk", "2", "--epochs", "5", "--data"]
 
 
-@pytest.fixture(autouse=True)
-def spool(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOGITCACHE_SPOOL", str(tmp_path / "spool"))
-    return tmp_path / "spool"
-
-
 def images(folder="data"):
     return sorted(Path(folder).glob("*/*"))
 

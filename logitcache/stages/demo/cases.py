@@ -87,9 +87,8 @@ def own(config: DemoConfig) -> Case:
     items: tuple[list[Any], list[Any]] = [], []
     for key, row, held in zip(samples.keys, samples.rows, samples.held_out(OWN_TEST_SHARE)):
         if row["label"] >= 0:
-            image = (
-                os.path.join(roots[row["origin"]], key) if row["offset"] < 0 else sources.read_sample(roots, key, row)
-            )
+            file = os.path.join(roots[row["origin"]].name, key)
+            image = file if os.path.isfile(file) else sources.read_sample(roots, key, row)
             items[int(held)].append((image, samples.classes[row["label"]]))
     train, test = items
     if len({label for _, label in train}) < 2 or not {label for _, label in train} & {label for _, label in test}:

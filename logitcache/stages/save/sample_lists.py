@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from logitcache import console
+from logitcache.cache import manifest as manifests
 from logitcache.cache import segments
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
@@ -17,7 +18,8 @@ from logitcache.replay import open_cache
 
 
 def training_index(listings: list[Listing], config: SaveConfig, val_fraction: float, start: float) -> Index:
-    found = index(listings, config, strict=config.strict, memo=config.cache / MEMO, start=start)
+    is_new = not (config.cache / manifests.NAME).exists()
+    found = index(listings, config, strict=config.strict, memo=config.cache / MEMO, start=start, refuse_dark=is_new)
     held = found.samples.held_out(val_fraction)
     if not held.any():
         return found
@@ -47,10 +49,8 @@ def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listi
 
 def append(config: SaveConfig, store: Store, located: Located, start: float) -> dict[str, str]:
     """Returns the new files that cannot be decoded."""
-    found, known = (
-        training_index(located.unknown, config, store.manifest.val_fraction, start),
-        open_cache.label_index(store.manifest),
-    )
+    found = training_index(located.unknown, config, store.manifest.val_fraction, start)
+    known = open_cache.label_index(store.manifest) | open_cache.renamed_classes(store, located)
     strangers = [name for name in found.samples.classes if canonical(name) not in known]
     if strangers and store.manifest.class_source == "data" and store.manifest.topk:
         raise CacheError(

@@ -1,0 +1,212 @@
+"""Labels and splits from tables that lie among the images: metadata.csv, val_annotations.txt, train.txt, ..."""
+
+import functools
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from logitcache.data import columns, splits, tables
+from logitcache.data.finder import Finder
+from logitcache.data.listing import Root
+from logitcache.data.names import canonical
+from logitcache.data.source import Contents, Entry, Notes
+from logitcache.errors import ConfigError, some
+
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+MOST_IN_A_FOLDER = 64  # more are notes on single images
+_NO_LABELS = re.compile(
+    r".*(submission|prediction|suspects|readme|licen[cs]e|synset|_boxes).*|(classes|class_?names|words|wnids)\.txt",
+    re.IGNORECASE,
+)
+_WAY_OUT = "Give one list as the data, or set label_column=folder to go by the folders alone."
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    root: Root
+    contents: Contents  # whose `other_files` has it
+    entry: Entry
+
+    @property
+    def path(self) -> str:
+        return self.root.prefix + self.entry.key
+
+    @property
+    def is_metadata(self) -> bool:
+        return posixpath.basename(self.entry.key) in METADATA
+
+    @property
+    def split(self) -> str | None:
+        return splits.split_of(posixpath.splitext(posixpath.basename(self.entry.key))[0])
+
+    def read(self) -> tables.Table:
+        (data,) = self.root.read([self.entry.key], [(self.entry.offset, self.entry.size)])
+        return tables.parse(data or b"", posixpath.join(self.root.name, self.entry.key))
+
+
+def among(root: Root, contents: Contents) -> Iterator[LabelFile]:
+    """The files that could be tables of labels."""
+    found = [f for f in contents.other_files if f.key.lower().endswith((*tables.EXTENSIONS, "metadata.parquet"))]
+    if not found:
+        return
+    images = {key.rpartition(".")[0] for key in contents.keys} | set(contents.keys)
+    found = [entry for entry in found if entry.key.rpartition(".")[0] not in images]
+    crowd = Counter(posixpath.dirname(entry.key) for entry in found)
+    for entry in found:
+        file = LabelFile(root, contents, entry)
+        few = crowd[posixpath.dirname(entry.key)] <= MOST_IN_A_FOLDER
+        if file.is_metadata or (few and not _NO_LABELS.fullmatch(posixpath.basename(entry.key))):
+            yield file
+
+
+class Annotator:
+    """Applies label files to the images of one or more trees, whose folders have been read already."""
+
+    def __init__(self, trees: Sequence[tuple[Root, Contents]], wanted: str | None, notes: Notes) -> None:
+        self.trees = trees
+        self.wanted = wanted
+        self.notes = notes
+        self._labels: dict[int, tuple[str | None, str]] = {}  # by image: the label and the file that gave it
+        self._splits: dict[int, tuple[str, str]] = {}
+        self._described: list[LabelFile] = []  # metadata files, which name all the images below them
+
+    def apply(self, files: Sequence[LabelFile]) -> None:
+        for file in sorted(files, key=lambda file: (file.split == splits.TRAINVAL, file.path)):
+            if self._apply(file):
+                file.contents.other_files.remove(file.entry)
+            elif splits.mentions_split(posixpath.basename(file.path)) and not self._split_by_folders:
+                self.notes.warnings.append(
+                    f"{file.path} may define a split, but it does not name the images, so it is not used. "
+                    "Give a list with the columns path, label and split to hold images out."
+                )
+        if self._labels or self._splits:
+            self._write()
+
+    @functools.cached_property
+    def _images(self) -> list[tuple[Root, Contents, int]]:
+        return [(root, contents, n) for root, contents in self.trees for n in range(len(contents.keys))]
+
+    @functools.cached_property
+    def _finder(self) -> Finder:
+        return Finder([root.prefix + contents.keys[n] for root, contents, n in self._images])
+
+    @functools.cached_property
+    def _split_by_folders(self) -> bool:
+        return any(split in splits.HELD_OUT for _, contents in self.trees for split in set(contents.splits))
+
+    @functools.cached_property
+    def _known(self) -> set[str]:
+        return {canonical(label) for _, contents in self.trees for label in set(contents.labels) if label}
+
+    def _apply(self, file: LabelFile) -> bool:
+        """Returns whether the file is a table of these images."""
+        try:
+            table = file.read()
+        except ConfigError as error:
+            if file.is_metadata:
+                raise
+            if file.path.lower().endswith((".csv", ".tsv")) or (file.split and file.path.endswith(".txt")):
+                self.notes.warnings.append(f"{error} That file is not used.")
+            return False
+        images = table.path_column()
+        by_id = images is None
+        if by_id and (table.length > 1 or file.is_metadata):
+            images = self._finder.id_column(table)
+        if images is None:
+            return False
+        found = self._finder.find_all(table, images, file.split, posixpath.dirname(file.path))
+        rows = {row: number for row, number in enumerate(found) if number is not None}
+        # A short table of numbers, such as one of class names, matches images called 0.jpg and 1.jpg by chance.
+        by_chance = by_id and not file.split and str(images.values[0]).isdecimal() and self._is_sparse(rows)
+        if not rows or by_chance:
+            return False
+        if len(rows) < table.length:
+            absent = [str(value) for value, number in zip(images.values, found) if number is None]
+            self.notes.warnings.append(f"{len(absent):,} image(s) of {file.path} are not there: {some(absent, 3)}.")
+        split_column, row_splits = columns.find_splits(table.without(images), self.wanted)
+        for row, number in rows.items():
+            if split := row_splits[row] or file.split:
+                self._set_split(number, split, file)
+        self._read_labels(file, table.without(images).without(split_column), rows)
+        if file.is_metadata:
+            self._described.append(file)
+            for number in rows.values():
+                _, contents, n = self._images[number]
+                self._labels.setdefault(number, (contents.labels[n], file.path))
+        return True
+
+    def _is_sparse(self, rows: dict[int, int]) -> bool:
+        folders = {posixpath.dirname(self._finder.keys[number]) for number in rows.values()}
+        return 2 * len(rows) < sum(posixpath.dirname(key) in folders for key in self._finder.keys)
+
+    def _set_split(self, number: int, split: str, file: LabelFile) -> None:
+        if split == splits.TRAINVAL:
+            self._splits.setdefault(number, (splits.TRAIN, file.path))
+            return
+        earlier, origin = self._splits.setdefault(number, (split, file.path))
+        if earlier != split and splits.TRAIN in (earlier, split):
+            key = self._finder.keys[number]
+            raise ConfigError(f"{key} is for {earlier} in {origin}, and for {split} in {file.path}. {_WAY_OUT}")
+
+    def _read_labels(self, file: LabelFile, table: tables.Table, rows: dict[int, int]) -> None:
+        before = {row: self._images[number][1].labels[self._images[number][2]] for row, number in rows.items()}
+        by_folder = any(before.values())
+        named = any(self.wanted in (column.title, str(column.number)) for column in table.columns)
+        if self.wanted and not named and not file.is_metadata:
+            return
+        guess = not by_folder or _are_parts(before)
+        labels = columns.find_labels(table, self.wanted, self.notes, known=self._known, guess=guess)
+        if not labels.origin:
+            return
+        pairs = {(before[row], labels.values[row]) for row in rows if labels.values[row]}
+        if by_folder and not named and not self._overrules_folders(file, pairs):
+            return
+        for row, number in rows.items():
+            label = labels.values[row]
+            earlier, origin = self._labels.setdefault(number, (label, file.path))
+            if canonical(earlier or "") != canonical(label or ""):
+                way_out = columns.ONE_LABEL if origin == file.path else _WAY_OUT
+                key = self._finder.keys[number]
+                raise ConfigError(f"{key} is '{earlier}' in {origin}, and '{label}' in {file.path}. {way_out}")
+        for _, contents in self.trees:
+            contents.labelled_by = contents.labelled_by or f"{labels.origin} of {file.path}"
+            contents.class_order = contents.class_order or labels.class_order
+
+    def _overrules_folders(self, file: LabelFile, pairs: set[tuple[str | None, str | None]]) -> bool:
+        """`pairs` holds each image's class by its folder and by the table."""
+        folders = {canonical(folder or "") for folder, _ in pairs}
+        stated = {canonical(label or "") for _, label in pairs}
+        same_groups = len(pairs) == len(folders) == len(stated)
+        if file.is_metadata or (not same_groups and (len(folders) == 1 or _are_parts(dict(enumerate(folders))))):
+            return True
+        if same_groups:
+            return False
+        if folders & stated:
+            self.notes.warnings.append(
+                f"{file.path} and the folders disagree on some labels. The folders count, unless label_column is set."
+            )
+            return False
+        raise ConfigError(
+            f"The folders give the classes {some(sorted(folders), 3)}, and {file.path} "
+            f"gives {some(sorted(stated), 3)}. Set label_column to the title of its column, or to `folder`."
+        )
+
+    def _write(self) -> None:
+        listed_training = any(split == splits.TRAIN for split, _ in self._splits.values())
+        described = tuple(posixpath.join(posixpath.dirname(file.path), "") for file in self._described)
+        for number, (_, contents, n) in enumerate(self._images):
+            if number in self._labels:
+                contents.labels[n] = self._labels[number][0]
+            elif self._finder.keys[number].startswith(described):
+                contents.splits[n] = splits.LEFT_OUT
+            if contents.splits[n] in (None, splits.TRAIN) and number in self._splits:
+                contents.splits[n] = self._splits[number][0]
+            elif contents.splits[n] is None and self._splits:
+                contents.splits[n] = splits.LEFT_OUT if listed_training else splits.TRAIN
+
+
+def _are_parts(labels: dict[int, str | None]) -> bool:
+    """Whether these folder names differ only in a number, as images_part_1 and images_part_2 do."""
+    return len({re.sub(r"\d+", "", label or "") for label in set(labels.values())}) == 1

@@ -1,0 +1,146 @@
+"""From DATA, as the user gave it, to the sources that hold its images."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from logitcache.config.data import BY_FOLDER, DataConfig
+from logitcache.data import containers, patterns, splits, tree
+from logitcache.data.listing import Root, open_source
+from logitcache.data.source import Contents, NoImages, Notes
+from logitcache.errors import ConfigError, some
+
+MOST_STRAYS = 50  # more pictures than this beside archives are the data themselves
+
+
+@dataclass
+class Opened:
+    root: Root
+    contents: Contents
+    file: Path | None = None  # if it is one of the files of a folder or a pattern
+    split: str | None = None  # by that file's path
+
+
+@dataclass
+class Sources:
+    opened: list[Opened]
+    around: Opened | None = None  # the folder in which they lie, with no images
+    unopened: list[Path] = field(default_factory=list)  # files of a test split that nothing needs
+
+
+def paths_of(data: Path) -> list[Path]:
+    paths = [data] if data.exists() else [Path(name) for name in patterns.expand(os.fspath(data))]
+    for path in paths or [data]:
+        if not path.exists():
+            raise ConfigError(f"There is no data at {path}.")
+    return paths
+
+
+def open_all(data: Any, settings: DataConfig, notes: Notes) -> Sources:
+    if not isinstance(data, Path):
+        return Sources([_open(data, settings)])
+    if data.is_dir():
+        return _open_folder(data, settings, notes)
+    paths = paths_of(data)
+    base = Path(os.path.commonpath([path.parent for path in paths]))
+    return _open_files(paths, base, settings, notes, merge=True)
+
+
+def _open(data: Any, settings: DataConfig) -> Opened:
+    source = open_source(data)
+    if source is None:
+        raise ConfigError(
+            f"{data} is not a folder, a list (CSV, TSV, JSON), or a tar, zip, Parquet, Arrow or .npz file."
+        )
+    contents = source.list(settings)
+    root = Root.of(source, Path(contents.folder) if contents.folder else data)
+    return Opened(replace(root, pixel_range=settings.pixel_range), contents)
+
+
+def _open_folder(folder: Path, settings: DataConfig, notes: Notes) -> Sources:
+    """The folder's own images, or else the files in it that hold images."""
+    top = _open(folder, settings)
+    files = containers.among(folder, top.contents.other_files)
+    if not files or not _could_be_strays(top.contents.keys):
+        return Sources([top])
+    loose = top.contents.keys
+    about_files = Notes()
+    try:
+        packed = _open_files(files, folder, settings, about_files, merge=settings.label_column == BY_FOLDER)
+    except NoImages:
+        if not loose:
+            raise
+        return Sources([top])
+    main = [key for key in loose if not any(map(tree.is_side_folder, key.split("/")[:-1]))]
+    if loose and sum(len(each.contents.keys) for each in packed.opened) <= len(main):
+        return Sources([top])
+    notes.facts += about_files.facts
+    notes.warnings += about_files.warnings
+    if loose:
+        notes.facts.append(f"The pictures beside the data are not used: {some(loose, 3)}.")
+    used = {path.relative_to(folder).as_posix() for path in files}
+    packed.around = Opened(top.root, Contents(other_files=[f for f in top.contents.other_files if f.key not in used]))
+    return packed
+
+
+def _could_be_strays(keys: Sequence[str]) -> bool:
+    folders = Counter(key.rpartition("/")[0] for key in keys)
+    main = [count for name, count in folders.items() if not any(map(tree.is_side_folder, name.split("/")))]
+    return sum(main) <= MOST_STRAYS and sum(count > 1 for count in main) < 2
+
+
+def _open_files(paths: Sequence[Path], base: Path, settings: DataConfig, notes: Notes, *, merge: bool) -> Sources:
+    """With `merge`, all the files belong together, even in folders that look like configurations."""
+    by_path = containers.divide(paths, base, notes, merge=merge)
+    sources = Sources([])
+    empty = []
+    for path, split in sorted(by_path.items(), key=lambda item: item[1] == splits.TEST):
+        if split == splits.TEST and any(
+            o.split == splits.VALIDATION and o.contents.labelled_by for o in sources.opened
+        ):
+            sources.unopened.append(path)
+            continue
+        try:
+            sources.opened.append(replace(_open(path, settings), file=path, split=split))
+        except NoImages as error:
+            empty.append(error)
+    if empty and not any(each.contents.keys for each in sources.opened):
+        raise empty[0]
+    notes.warnings += [f"{error} That file is not used." for error in empty[:3]]
+    per_split = Counter(each.split for each in sources.opened)
+    for each in sources.opened:
+        assert each.file
+        alone = each.contents.keys_are_paths and per_split[each.split] == 1
+        if not each.contents.folder and not alone:
+            each.root = replace(each.root, prefix=f"{each.file.relative_to(base).as_posix()}/")
+    _refuse_mixtures(sources.opened, base, merge)
+    return sources
+
+
+def _refuse_mixtures(opened: Sequence[Opened], base: Path, merge: bool) -> None:
+    training = [each for each in opened if each.split in (None, splits.TRAIN) and each.contents.keys and each.file]
+    by_column = {each.contents.labelled_by for each in training if each.contents.labelled_by.startswith("the column")}
+    if len(by_column) > 1:
+        raise ConfigError(f"The files in {base} have their labels in {some(sorted(by_column))}. Set label_column.")
+    if merge:
+        return
+    folders: dict[str, set[str | None]] = defaultdict(set)
+    whole = []
+    for each in training:
+        assert each.file
+        if containers.is_numbered(each.file) or not each.contents.keys_are_paths:
+            names = each.file.relative_to(base).parts[:-1]
+            trail = [name for name in names if not containers.is_part(name) and not splits.plain_split(name)]
+            folders["/".join(trail) or "."].update(each.contents.labels)
+        if set(each.contents.splits) & set(splits.HELD_OUT) and not re.search(r"[-_.]0\d|-of-", each.file.name):
+            whole.append(each.file.name)
+    one_class_each = all(len(labels) == 1 and None not in labels for labels in folders.values())
+    together = " To use several, name their files with a pattern such as '{a,b}/part-{0..9}.tar'."
+    if len(folders) > 1 and not one_class_each:
+        raise splits.several_configurations(str(base), folders, together)
+    if len(whole) > 1:
+        raise splits.several_configurations(str(base), whole, together)

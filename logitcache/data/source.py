@@ -1,0 +1,118 @@
+"""What a kind of source must do. Each file in `sources/` holds one class that does it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+
+from logitcache.config.data import DataConfig
+from logitcache.errors import ConfigError
+
+IMAGE_EXTENSIONS = frozenset(
+    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"]
+) | {".heic", ".heif"}
+
+Span = tuple[int, int]  # an entry's offset and size
+NO_SPAN: Span = (-1, 0)
+
+
+class NoImages(ConfigError):
+    """A file of the right kind holds something else, such as a table of metadata."""
+
+
+class Entry(NamedTuple):
+    """One image of a source. A source gets back the key and the offset that it listed."""
+
+    key: str  # unique within the source
+    offset: int = -1  # any number that helps the source to find it
+    size: int = 0  # in bytes
+
+
+class Stat(NamedTuple):
+    """What is known about an image without reading it. None means that it has to be read."""
+
+    size: int | None = None
+    version: str | None = None  # changes whenever the bytes may have changed
+
+
+@dataclass
+class Notes:
+    """What the user is told about the reading of the data. Nothing is told twice."""
+
+    facts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Contents:
+    """All that a source holds. The first four lists have one item for each image."""
+
+    keys: list[str] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    labels: list[str | None] = field(default_factory=list)
+    splits: list[str | None] = field(default_factory=list)
+    other_files: list[Entry] = field(default_factory=list)  # readable like images; some may hold labels
+    keys_are_paths: bool = False  # if so, their folders are read as splits and classes
+    class_order: list[str] | None = None  # the data set's own numbering of its classes
+    labelled_by: str = ""  # such as "the column 'label'"
+    folder: str | None = None  # where the images lie, if not in the source itself
+    notes: Notes = field(default_factory=Notes)
+
+    def add(self, entry: Entry, label: str | None = None, split: str | None = None) -> None:
+        """`split` is "train", "validation" or "test"."""
+        self.keys.append(entry.key)
+        self.spans.append((entry.offset, entry.size))
+        self.labels.append(label)
+        self.splits.append(split)
+
+    def add_file(self, path: str, offset: int, size: int) -> None:
+        """Adds a member of an archive as an image, as another file, or not at all."""
+        parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
+        if any(map(is_clutter, parts)):  # which includes ".."
+            return
+        entry = Entry("/".join(parts), offset, size)
+        if is_image(entry.key):
+            self.add(entry)
+        else:
+            self.other_files.append(entry)
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Instances are pickled and sent to worker processes, so they keep no file open."""
+
+    @classmethod
+    def open(cls, data: Any) -> Self | None:
+        """The source for `data`, a Path or a Python object; None if it is of another kind. It reads nothing yet."""
+
+    def list(self, settings: DataConfig) -> Contents:
+        """Names every image. Raises ConfigError for data that cannot be used."""
+
+    def stat(self, entries: Sequence[Entry]) -> Iterable[Stat]:
+        """One for each entry, in order."""
+
+    def read(self, entries: Sequence[Entry]) -> Iterable[bytes | None]:
+        """Each entry as the bytes of an image file, in order; None for one that is gone."""
+
+
+def file_stat(path: str | os.PathLike[str]) -> Stat:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return Stat(0, "")
+    return Stat(status.st_size, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def member_stats(path: str | os.PathLike[str], entries: Sequence[Entry]) -> list[Stat]:
+    """`Source.stat` for images that lie in one file, and were listed with their sizes."""
+    version = file_stat(path).version
+    return [Stat(entry.size or None, version) for entry in entries]
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_EXTENSIONS
+
+
+def is_clutter(name: str) -> bool:
+    """Hidden files and folders, and what operating systems leave behind."""
+    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")

@@ -1,0 +1,129 @@
+"""Rows of images, as Hugging Face keeps them. Arrow is read in place, and Parquet is unpacked to Arrow first."""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from logitcache.config.data import DataConfig
+from logitcache.data import columns, spool
+from logitcache.data.source import Contents, Entry, NoImages, Span, Stat, member_stats
+from logitcache.data.sources.tar import read_spans
+from logitcache.data.tables import Column, Table, import_pyarrow
+from logitcache.errors import ConfigError
+
+_IMAGE_TITLES = ("image", "img", "jpg", "png", "webp")
+_LONGEST_LIST = 1024  # longer lists are embeddings or pixels, not labels
+
+
+class Rows:
+    """The table of one file, mapped and not copied."""
+
+    def __init__(self, path: Path, mapped: Any) -> None:
+        pyarrow = import_pyarrow()
+        self.path = path
+        self._mapped = mapped
+        is_file = mapped[:6].to_pybytes() == b"ARROW1"
+        self.table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(mapped).read_all()
+        self.features: dict[str, Any] = {}
+        with contextlib.suppress(TypeError, KeyError, ValueError):
+            self.features = dict(json.loads(self.table.schema.metadata[b"huggingface"])["info"]["features"])
+
+    def binary_columns(self) -> list[str]:
+        types = import_pyarrow().types
+        found = []
+        for column in self.table.schema:
+            kind = column.type
+            if types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+                kind = kind.field("bytes").type
+            if types.is_binary(kind) or types.is_large_binary(kind):
+                found.append(column.name)
+        if not found:
+            titles = ", ".join(self.table.column_names)
+            raise NoImages(f"{self.path} has no column of image bytes. Its columns: {titles}.")
+        return found
+
+    def spans(self, title: str) -> Iterator[Span]:
+        """Where each value of a binary column lies in the file."""
+        types = import_pyarrow().types
+        for chunk in self.table[title].chunks:
+            values = chunk.field("bytes") if types.is_struct(chunk.type) else chunk
+            if not len(values):
+                continue
+            _, bounds, data = values.buffers()
+            if values.null_count or not 0 <= (base := data.address - self._mapped.address) < self._mapped.size:
+                raise ConfigError(
+                    f"{self.path} is compressed, or holds paths instead of images. Save it with images embedded."
+                )
+            width = np.int64 if types.is_large_binary(values.type) else np.int32
+            ends = np.frombuffer(bounds, width, values.offset + len(values) + 1)[values.offset :].tolist()
+            yield from ((base + start, end - start) for start, end in itertools.pairwise(ends))
+
+    def plain_columns(self, without: Sequence[str]) -> Iterator[Column]:
+        """The columns that could hold labels or splits. The fields of a struct count as columns."""
+        types = import_pyarrow().types
+        flat = self.table.drop_columns(without).flatten()
+        for title, values in zip(flat.column_names, flat.columns):
+            first = values[0].as_py() if len(values) else None
+            if not types.is_struct(values.type) and not (isinstance(first, list) and len(first) > _LONGEST_LIST):
+                yield Column(title, values.to_pylist(), columns.class_names(self.features.get(title)))
+
+
+class Arrow:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    @classmethod
+    def open(cls, data: Any) -> Self | None:
+        accepted = isinstance(data, Path) and data.suffix.lower() in (".parquet", ".arrow") and data.is_file()
+        return cls(data) if accepted else None
+
+    @contextlib.contextmanager
+    def rows(self) -> Iterator[Rows]:
+        pyarrow = import_pyarrow()
+        try:
+            with pyarrow.memory_map(os.fspath(self._plain)) as mapped:
+                yield Rows(self.path, mapped.read_buffer())
+        except pyarrow.ArrowException as error:
+            raise spool.damaged(self.path, error) from error
+
+    def list(self, settings: DataConfig) -> Contents:
+        """A row's key is its number."""
+        contents = Contents()
+        with self.rows() as rows:
+            binary = rows.binary_columns()
+            images = _image_column(rows, binary)
+            if len(binary) > 1:
+                contents.notes.facts.append(f"Of the columns {', '.join(binary)}, the images are taken from {images}.")
+            entries = [Entry(str(number), *span) for number, span in enumerate(rows.spans(images))]
+            table = Table(str(self.path), [*rows.plain_columns(binary)], len(entries))
+        columns.add_rows(contents, entries, table, settings.label_column)
+        return contents
+
+    def stat(self, entries: Sequence[Entry]) -> Iterable[Stat]:
+        return member_stats(self.path, entries)
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[bytes]:
+        return read_spans(self._plain, entries)
+
+    @functools.cached_property
+    def _plain(self) -> Path:
+        return spool.unpacked(self.path, self._to_arrow) if self.path.suffix.lower() == ".parquet" else self.path
+
+    def _to_arrow(self, out: BinaryIO) -> None:
+        pyarrow = import_pyarrow()
+        with pyarrow.parquet.ParquetFile(self.path) as table, pyarrow.ipc.new_stream(out, table.schema_arrow) as writer:
+            for batch in table.iter_batches(256):
+                writer.write_batch(batch)
+
+
+def _image_column(rows: Rows, binary: list[str]) -> str:
+    titled = [title for title in binary if title.lower() in _IMAGE_TITLES]
+    declared = [title for title in binary if rows.features.get(title, {}).get("_type") == "Image"]
+    return (titled or declared or binary)[0]
