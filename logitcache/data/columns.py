@@ -26,6 +26,10 @@ _TRUTH = {"false": False, "no": False, "true": True, "yes": True}
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
+class NoLabelColumn(ConfigError):
+    """The column that was asked for is not there, or no single one stands out."""
+
+
 @dataclass(frozen=True)
 class Labels:
     values: list[str | None]
@@ -98,7 +102,7 @@ def find_labels(
             return _labels_in(table, named[0])
         if wanted == BY_FOLDER or not table.columns:
             return none
-        raise ConfigError(f"label_column is '{wanted}', and {table.name} has only {_titles(table.columns)}.")
+        raise NoLabelColumn(f"label_column is '{wanted}', and {table.name} has only {_titles(table.columns)}.")
     columns = [column for column in table.columns if any(value is not None for value in column.values)]
     if titled := _titled(table):
         return _labels_in(table, _only(table, titled))
@@ -141,7 +145,7 @@ def _only(table: Table, columns: list[Column], *, allow_equivalent: bool = True)
     if allow_equivalent and len(set(zip(*cells))) == min(len(set(each)) for each in cells) < table.length:
         return min(columns, key=_is_numeric)
     remedy = "" if table.has_header else ", or add a header with 'path' and 'label'"
-    raise ConfigError(
+    raise NoLabelColumn(
         f"{table.name} has several columns that could be the label: {_titles(columns)}. Name one with "
         f"label_column{remedy}. If none is, give the images as --unlabelled."
     )

@@ -111,6 +111,6 @@ def _declared(config: dict[str, Any], paths: Sequence[Path], base: Path) -> Iter
     for name, patterns in by_name.items():
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             for path in paths if name in named or len(by_name) == 1 else ():
-                inside = path.is_relative_to(folder)
-                if inside and fnmatch.fnmatchcase(path.relative_to(folder).as_posix(), pattern.replace("**/", "*")):
+                is_inside = path.is_relative_to(folder)
+                if is_inside and fnmatch.fnmatchcase(path.relative_to(folder).as_posix(), pattern.replace("**/", "*")):
                     yield path, named.get(name)

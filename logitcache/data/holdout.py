@@ -6,7 +6,7 @@ from typing import Any
 
 from logitcache.config.data import DataConfig
 from logitcache.config.runtime import LoaderConfig
-from logitcache.data import sources
+from logitcache.data import sources, splits
 from logitcache.data.index import index
 from logitcache.data.layout import has_labels
 from logitcache.data.listing import Found, Listing, Root
@@ -23,9 +23,16 @@ def own_folder(val: Any, data: Any, config: LoaderConfig, settings: DataConfig |
         return indexed(sources.find(val, settings, validation=True).listings, val, config)
     if data is None or (isinstance(data, Path) and data.is_dir() and not sources.may_be_split(data)):
         return None
-    if not isinstance(data, Path) and not (len(data) and isinstance(data[0], Mapping)):  # only records name a split
+    if not isinstance(data, Path) and not _names_splits(data):
         return None
     return own_part(sources.find(data, settings, validation=True, quiet=True), data, config)
+
+
+def _names_splits(items: Any) -> bool:
+    """Spares a second pass over a Python sequence, unless its items are records with a word such as "train"."""
+    first = items[0] if len(items) else None
+    words = [*first, *first.values()] if isinstance(first, Mapping) else []
+    return any(isinstance(word, str) and splits.mentions_split(word) for word in words)
 
 
 def own_part(found: Found, data: Any, config: LoaderConfig) -> HeldOut | None:

@@ -20,6 +20,8 @@ _NO_LABELS = re.compile(
     r".*(submission|prediction|suspects|readme|licen[cs]e|synset|_boxes).*|(classes|class_?names|words|wnids)\.txt",
     re.IGNORECASE,
 )
+_PART = re.compile(r"(.*[-_ ])?(images?|imgs?|part|batch|chunk|shard|folder)[-_ ]?\d+", re.IGNORECASE)
+_FLAGS_BY_ID = "train_test_split.txt"  # as in CUB-200 and NABirds: an id of images.txt, and 1 for training
 _WAY_OUT = "Give one list as the data, or set label_column=folder to go by the folders alone."
 
 
@@ -70,6 +72,7 @@ class Annotator:
         self.notes = notes
         self._labels: dict[int, tuple[str | None, str]] = {}  # by image: the label and the file that gave it
         self._splits: dict[int, tuple[str, str]] = {}
+        self._ids: dict[str, int] = {}  # the image for each id of a table that numbers the paths
         self._described: list[LabelFile] = []  # metadata files, which name all the images below them
 
     def apply(self, files: Sequence[LabelFile]) -> None:
@@ -81,6 +84,8 @@ class Annotator:
                     f"{file.path} may define a split, but it does not name the images, so it is not used. "
                     "Give a list with the columns path, label and split to hold images out."
                 )
+        if origins := sorted({origin for _, origin in self._splits.values()}):
+            self.notes.facts.append(f"Splits are read from {some(origins)}.")
         if self._labels or self._splits:
             self._write()
 
@@ -100,6 +105,10 @@ class Annotator:
     def _known(self) -> set[str]:
         return {canonical(label) for _, contents in self.trees for label in set(contents.labels) if label}
 
+    @functools.cached_property
+    def _folders_are_classes(self) -> bool:
+        return len(self._known) > 1 and not all(map(_PART.fullmatch, self._known))
+
     def _apply(self, file: LabelFile) -> bool:
         """Returns whether the file is a table of these images."""
         try:
@@ -110,6 +119,8 @@ class Annotator:
             if file.path.lower().endswith((".csv", ".tsv")) or (file.split and file.path.endswith(".txt")):
                 self.notes.warnings.append(f"{error} That file is not used.")
             return False
+        if posixpath.basename(file.path) == _FLAGS_BY_ID and self._apply_flags(file, table):
+            return True
         images = table.path_column()
         by_id = images is None
         if by_id and (table.length > 1 or file.is_metadata):
@@ -125,6 +136,8 @@ class Annotator:
         if len(rows) < table.length:
             absent = [str(value) for value, number in zip(images.values, found) if number is None]
             self.notes.warnings.append(f"{len(absent):,} image(s) of {file.path} are not there: {some(absent, 3)}.")
+        if len(table.columns) == 2 and images is table.columns[1]:
+            self._ids |= {str(table.columns[0].values[row]): number for row, number in rows.items()}
         split_column, row_splits = columns.find_splits(table.without(images), self.wanted)
         for row, number in rows.items():
             if split := row_splits[row] or file.split:
@@ -135,6 +148,14 @@ class Annotator:
             for number in rows.values():
                 _, contents, n = self._images[number]
                 self._labels.setdefault(number, (contents.labels[n], file.path))
+        return True
+
+    def _apply_flags(self, file: LabelFile, table: tables.Table) -> bool:
+        pairs = list(zip(*(column.values for column in table.columns)))
+        if len(table.columns) != 2 or not all(name in self._ids and flag in ("0", "1") for name, flag in pairs):
+            return False
+        for name, flag in pairs:
+            self._set_split(self._ids[name], splits.TRAIN if flag == "1" else splits.TEST, file)
         return True
 
     def _is_sparse(self, rows: dict[int, int]) -> bool:
@@ -156,7 +177,7 @@ class Annotator:
         named = any(self.wanted in (column.title, str(column.number)) for column in table.columns)
         if self.wanted and not named and not file.is_metadata:
             return
-        guess = not by_folder or _are_parts(before)
+        guess = not by_folder or not self._folders_are_classes
         labels = columns.find_labels(table, self.wanted, self.notes, known=self._known, guess=guess)
         if not labels.origin:
             return
@@ -178,10 +199,9 @@ class Annotator:
         """`pairs` holds each image's class by its folder and by the table."""
         folders = {canonical(folder or "") for folder, _ in pairs}
         stated = {canonical(label or "") for _, label in pairs}
-        same_groups = len(pairs) == len(folders) == len(stated)
-        if file.is_metadata or (not same_groups and (len(folders) == 1 or _are_parts(dict(enumerate(folders))))):
+        if file.is_metadata or not self._folders_are_classes:
             return True
-        if same_groups:
+        if len(pairs) == len(folders) == len(stated):  # the same classes under other names
             return False
         if folders & stated:
             self.notes.warnings.append(
@@ -205,8 +225,3 @@ class Annotator:
                 contents.splits[n] = self._splits[number][0]
             elif contents.splits[n] is None and self._splits:
                 contents.splits[n] = splits.LEFT_OUT if listed_training else splits.TRAIN
-
-
-def _are_parts(labels: dict[int, str | None]) -> bool:
-    """Whether these folder names differ only in a number, as images_part_1 and images_part_2 do."""
-    return len({re.sub(r"\d+", "", label or "") for label in set(labels.values())}) == 1

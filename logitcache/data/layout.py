@@ -97,7 +97,8 @@ def understand(data: Any, settings: DataConfig) -> Layout:
     trees = [each for each in sources.opened if each.contents.keys_are_paths]
     for each in trees:
         if each.file or any(file.key.endswith(".cls") for file in each.contents.other_files):
-            sidecars.keep_main_images(each.contents, each.root.name)
+            is_shard = each.file is not None and containers.is_numbered(each.file)
+            sidecars.keep_main_images(each.contents, each.root.name, is_shard)
             sidecars.read_labels(each.root, each.contents, wanted)
     _read_folders(trees, layout.name, certain=wanted == BY_FOLDER)
     for each in trees:
@@ -107,6 +108,7 @@ def understand(data: Any, settings: DataConfig) -> Layout:
         holders = [*trees, sources.around] if sources.around else trees
         files = [file for each in holders for file in label_files.among(each.root, each.contents)]
         label_files.Annotator([(each.root, each.contents) for each in trees], wanted, layout.notes).apply(files)
+    _split_by_file_names(trees)
     _name_classes_by_files(sources.opened)
     _collect(layout, sources.opened)
     if sources.around and layout.parts:
@@ -155,6 +157,22 @@ def _read_folders(trees: Sequence[Opened], where: str, certain: bool) -> None:
             contents.labels = [own or verdicts[name][1] for own, name in zip(contents.labels, names)]
 
 
+def _split_by_file_names(trees: Sequence[Opened]) -> None:
+    """Images that nothing else has split, and that are all named like train_001.jpg or test_001.jpg."""
+    if any(each.split or any(each.contents.splits) for each in trees):
+        return
+    found = []
+    for each in trees:
+        names = (key.rpartition("/")[2].rpartition(".")[0] for key in each.contents.keys)
+        found.append(list(itertools.takewhile(bool, map(splits.split_of, names))))
+        if len(found[-1]) < len(each.contents.keys):
+            return
+    kinds = {split for each in found for split in each}
+    if splits.TRAIN in kinds and kinds <= {splits.TRAIN, *splits.HELD_OUT}:
+        for each, own in zip(trees, found):
+            each.contents.splits = own
+
+
 def _name_classes_by_files(opened: Sequence[Opened]) -> None:
     """Files with no labels inside may be one for each class: cat.tar, or label=cat/part-0.parquet."""
     files = [(each, each.file) for each in opened if each.file and each.contents.keys]
@@ -177,11 +195,10 @@ def _collect(layout: Layout, opened: Sequence[Opened]) -> None:
         contents = each.contents
         layout.notes.facts += contents.notes.facts
         layout.notes.warnings += contents.notes.warnings
-        spelling = {label: label and unicodedata.normalize("NFC", label) for label in set(contents.labels)}
         whole = Listing(
             each.root,
             [each.root.prefix + key for key in contents.keys] if each.root.prefix else contents.keys,
-            [spelling[label] for label in contents.labels],
+            contents.labels,
             contents.spans,
             by_extension(contents.other_files),
             contents.class_order,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import containers, patterns, splits, tree
+from logitcache.data import columns, containers, patterns, splits, tree
 from logitcache.data.listing import Root, open_source
 from logitcache.data.source import Contents, NoImages, Notes
 from logitcache.errors import ConfigError, some
@@ -61,6 +61,16 @@ def _open(data: Any, settings: DataConfig) -> Opened:
     return Opened(replace(root, pixel_range=settings.pixel_range), contents)
 
 
+def _open_part(path: Path, split: str | None, settings: DataConfig) -> Opened:
+    """A test file often lacks the column of labels."""
+    try:
+        return _open(path, settings)
+    except columns.NoLabelColumn:
+        if split != splits.TEST:
+            raise
+        return _open(path, settings.model_copy(update={"label_column": BY_FOLDER}))
+
+
 def _open_folder(folder: Path, settings: DataConfig, notes: Notes) -> Sources:
     """The folder's own images, or else the files in it that hold images."""
     top = _open(folder, settings)
@@ -105,7 +115,7 @@ def _open_files(paths: Sequence[Path], base: Path, settings: DataConfig, notes: 
             sources.unopened.append(path)
             continue
         try:
-            sources.opened.append(replace(_open(path, settings), file=path, split=split))
+            sources.opened.append(replace(_open_part(path, split, settings), file=path, split=split))
         except NoImages as error:
             empty.append(error)
     if empty and not any(each.contents.keys for each in sources.opened):
@@ -126,6 +136,9 @@ def _refuse_mixtures(opened: Sequence[Opened], base: Path, merge: bool) -> None:
     by_column = {each.contents.labelled_by for each in training if each.contents.labelled_by.startswith("the column")}
     if len(by_column) > 1:
         raise ConfigError(f"The files in {base} have their labels in {some(sorted(by_column))}. Set label_column.")
+    for each in opened:
+        if each.split == splits.TEST and by_column and each.contents.labelled_by not in by_column:
+            each.contents.labels = [None] * len(each.contents.keys)  # some other column was taken for them
     if merge:
         return
     folders: dict[str, set[str | None]] = defaultdict(set)

@@ -23,7 +23,7 @@ def _first_dot(key: str) -> tuple[str, str]:
     return folder + slash + stem, field
 
 
-def keep_main_images(contents: Contents, name: str) -> None:
+def keep_main_images(contents: Contents, name: str, is_shard: bool) -> None:
     """Leaves out the masks and other second images of each sample. cat.1.jpg and cat.2.jpg are two samples."""
     dotted = {_first_dot(key)[0] for key in contents.keys if key.count(".", key.rfind("/") + 1) > 1}
     if not dotted:
@@ -38,7 +38,7 @@ def keep_main_images(contents: Contents, name: str) -> None:
     for sample, fields in samples.items():
         main = next((field for field in _MAIN_FIELDS if field in fields), None)
         numbered = any(field[:1].isdigit() for field in fields)
-        if len(fields) < 2 or (sample not in described and (main is None or numbered or len(samples) < 2)):
+        if len(fields) < 2 or (sample not in described and (main is None or numbered or not is_shard)):
             continue
         if main is None:
             raise ConfigError(

@@ -15,7 +15,10 @@ from logitcache.text import decode_text, parse_rows
 EXTENSIONS = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 PATH_TITLES = ("path", "file", "filename", "filepath", "image", "imagepath", "img")
 ID_TITLES = ("imageid", "imagename", "imgid", "id", "idcode", "name", *PATH_TITLES)
-LABEL_TITLES = ("label", "labels", "finelabel", "class", "classname", "cls", "category", "target", "tags")
+LABEL_TITLES = (
+    "label", "labels", "finelabel", "class", "cls", "category", "target", "tags",
+    "labelname", "classname", "categoryname", "labelid", "classid", "categoryid",
+)  # fmt: skip
 _TRIED_ROWS = 20
 
 TextRow = tuple[int, list[str]]

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from logitcache.data import splits
 from logitcache.data.names import canonical
+from logitcache.errors import ConfigError, some
 
 Trail = tuple[str, ...]  # the names from the top down to a folder
 Counts = dict[Trail, int]  # how many images lie directly in each folder
@@ -18,6 +19,8 @@ _SIDE_FOLDER = re.compile(
     r"|assets|docs?|figures?|figs|examples?|samples?|static)",
     re.IGNORECASE,
 )
+_VERSION = re.compile(r"\d+ ?px|\d+x\d+|(v|version|fold|size)[-_ ]?\d+|original|augmented|resized", re.IGNORECASE)
+_FEW = 5
 _FIGURE_FOLDERS = ("assets", "docs", "figs", "figures")
 _IF_CLASSES = " If these are the classes, set label_column=folder."
 
@@ -53,6 +56,13 @@ def divide(
     """
     children = _children(counts)
     named = splits.among(children, where, never_classes=never_classes or _splits_by_shape(children))
+    if named and not files and len(children) > len(named) + _FEW and not any(any(children[name]) for name in named):
+        if not merge:
+            raise ConfigError(
+                f"{where} has the folders {some(list(named))}, which look like splits, among many that look like "
+                f"classes. Move the splits to a folder of their own.{_IF_CLASSES}"
+            )
+        named = {}
     inner = {}
     if len(named) < 2:
         for name, child in children.items():
@@ -144,7 +154,13 @@ def _without_side_folders(children: dict[str, Counts], known: Collection[str]) -
 
 
 def _refuse_copies(children: dict[str, Counts], where: str) -> None:
-    """Few folders that each hold the same, more numerous folders are versions of a data set, not its classes."""
-    inside = {frozenset(_subfolders(child)) for child in children.values()}
-    if len(children) > 1 and len(inside) == 1 and len(inside.pop()) > len(children):
+    """Folders with the same folders inside are versions of a data set, if those are more or their own names say so."""
+    inside = [_subfolders(child) for child in children.values()]
+    if len(inside) < 2:
+        return
+    shared = set.intersection(*inside)
+    if len(shared) < 2 or 2 * len(shared) <= len(set.union(*inside)):
+        return
+    named = any(_VERSION.fullmatch(name) or splits.plain_split(name) for name in children)
+    if len(shared) > len(children) or (named and len(children) <= _FEW):
         raise splits.several_configurations(where, children, _IF_CLASSES)

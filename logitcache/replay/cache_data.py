@@ -19,7 +19,7 @@ from logitcache.errors import CacheError, ConfigError, some
 
 def settings_for(folder: Path, local: Local, manifest: Manifest | None, given: DataConfig) -> DataConfig:
     """What was given, over what the cache remembers. `manifest` is None for a cache that is yet to be made."""
-    remembered = {
+    remembered: dict[str, Any] = {
         "label_column": local.label_column,
         "image_root": local.image_root.find(folder) if local.image_root else None,
         "pixel_range": getattr(manifest, "pixel_range", None),

@@ -1,7 +1,6 @@
 """Splits and classes are found in trees as people lay them out, on disk and in archives alike."""
 
 import json
-import unicodedata
 from pathlib import Path
 
 import pytest
@@ -94,6 +93,13 @@ LAYOUTS = {
         | {"meta/train.txt": rows("", "{name}/a{n}", 12), "meta/test.txt": rows("", "{name}/b{n}", 3)},
         SPLIT,
     ),
+    "split by id": (
+        classes_in("images", 15)
+        | {"images.txt": rows("", "7{n} {name}/{n}.png", 15), "image_class_labels.txt": rows("", "7{n} {k}", 15)}
+        | {"train_test_split.txt": "".join(f"7{n} {int(n < 12)}\n" for n in range(15))},
+        SPLIT,
+    ),
+    "split by file name": (pictures("{name}/train_{n}.png", 12) | pictures("{name}/test_{n}.png", 3), SPLIT),
     "coco": (pictures("{n}.png", 12) | {"_annotations.coco.json": coco(12)}, WHOLE),
     "class names are no labels": (pictures("{n}.png", 12) | {"labels.txt": "0 cow\n1 ant\n2 bee"}, (12, 0, 0)),
     "a label beside each": (pictures("{n}.png", 12) | {f"{n}.cls": ANIMALS[n % 3] for n in range(12)}, WHOLE),
@@ -125,6 +131,9 @@ def test_classes_that_sound_like_something_else(names, top):
 REFUSED = {
     "sizes": (split("small/train", "small/val") | split("large/train", "large/val"), "large, small"),
     "versions": (classes_in("color", 6) | classes_in("grey", 6), "color, grey"),
+    "two sizes of two classes": (classes_in("160px", 2) | classes_in("320px", 2), "160px, 320px"),
+    "an unknown split": (classes_in("train", 2) | classes_in("final", 2), "final, train"),
+    "splits among classes": ({f"{name}/a.png": picture(0) for name in ["train", "dev", *"abcdef"]}, "look like splits"),
     "prefixes": (split("a_train", "a_test") | split("b_train", "b_test"), "a_train, b_train"),
     "no training": (split("val", "test"), "none for training"),
     "folds": (
@@ -184,10 +193,16 @@ def test_zip_names_in_utf8_with_no_flag():
     for placeholder, name in zip([b"/AAA/", b"/BBB/", b"/CCC/"], names):
         data = data.replace(placeholder, f"/{name}/".encode())
     path.write_bytes(data)
-    assert counts(path, [unicodedata.normalize("NFC", name) for name in names]) == WHOLE
+    assert counts(path, names) == WHOLE
 
 
 def test_unlabelled_data_keeps_its_splits_and_raises_no_doubt_about_labels():
     write(pictures("train/{n}.png", 4) | pictures("test/{n}.png", 2) | {"l.csv": "path,a,b\ntrain/0.png,x,y"})
     (listing,) = sources.listings_of(None, [Path("d")])
     assert listing.keys == [f"train/{n}.png" for n in range(4)]
+
+
+def test_a_table_of_other_facts_does_not_replace_numbered_classes():
+    names = ["n01", "n02", "n03"]
+    write({"about.csv": "path,camera\n" + "".join(f"{names[n % 3]}/{n}.png,c{n % 2}\n" for n in range(12))})
+    assert counts(write(classes_in(".", 12, names)), names) == WHOLE

@@ -185,3 +185,10 @@ def test_npz_that_cannot_be_used(content, words):
     np.savez("a.npz", **content)
     with pytest.raises(ConfigError, match=words):
         counts("a.npz")
+
+
+@pytest.mark.parametrize("settings", [{}, {"label_column": "animal"}])
+def test_a_test_file_without_the_column_of_labels(animals, settings):
+    parquet(animals(12), "d/train.parquet")
+    parquet(animals(4, camera=["a", "b"] * 2).remove_columns("animal"), "d/test.parquet")
+    assert counts("d", **settings) == WHOLE
