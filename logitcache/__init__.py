@@ -22,6 +22,7 @@ _HOMES = {
         "DistillConfig",
         "TrainConfig",
         "EvalConfig",
+        "PredictConfig",
         "PlanConfig",
         "InspectConfig",
         "ExportConfig",
@@ -31,6 +32,7 @@ _HOMES = {
     "stages.distill": ["distill"],
     "stages.train": ["train"],
     "stages.evaluate": ["evaluate", "EvalResult"],
+    "stages.predict": ["predict", "PredictResult"],
     "stages.plan": ["plan", "PlanResult"],
     "stages.inspect": ["inspect", "InspectResult"],
     "stages.export": ["export", "ExportResult"],
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
         ExportConfig,
         InspectConfig,
         PlanConfig,
+        PredictConfig,
         SaveConfig,
         TrainConfig,
     )
@@ -59,6 +62,7 @@ if TYPE_CHECKING:
     from logitcache.stages.export import ExportResult, export
     from logitcache.stages.inspect import InspectResult, inspect
     from logitcache.stages.plan import PlanResult, plan
+    from logitcache.stages.predict import PredictResult, predict
     from logitcache.stages.save import SaveResult, save
     from logitcache.stages.train import train
     from logitcache.training.outcome import TrainResult

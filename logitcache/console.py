@@ -31,9 +31,13 @@ def _leads() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def printable(text: str) -> str:
+    """File names may hold control characters or bytes that are not text."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
 def _log(level: int, message: str) -> None:
-    # File names may hold control characters or bytes that are not text.
-    logger.log(level, "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
+    logger.log(level, printable(message))
 
 
 def say(message: str) -> None:

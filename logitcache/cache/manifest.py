@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from logitcache import files
 from logitcache.cache.codec import MAX_CHUNK_BYTES, Column, record_bytes
-from logitcache.config.fields import Count, Fraction, Seed, Size
+from logitcache.config.fields import Count, Fraction, Seed, Size, since_format_2
+from logitcache.config.prompts import Prompts
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
 
@@ -30,6 +31,8 @@ class TeacherInfo(BaseModel):
     std: tuple[float, ...]
     projection: list[int] | None  # for each output, the cache's class or -1; None if they are the same
     response: list[float]  # its first outputs for a built-in picture: the same weights can sit in other code
+    prompts: Prompts | None = since_format_2(None)  # of a zero-shot teacher
+    head: bytes = since_format_2(b"")  # what the prompts gave: float32 [classes, features + 1], the biases last
 
 
 class Manifest(BaseModel):
@@ -74,7 +77,7 @@ class Manifest(BaseModel):
         draft = cls(**fields, chunk_rows=chunk_rows, shard_rows=shard_rows)
         draft = draft.model_copy(update={"format": 2 if _uses_additions(draft) else 1})
         identity = draft.model_dump(
-            exclude={"teachers": {"__all__": {"name", "response"}}}
+            exclude={"teachers": {"__all__": {"name", "response", "head"}}}
             | dict.fromkeys(("val_fraction", "aliases", "head", "precision", "versions", "probes"), True)
         )
         return draft.model_copy(update={"id": files.checksum(files.pack(identity))})

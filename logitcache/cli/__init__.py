@@ -38,6 +38,9 @@ _MOVED = [
 _SIZE = _option("--img-size", metavar="PX|HxW", help="The model's input size.")
 _VAL_FRACTION = _option("--val-fraction", metavar="F", help="Share of the labelled images held out for validation.")
 _CLASS_MAP = _option("--class-map", metavar="FILE", help="Maps the data's class names to the model's.")
+_CLASS_NAMES = _option(
+    "--class-names", metavar="FILE|a,b,c", help="The classes, for a CLIP or SigLIP model. A file may describe them."
+)
 _STRICT = _option("--strict", help="Stop at an undecodable file instead of leaving it out.")
 _FITTING = [
     _option("--val", metavar="DATA", help="Validation images.  [default: the data's val folder]"),
@@ -79,9 +82,11 @@ _command(
     "save",
     "Run the teacher on seeded views and store its top classes or embeddings.",
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
+    _CLASS_NAMES,
     _option("--data", metavar="DATA", help="The training images."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _CACHE,
+    _option("--from", "from_cache", metavar="CACHE", help="Run only the teacher's head, on this cache's embeddings."),
     _option("--epochs", metavar="N", help="Views per image; 0 only indexes.  [default: 20]"),
     _option("--topk", metavar="K|auto", help="Classes stored per view.  [default: 10]"),
     _option("--seed", metavar="S", help="Seed of the views.  [default: 0]"),
@@ -100,6 +105,7 @@ _command(
     _CACHE,
     *_MOVED,
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher.  [default: the cache's]"),
+    _CLASS_NAMES,
     _option("--no-teacher", help="Verify files, images and pixels only."),
     _option("--all", help="Replay every view and hash every image."),
     _option("--part", metavar="I/N", help="Do share I (from 0) of N."),
@@ -116,13 +122,15 @@ _command(
     _option("--skip-changed", help="Leave out the views of changed or deleted images."),
     _option("--live", help="Run the teacher on every batch instead of reading records."),
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher for --live.  [default: the cache's]"),
+    _CLASS_NAMES,
     *_FITTING,
     *_COMMON,
 )
 _command(
     "train",
     "Train with no teacher: a baseline, or a teacher for your classes.",
-    _option("--model", metavar="MODEL", help="The model to train."),
+    _option("--model", metavar="MODEL", help="The model to train; with -c probe, the backbone."),
+    _CLASS_NAMES,
     _option("--data", metavar="DATA", help="The training images."),
     *_FITTING,
     *_COMMON,
@@ -131,6 +139,7 @@ _command(
     "eval",
     "Score a model on labelled images.",
     _option("--model", metavar="MODEL", help="The model to score."),
+    _CLASS_NAMES,
     _option("--data", metavar="DATA", help="The images; of a split folder, its validation part."),
     _SIZE,
     _VAL_FRACTION,
@@ -139,9 +148,21 @@ _command(
     *_COMMON,
 )
 _command(
+    "predict",
+    "Tell what images show.",
+    _option("--model", metavar="MODEL", help="The model to ask."),
+    _CLASS_NAMES,
+    _option("--data", metavar="FILE|DATA", help="One image, or many; of a split folder, its validation part."),
+    _option("--topk", metavar="K", help="Classes per image.  [default: 3]"),
+    _option("--output", metavar="FILE.csv", help="Write the predictions there instead of printing them."),
+    _SIZE,
+    *_COMMON,
+)
+_command(
     "plan",
     "Try the teacher on a few images, and tell what a cache would cost.",
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
+    _CLASS_NAMES,
     _option("--data", metavar="DATA", help="The training images."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _option("--student", metavar="MODEL", help="A student to time."),
@@ -158,6 +179,7 @@ _command(
     *_MOVED,
     _option("--html", metavar="FILE", help="Write a page of views, statistics and doubtful labels."),
     _option("--suspects", metavar="FILE", help="Write the likeliest mislabelled images as CSV."),
+    _option("--to-label", metavar="FILE", help="Write the images that the teacher is least sure of as CSV."),
     _option("--run", metavar="DIR", help="Add this run's curves to the page."),
     *_SETTINGS,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from logitcache.console import size_text, time_text
+from logitcache.console import printable, size_text, time_text
 from logitcache.errors import counted, some
 
 
@@ -37,7 +37,23 @@ def _scores(result: Any) -> str:
     return f"{text}\nlowest recall: {', '.join(f'{name} {value:.1f}' for name, value in weakest)}"
 
 
+def _probe(result: Any) -> str:
+    lines = [f"{result.model}: a probe with penalty {result.penalty:g} ({time_text(result.seconds)})"]
+    if result.cross_validated_top1 is not None:
+        lines.append(
+            f"cross-validated top-1 {result.cross_validated_top1:.1f} on {result.cross_validated_images:,} images"
+        )
+    if result.confusions:
+        pairs = [f"{each.label} for {each.prediction} ({each.images})" for each in result.confusions[:5]]
+        lines.append(f"it takes {', '.join(pairs)}")
+    if result.top1 is not None:
+        lines.append(f"validation: {_scores(result)}")
+    return "\n".join(lines)
+
+
 def train(result: Any) -> str:
+    if hasattr(result, "confusions"):
+        return _probe(result)
     text = f"{result.model}: epoch {result.best_epoch} of {result.epochs} ({time_text(result.seconds)})"
     lines = [text] if result.top1 is None else [text, _scores(result)]
     for shape in result.shapes if len(result.shapes) > 1 else ():
@@ -53,6 +69,18 @@ distill = train
 
 def evaluate(result: Any) -> str:
     return f"{result.images:,} images: {_scores(result)}"
+
+
+def predict(result: Any) -> str:
+    if result.output:
+        left_out = f"; {counted(len(result.skipped), 'file')} left out" if result.skipped else ""
+        return f"{result.output}: {counted(result.images, 'image')}{left_out}"
+    names = {name: text.split(",")[0] for name, text in result.descriptions.items()}
+    width, lines = min(60, max(len(each.key) for each in result.predictions)), []
+    for each in result.predictions:
+        pairs = [f"{names.get(name, name)} {value:.1%}" for name, value in zip(each.classes, each.probabilities)]
+        lines.append(printable(f"{each.key:<{width}}  {', '.join(pairs)}".replace("\n", " ")))
+    return "\n".join([*lines, *(printable(f"{key:<{width}}  cannot be decoded") for key in result.skipped)])
 
 
 def demo(result: Any) -> str:

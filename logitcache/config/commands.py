@@ -20,7 +20,7 @@ from logitcache.config.fields import (
 from logitcache.config.recipe import Recipe
 from logitcache.config.runtime import LoaderConfig, RuntimeConfig
 from logitcache.config.settings import Settings
-from logitcache.config.teacher import TeacherConfig
+from logitcache.config.teacher import PromptConfig, TeacherConfig, Templates
 from logitcache.config.training import TrainerConfig
 
 
@@ -47,6 +47,8 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig):
     """Whose classes the targets cover. Data with no labels always takes the teacher's."""
     class_map: Place | None = None
     """A file that maps the data's class names to the teacher's."""
+    from_cache: Place | None = None
+    """`--from`: a cache of embeddings. The teacher's head alone is run on them, for the same images and views."""
     append: bool = False
     """Add the images that the cache does not hold yet."""
     part: Part = (0, 1)
@@ -58,6 +60,10 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig):
     def _stores_something(self) -> Self:
         if self.topk == 0 and not self.embeddings:
             raise ValueError("With --topk 0 nothing would be stored. Add -c embeddings")
+        if self.topk == 0 and (self.class_names is not None or self.from_cache):
+            raise ValueError("With --topk 0 no logits are stored, which --class-names and --from are for")
+        if self.from_cache and self.append:
+            raise ValueError("--from takes the images of that cache. --append to it first, then leave --append out")
         return self
 
 
@@ -81,7 +87,7 @@ class CheckConfig(TeacherConfig, RuntimeConfig):
 
     @model_validator(mode="after")
     def _one_of(self) -> Self:
-        if self.no_teacher and self.teacher:
+        if self.no_teacher and (self.teacher or self.class_names is not None):
             raise ValueError("Give --teacher or --no-teacher, not both")
         return self
 
@@ -91,6 +97,18 @@ class TrainConfig(TrainerConfig):
     """The MODEL to train."""
     data: Changeable[Source]
     """The training images. They need labels unless the preset is `simclr` or `moco`."""
+    probe: Changeable[bool] = False
+    """Keep the pretrained model frozen and fit only a [linear head](teachers.md), from a few labels."""
+    class_names: Changeable[Any] = None
+    """For a probe on CLIP or SigLIP: the classes as for `save`. The probe starts from their zero-shot head."""
+    templates: Changeable[Templates] = ()
+    """Sentences into whose `{}` each of `class_names` is put."""
+
+    @model_validator(mode="after")
+    def _names_need_a_probe(self) -> Self:
+        if not self.probe and (self.class_names is not None or self.templates):
+            raise ValueError("--class-names and templates are for a probe. Add -c probe, or leave them out")
+        return self
 
 
 class DistillConfig(TrainerConfig, TeacherConfig):
@@ -120,7 +138,18 @@ class DistillConfig(TrainerConfig, TeacherConfig):
     """Weight of the cross-entropy with the labels."""
 
 
-class EvalConfig(RuntimeConfig):
+class _AskingConfig(PromptConfig, RuntimeConfig):
+    """What `eval` and `predict` share. Their own classes declare the keys, each with its own description."""
+
+    @model_validator(mode="after")
+    def _names_or_neighbours(self) -> Self:
+        voting = getattr(self, "neighbours", None) or getattr(self, "reference", None) is not None
+        if voting and self.class_names is not None:
+            raise ValueError("Classify by --class-names or by neighbours and reference, not both")
+        return self
+
+
+class EvalConfig(_AskingConfig):
     model: Any
     """The MODEL to score."""
     data: Source
@@ -141,6 +170,23 @@ class EvalConfig(RuntimeConfig):
     """A CSV file to write, with each image's label, prediction and confidence."""
 
 
+class PredictConfig(_AskingConfig):
+    model: Any
+    """The MODEL to ask."""
+    data: Source
+    """An image file, or DATA with or without labels. Of a split folder, the validation part is used, as by `eval`."""
+    topk: Count = 3
+    """Classes given for each image, at most all."""
+    output: Place | None = None
+    """A CSV file to write, with a row for each image."""
+    img_size: Size | None = None
+    """Default: the model's own."""
+    neighbours: Count | None = None
+    """Predict by a vote of this many nearest neighbours among `reference`. Default: 20 for a headless model."""
+    reference: Source = None
+    """The labelled images that vote. Default: the training part of the data."""
+
+
 class PlanConfig(SaveConfig):
     student: Any = None
     """A MODEL to time, at the size that `distill` would give it."""
@@ -159,6 +205,8 @@ class InspectConfig(Settings):
     """A self-contained page to write."""
     suspects: Place | None = None
     """A CSV file of images, the likeliest mislabelled first. Default with `html`: NAME.suspects.csv."""
+    to_label: Place | None = None
+    """A CSV file of unlabelled images, the teacher's least sure first. Default with `html`: NAME.to-label.csv."""
     run: Place | None = None
     """A run's folder, whose curves are added to the page."""
 
@@ -189,6 +237,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "distill": DistillConfig,
     "train": TrainConfig,
     "eval": EvalConfig,
+    "predict": PredictConfig,
     "plan": PlanConfig,
     "inspect": InspectConfig,
     "export": ExportConfig,

@@ -2,13 +2,31 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from logitcache.config.fields import Changeable, Count, Models, several
 from logitcache.config.settings import Settings
 
 
-class TeacherConfig(Settings):
+def _template(text: str) -> str:
+    if "{}" not in text:
+        raise ValueError("A template needs {} where the class goes, as in 'a photo of a {}.'")
+    return text
+
+
+Templates = Annotated[tuple[Annotated[str, AfterValidator(_template)], ...], BeforeValidator(several)]
+
+
+class PromptConfig(Settings):
+    class_names: Changeable[Any] = None
+    """Makes a CLIP or SigLIP model a [classifier](teachers.md): `a,b,c`, a mapping to descriptions, or a file."""
+    templates: Changeable[Templates] = ()
+    """Sentences into whose `{}` each name or description is put. Default: `a photo of a {}.` and a bare `{}`."""
+    class_shares: Changeable[Literal["equal"] | dict[str | int, Annotated[float, Field(gt=0)]] | None] = None
+    """How common each of `class_names` is known to be in the data: `equal`, or shares or counts by name."""
+
+
+class TeacherConfig(PromptConfig):
     teacher: Changeable[Models] = ()
     """The teacher: a MODEL or a `Teacher`. Several make an ensemble. Default: the one that the cache remembers."""
     teacher_kwargs: Changeable[dict[str, Any] | None] = None

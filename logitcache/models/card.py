@@ -23,8 +23,15 @@ def text(model: Model, notes: dict[str, Any]) -> str:
             f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
             f"{notes['epoch']}, on the validation images that also chose that epoch"
         )
+    if found := notes.get("probe"):
+        facts["architecture"] = f"a linear head on the frozen {notes['backbone']}"
+        facts["recipe"] = f"logistic regression, penalty {found['penalty']:g}, temperature {found['temperature']:.3g}"
+        measured = {"cross-validated": found["cross_validated_top1"], "on validation images": scores and scores["top1"]}
+        figures = [f"top-1 {top1:.2f} {how}" for how, top1 in measured.items() if top1 is not None]
+        facts["accuracy"] = ", ".join(figures) or "not measured"
     lines = "".join(f"- **{name}**: {value}\n" for name, value in facts.items())
     usage = '\n```python\nmodel = timm.create_model("local-dir:THIS_FOLDER", pretrained=True).eval()\n```\n'
     task = "image-feature-extraction" if model.headless else "image-classification"
-    header = f"---\nlibrary_name: timm\npipeline_tag: {task}\n---\n"
+    library = "logitcache" if found and not model.architecture else "timm"
+    header = f"---\nlibrary_name: {library}\npipeline_tag: {task}\n---\n"
     return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage if model.architecture else ''}"

@@ -120,13 +120,22 @@ class _Member:
             with self.compute.autocast(), hooks.watching(self.model.module, layers) as inner:
                 parts.append(self.run(part).float())
             seen.append(inner)
-        outputs = torch.cat(parts)
+        return self._split(torch.cat(parts)), seen
+
+    def on_embeddings(self, embeddings: Tensor) -> TeacherOutput:
+        """Runs the classifier alone. `hooks.with_features` has made it append its input to the logits."""
+        (name,) = hooks.classifiers(self.model.module)
+        layer = self.model.module.get_submodule(name)
+        inputs = embeddings[..., None, None] if isinstance(layer, nn.Conv2d) else embeddings
+        return self._split(layer(inputs).flatten(1))
+
+    def _split(self, outputs: Tensor) -> TeacherOutput:
         # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
         outputs = outputs + 0 * outputs.sum(1, keepdim=True)
         logits, embeddings = outputs.tensor_split([outputs.shape[1] - self.embedding_size], 1)
         return TeacherOutput(
             None if self.headless else self._projected(logits), embeddings if self.embedding_size else None
-        ), seen
+        )
 
     def _projected(self, logits: Tensor) -> Tensor:
         if self.places is None or self.kept is None:
@@ -166,6 +175,15 @@ class Ensemble:
                 torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers))
             )
         return answers[0]._replace(layers={name: torch.cat([part[name][1] for part in seen[0]]) for name in layers})
+
+    @torch.no_grad()
+    def on_embeddings(self, embeddings: Tensor) -> TeacherOutput:
+        """What a lone teacher that embeds says about views with these embeddings, in float32 on the CPU."""
+        answer = self._members[0].on_embeddings(embeddings.to(self.compute.device))
+        assert answer.log_probs is not None
+        if answer.log_probs.isnan().any():
+            raise not_finite(self.name, "fp32")
+        return TeacherOutput(answer.log_probs.cpu(), embeddings.cpu())
 
     def finite(self, images: Sequence[Tensor]) -> TeacherOutput:
         """The same, but it waits for the device to make sure."""

@@ -13,7 +13,16 @@ from torch import nn
 from logitcache import console
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, some
-from logitcache.models import checkpoint, factories, from_checkpoint, hugging_face, onnx, timm_models, weights
+from logitcache.models import (
+    checkpoint,
+    factories,
+    from_checkpoint,
+    hugging_face,
+    onnx,
+    probe_folder,
+    timm_models,
+    weights,
+)
 from logitcache.models.model import Model, Teacher
 from logitcache.models.resizing import resized as resized
 from logitcache.models.timm_models import create as create
@@ -144,6 +153,10 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     if "architecture" not in config and "model_type" in config:
         _takes_no_arguments(spec, arguments)
         return hugging_face.load(str(folder), None, spec)
+    if config.get("architecture") == probe_folder.ARCHITECTURE:
+        _takes_no_arguments(spec, arguments)
+        model = timm_models.described(probe_folder.read(folder, spec), spec, config)
+        return replace(model, notes=_json(folder / NOTES))
     if not timm.is_model(str(config.get("architecture"))):
         raise ConfigError(
             f"{folder} holds a '{config.get('architecture')}', which timm does not know. "

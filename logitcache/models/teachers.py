@@ -1,20 +1,22 @@
 """Loads the teachers that a command was given or a cache remembers, and proves that they are the cache's."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from logitcache.cache.local import Local, Place, RememberedModel
 from logitcache.cache.manifest import Manifest, TeacherInfo
+from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import ensemble, hooks, loading
+from logitcache.models import ensemble, hooks, loading, zero_shot
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, WrongSize
-from logitcache.runtime.devices import Compute
+from logitcache.runtime.devices import Compute, pick_device
 
 _SETTINGS = ("teacher_kwargs", "teacher_mean", "teacher_std")
 # Arguments by which timm's constructor reads files or drops weights. Neither a user nor a cache may set them.
@@ -26,6 +28,27 @@ class Teachers:
     models: list[Model]
     outputs: list[Outputs]
     infos: list[TeacherInfo]
+
+    @classmethod
+    def of(cls, models: list[Model]) -> Self:
+        outputs, infos = [], []
+        for model in models:
+            own, info = ensemble.examine(model)
+            if isinstance(model.module, zero_shot.ZeroShot):
+                info = info.model_copy(update=model.module.identity())
+            outputs.append(own)
+            infos.append(info)
+        return cls(models, outputs, infos)
+
+    def with_heads_of(self, manifest: Manifest) -> Self:
+        """Zero-shot heads become the cache's own, which another job may have made from the same prompts."""
+        changed = False
+        for model, info, saved in zip(self.models, self.infos, manifest.teachers):
+            module = model.module
+            if isinstance(module, zero_shot.ZeroShot) and module.is_that_of(saved) and info.head != saved.head:
+                module.restore_head(saved)
+                changed = True
+        return self.of(self.models) if changed else self
 
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
@@ -43,9 +66,17 @@ def teacher_settings(config: TeacherConfig, local: Local) -> dict[str, Any]:
 
 
 def load_teachers(
-    config: TeacherConfig, folder: Path, local: Local, sizes: list[tuple[int, int] | None], topk: int | str
+    config: TeacherConfig,
+    folder: Path,
+    local: Local,
+    sizes: list[tuple[int, int] | None],
+    topk: int | str,
+    saved: Sequence[TeacherInfo] = (),
 ) -> Teachers:
-    """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads."""
+    """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads.
+
+    `saved` are a cache's teachers, whose prompts stand in for those that the settings leave out.
+    """
     specs, chosen = list(config.teacher) or _remembered(folder, local), TeacherConfig(**teacher_settings(config, local))
     arguments = chosen.teacher_kwargs or {}
     if refused := [key for key in arguments if key in _FORBIDDEN_ARGUMENTS or key.startswith("pretrained")]:
@@ -55,8 +86,22 @@ def load_teachers(
         model = loading.resized(loading.load(spec, arguments), size)
         model = model if topk else hooks.features_alone(model)
         models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
-    outputs, infos = zip(*map(ensemble.examine, models))
-    return Teachers(models, list(outputs), list(infos))
+    return Teachers.of(_with_zero_shot_heads(models, config, saved))
+
+
+def _with_zero_shot_heads(models: list[Model], config: TeacherConfig, saved: Sequence[TeacherInfo]) -> list[Model]:
+    """In an ensemble, the class names are for the members that read text."""
+    prompts = prompts_of(config, next((info.prompts for info in saved if info.prompts), None))
+    if prompts is None:
+        return models
+    readers = [zero_shot.reads_text(model) for model in models]
+    if config.class_names is not None and not any(readers):
+        raise zero_shot.takes_no_names(models[0].name)
+    device = pick_device(getattr(config, "device", "auto"))
+    return [
+        zero_shot.classifier(model, prompts, device, saved[n] if n < len(saved) else None) if readers[n] else model
+        for n, model in enumerate(models)
+    ]
 
 
 def _remembered(folder: Path, local: Local) -> list[str]:
@@ -85,7 +130,8 @@ def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> l
 
 def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Path, local: Local) -> Teachers:
     try:
-        teachers = load_teachers(config, folder, local, [info.size for info in manifest.teachers], manifest.topk)
+        sizes: list[tuple[int, int] | None] = [info.size for info in manifest.teachers]
+        teachers = load_teachers(config, folder, local, sizes, manifest.topk, manifest.teachers)
     except WrongSize as error:
         raise _different(manifest, f"this one cannot take its views ({error})") from error
     verify_teachers(manifest, teachers)
@@ -98,6 +144,9 @@ def verify_teachers(manifest: Manifest, teachers: Teachers) -> None:
     if teachers.models[0].headless == bool(manifest.topk):
         raise _different(manifest, "one of the two is headless")
     for saved, now in zip(manifest.teachers, teachers.infos):
+        if saved.prompts != now.prompts:
+            both = saved.prompts and now.prompts and saved.prompts.difference(now.prompts)
+            raise _different(manifest, both or "only one of the two was made from class names")
         for key in ("weights", "size", "mean", "std"):
             if getattr(saved, key) != getattr(now, key):
                 raise _different(manifest, f"{key} {getattr(saved, key)} then, {getattr(now, key)} for {now.name}")

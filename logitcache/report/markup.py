@@ -12,7 +12,8 @@ from PIL import Image
 COLOURS = ("#2563eb", "#d97706", "#059669")
 STYLE = """
 body{font:15px/1.45 system-ui,sans-serif;color:#1f2937;max-width:1120px;margin:1.5rem auto;padding:0 1rem}
-h1{margin-bottom:0}h2{margin:1.6rem 0 .3rem;font-size:1.15rem}p{margin:.2rem 0 .6rem;color:#4b5563}
+h1{margin-bottom:0}h3{margin:.9rem 0 .3rem;font-size:1rem}small{font-weight:400;color:#4b5563}
+h2{margin:1.6rem 0 .3rem;font-size:1.15rem}p{margin:.2rem 0 .6rem;color:#4b5563}
 .row{display:flex;flex-wrap:wrap;gap:.9rem;align-items:flex-start}.wide{column-gap:3rem}
 figure{margin:0;width:126px;font-size:12px}figure img{width:126px;border-radius:4px;display:block}
 figcaption div{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}

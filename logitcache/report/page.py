@@ -1,20 +1,18 @@
 """The page of `inspect --html`."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
 
-from logitcache.data import images
-from logitcache.errors import CacheError, ConfigError
+from logitcache.errors import ConfigError
 from logitcache.models import imagenet
 from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader, Window
-from logitcache.report import markup
+from logitcache.report import galleries, markup
 from logitcache.report.evidence import Evidence
+from logitcache.report.guesses import Guesses
 from logitcache.report.markup import Html, tag
 from logitcache.runtime.processes import WorkerOptions
 
@@ -30,6 +28,7 @@ def build(
     epoch: int,
     lost: np.ndarray,
     evidence: Evidence | None,
+    guesses: Guesses | None,
     run: Path | None,
 ) -> bytes:
     assert loader.store
@@ -41,6 +40,8 @@ def build(
     sections = [tag("h1", title), tag("p", summary), *_views(loader, epoch, lost, names)]
     if evidence:
         sections += _teacher(evidence, names)
+    if guesses:
+        sections += galleries.sections(loader, lost, guesses, names)
     if evidence and (evidence.labels >= 0).any():
         sections += _suspects(loader, lost, evidence, names)
     if loader.store.manifest.embeddings:
@@ -116,12 +117,9 @@ def _teacher(evidence: Evidence, names: list[str]) -> list[Html]:
 def _suspects(loader: ViewLoader, lost: np.ndarray, evidence: Evidence, names: list[str]) -> list[Html]:
     ranked, figures = evidence.suspects(), []
     for n in ranked[~np.isin(ranked, lost)][:SHOWN].tolist():
-        key, row = loader.samples.keys[n], loader.samples.rows[n]
-        with contextlib.suppress(CacheError):  # an image that has changed is not shown
-            label = tag("div", tag("b", names[evidence.labels[n]]), f" {evidence.support[n]:.3f}")
-            rival = f"or {names[evidence.rival[n]]}?" if evidence.rival[n] >= 0 else ""
-            picture = np.asarray(ImageOps.pad(images.whole(loader.roots, key, row), (126, 126), color="white"))
-            figures.append(markup.figure(picture, label, rival, tag("div", key.rpartition("/")[2], title=key)))
+        label = tag("div", tag("b", names[evidence.labels[n]]), f" {evidence.support[n]:.3f}")
+        rival = f"or {names[evidence.rival[n]]}?" if evidence.rival[n] >= 0 else ""
+        figures.append(galleries.whole_image(loader, n, label, rival))
     note = "By the teacher's mean probability of the label. A teacher trained on these labels hides their errors."
     return [tag("h2", "Likeliest mislabelled images"), tag("p", note), tag("div", *figures, class_="row")]
 

@@ -5,16 +5,19 @@ from pathlib import Path
 
 from torch import nn
 
+from logitcache import console
 from logitcache.config.commands import EvalConfig
+from logitcache.config.prompts import prompts_of
 from logitcache.data import sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.errors import ConfigError
-from logitcache.models import classes, ensemble, hooks, loading
+from logitcache.models import classes, ensemble, hooks, loading, zero_shot
 from logitcache.models.model import Normalize
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.text import write_rows
+from logitcache.training import class_shares
 from logitcache.training.neighbours import NEIGHBOURS, Neighbours
 from logitcache.training.validation import Validation
 
@@ -41,6 +44,9 @@ def evaluate(config: EvalConfig) -> EvalResult:
         if not any(listing.keys for listing in listings):
             raise ConfigError(f"There are no images in {sources.name_of(config.data)}.")
         model = loading.resized(loading.load(config.model), config.img_size)
+        model = zero_shot.classifier(model, prompts_of(config), compute.device)
+        if zero_shot.reads_text(model) and not config.neighbours and config.reference is None:
+            console.warn(f"{zero_shot.ask_for_names(model)} Without them, its features are scored by neighbours.")
         outputs, _ = ensemble.examine(model)
         model = replace(model, classes=outputs.named())
         everything, roots = index(listings, config).samples, sources.roots_of(listings)
@@ -52,6 +58,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
             voters = _voters(config) or (everything.take(~held) if held.any() else samples, roots)
             validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
         else:
+            class_shares.fit(model, samples, roots, config, compute)
             labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
             validation = Validation(samples, roots, labels, model, config.restrict_classes)
         network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()

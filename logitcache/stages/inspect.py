@@ -11,6 +11,7 @@ from logitcache.config.commands import InspectConfig
 from logitcache.errors import CacheError, ConfigError, counted
 from logitcache.replay import open_cache, probes
 from logitcache.report import evidence as evidences
+from logitcache.report import guesses as guessing
 from logitcache.report import page
 from logitcache.targets.store import TargetStore
 from logitcache.text import write_rows
@@ -40,7 +41,7 @@ class InspectResult:
     seed: int
     recipe: dict[str, Any]
     written: list[str]
-    """The page and the list of suspects, if asked for."""
+    """The page and the lists of images, if asked for."""
 
 
 def inspect(config: InspectConfig) -> InspectResult:
@@ -68,7 +69,7 @@ def inspect(config: InspectConfig) -> InspectResult:
         recipe=manifest.recipe.model_dump(),
         written=[],
     )
-    return _report(config, store, result) if config.html or config.suspects else result
+    return _report(config, store, result) if config.html or config.suspects or config.to_label else result
 
 
 def _report(config: InspectConfig, store: TargetStore, result: InspectResult) -> InspectResult:
@@ -76,12 +77,19 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
         raise CacheError(f"{store.folder} has no complete epoch yet. `logitcache save` carries on.", "incomplete_epoch")
     if config.suspects and not result.topk:
         raise ConfigError("--suspects judges labels by the teacher's classes, and this cache holds no logits.")
+    if config.to_label and not result.topk:
+        raise ConfigError("--to-label ranks images by the teacher's probabilities, and this cache holds no logits.")
+    if config.to_label and guessing.holds_labels(config.to_label):
+        raise ConfigError(f"{config.to_label} holds labels, which would be lost. Give --to-label another file.")
     probes.verify(store.manifest)
     located = open_cache.find_images(store, config.data, config.unlabelled)
     for problem in open_cache.image_problems(located):
         console.warn(str(problem))
     loader, epochs = open_cache.view_loader(store, located), store.complete_epochs()
     evidence, written = evidences.gather(loader, epochs) if result.topk else None, []
+    lacks_labels = evidence is not None and bool((evidence.labels < 0).any())
+    from_names = any(info.prompts for info in store.manifest.teachers)
+    guesses = guessing.gather(loader, epochs) if config.to_label or lacks_labels or from_names else None
     if config.html:
         summary = f"{result.samples:,} images × {counted(result.epochs, 'epoch')} from {' + '.join(result.teachers)}: "
         summary += store.layout.describe() + (
@@ -89,7 +97,7 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
         )
         title = f"logitcache: {store.folder.absolute().name}"
         files.write_atomic(
-            config.html, page.build(title, summary, loader, epochs[0], located.lost, evidence, config.run)
+            config.html, page.build(title, summary, loader, epochs[0], located.lost, evidence, guesses, config.run)
         )
         written.append(str(config.html))
     path = config.suspects or (config.html and config.html.with_suffix(".suspects.csv"))
@@ -101,4 +109,11 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
         )
         write_rows(path, ["path", "label", "suggestion", "label_probability"], rows)
         written.append(str(path))
+    path = config.to_label or (config.html and config.html.with_suffix(".to-label.csv"))
+    if path and guesses:
+        if guessing.holds_labels(path):
+            console.warn(f"{path} holds labels, so it is left as it is. --to-label FILE writes a new list.")
+        else:
+            guessing.write_list(path, loader, guesses)
+            written.append(str(path))
     return replace(result, written=written)

@@ -1,5 +1,6 @@
 """`plan`: what a cache would cost and give, from a short pilot."""
 
+import os
 import shlex
 import statistics
 import time
@@ -53,6 +54,8 @@ class PlanResult:
 def plan(config: PlanConfig) -> PlanResult:
     if not config.teacher:
         raise ConfigError("Give the teacher with --teacher.")
+    if config.from_cache:
+        raise ConfigError("`save --from` takes seconds and runs no teacher, so there is nothing to plan.")
     compute, listings = Compute.set_up(config), sources.listings_of(config.data, list(config.unlabelled))
     teachers = load_teachers(config, config.cache, Local(), [config.img_size], config.topk)
     classes = create_cache.class_plan(config, listings, teachers)
@@ -110,7 +113,9 @@ def _command(config: PlanConfig, epochs: int, topk: int) -> str:
     }
     words = ["logitcache", "save"]
     for key, value in (given | {"epochs": epochs, "topk": topk}).items():
-        if key in _FLAGS:
+        if key == "class_names" and isinstance(value, str | os.PathLike):
+            words += ["--class-names", os.fspath(value)]
+        elif key in _FLAGS:
             for each in value if isinstance(value, tuple) else [value] * (value is not None):
                 words += [f"--{key.replace('_', '-')}", str(each)]
         else:

@@ -109,7 +109,7 @@ def _chosen(store: TargetStore, count: int | None) -> Iterator[Views]:
     yield Views(np.array([cell.epoch for cell in cells])[which], last_rows[which] + picks - ends[which])
 
 
-def _tolerance(store: TargetStore, compute: Compute, pixels: str | None) -> tuple[float, float]:
+def tolerance(store: TargetStore, compute: Compute, pixels: str | None) -> tuple[float, float]:
     writers = [writer for shards in store.shards.values() for writer in shards[0].verify()["writers"]]
     writers.append({"precision": compute.precision, "device": compute.device.type, "pixels": pixels})
     kinds = {writer["precision"] for writer in writers}
@@ -126,7 +126,7 @@ def rerun(
     loader = replace(open_cache.view_loader(store, located, records=False), store=store)
     material = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
     specs, size = teacher.specs if teacher else (loader.spec(),), config.batch_size or 32
-    comparison.tolerance = _tolerance(store, compute, pixels)
+    comparison.tolerance = tolerance(store, compute, pixels)
     count = None if config.all and teacher else config.views
 
     def windows() -> Iterator[Window]:

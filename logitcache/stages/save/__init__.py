@@ -30,7 +30,7 @@ from logitcache.models.teachers import (
 from logitcache.replay import open_cache, probes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
-from logitcache.stages.save import create_cache, identity, sample_lists, write_targets
+from logitcache.stages.save import create_cache, from_embeddings, identity, sample_lists, write_targets
 from logitcache.targets.store import TargetStore
 
 DEFAULT_EPOCHS = 20
@@ -59,28 +59,16 @@ class SaveResult:
 
 def save(config: SaveConfig) -> SaveResult:
     """Creates the cache or carries on with it, until it holds the epochs asked for."""
+    if config.cache.exists() and not config.cache.is_dir():
+        raise ConfigError(f"{config.cache} is a file. A cache is a folder: give another --cache.")
     started, compute = time.monotonic(), Compute.set_up(config)
     with ranks.joined(compute.device) as world:
         part = (config.part[0] * world.size + world.rank, config.part[1] * world.size)
-        store, teachers, located, local, skipped = _open(config, compute, part[0] / part[1])
-        world.wait()
-        loader = open_cache.view_loader(store, located, records=False)
-        units = write_targets.work(store, local.epochs, loader.views_per_decode(config.views_per_decode), part)
-        _require_images(store, located, units)
-        if world.size > 1 and 0 < (busy := int(world.sum([bool(units)])[0])) < world.size:
-            console.warn(f"Only {busy} of the {world.size} ranks have work: they share out whole shards.")
-        tally = write_targets.Tally()
-        if units:
-            _announce(store, local.epochs, teachers)
-            if (
-                len({cell.epoch // loader.views_per_decode(config.views_per_decode) for unit in units for cell in unit})
-                > 1
-            ):
-                loader.keep_decoded(config.decoded_mb)
-            batch_size = -(-config.batch_size // world.size) if config.batch_size else _batch_size(store, compute)
-            tally = write_targets.fill(
-                store, loader, teachers.ensemble(store.manifest, config, compute), units, batch_size
-            )
+        skipped: dict[str, str] = {}
+        if config.from_cache:
+            store, local, tally = from_embeddings.convert(config, compute, part)
+        else:
+            store, local, tally, skipped = _run_teacher(config, compute, world, part)
         tally.sums = world.sum(tally.sums)
         store.refresh()
         if world.leads:
@@ -98,12 +86,30 @@ def save(config: SaveConfig) -> SaveResult:
     )
 
 
+def _run_teacher(
+    config: SaveConfig, compute: Compute, world: ranks.World, part: tuple[int, int]
+) -> tuple[TargetStore, Local, write_targets.Tally, dict[str, str]]:
+    store, teachers, located, local, skipped = _open(config, compute, part[0] / part[1])
+    world.wait()
+    loader = open_cache.view_loader(store, located, records=False)
+    units = write_targets.work(store, local.epochs, loader.views_per_decode(config.views_per_decode), part)
+    _require_images(store, located, units)
+    if world.size > 1 and 0 < (busy := int(world.sum([bool(units)])[0])) < world.size:
+        console.warn(f"Only {busy} of the {world.size} ranks have work: they share out whole shards.")
+    tally = write_targets.Tally()
+    if units:
+        _announce(store, local.epochs, teachers)
+        if len({cell.epoch // loader.views_per_decode(config.views_per_decode) for unit in units for cell in unit}) > 1:
+            loader.keep_decoded(config.decoded_mb)
+        batch_size = -(-config.batch_size // world.size) if config.batch_size else _batch_size(store, compute)
+        tally = write_targets.fill(store, loader, teachers.ensemble(store.manifest, config, compute), units, batch_size)
+    return store, local, tally, skipped
+
+
 def _open(
     config: SaveConfig, compute: Compute, start: float
 ) -> tuple[TargetStore, Teachers, Located, Local, dict[str, str]]:
     folder = config.cache
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{folder} is a file. A cache is a folder: give another --cache.")
     local = Local.read(folder)
     data, unlabelled = local.sources(folder, config.data, config.unlabelled)
     listings, teachers = sources.listings_of(data, unlabelled), None
@@ -117,13 +123,11 @@ def _open(
     identity.hold_to_identity(config, store)
     probes.verify(manifest)
     if teachers:
+        teachers = teachers.with_heads_of(manifest)
         verify_teachers(manifest, teachers)
     teachers = teachers or teachers_of(manifest, config, folder, local)
     identity.hold_to_class_map(config, store, teachers)
-    try:
-        store.head()
-    except CacheError:
-        create_cache.write_head(manifest, folder, teachers)
+    create_cache.restore_head(store, teachers)
 
     located, skipped, finished = locate(open_cache.stored_samples(store), listings), {}, local.finished
     problems = open_cache.image_problems(located)

@@ -1,6 +1,8 @@
 """Makes a new cache: its classes, its first sample list and its manifest."""
 
+import contextlib
 from pathlib import Path
+from typing import Any
 
 from logitcache import files
 from logitcache.cache import segments, shards
@@ -11,7 +13,7 @@ from logitcache.data import sources
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import classes, hooks
+from logitcache.models import classes, hooks, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.replay import open_cache, probes
 from logitcache.runtime.devices import Compute
@@ -20,20 +22,31 @@ from logitcache.stages.save.sample_lists import surviving_list, training_index
 from logitcache.stages.save.teacher_check import vet
 from logitcache.targets import Targets
 from logitcache.targets.kind import TargetSpec
+from logitcache.targets.store import TargetStore
+from logitcache.training import class_shares
 
 
 def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) -> classes.ClassPlan:
+    names = natural_order(label for listing in listings for label in listing.labels if label is not None)
+    return plan_classes(config, names, teachers)
+
+
+def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> classes.ClassPlan:
+    """`names` are the data's classes."""
     first = teachers.models[0]
-    if not config.embeddings and (headless := [model.name for model in teachers.models if model.headless]):
+    if not config.embeddings and (headless := [model for model in teachers.models if model.headless]):
+        if zero_shot.reads_text(headless[0]):
+            raise ConfigError(f"{zero_shot.ask_for_names(headless[0])} Or store its embeddings with -c embeddings.")
         raise ConfigError(
-            f"{headless[0]} has no classifier. Store its embeddings with -c embeddings, "
-            "or give it a head with `logitcache train --pretrained`."
+            f"{headless[0].name} has no classifier. Store its embeddings with -c embeddings, "
+            "or give it a head with `logitcache train -c probe`."
         )
     for model in teachers.models[1:]:
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
-    names = natural_order(label for listing in listings for label in listing.labels if label is not None)
-    plan = classes.plan(names, teachers.outputs, config.classes, config.class_map)
+    # Names that the user has spelt out are the classes, even where some of them have no folder.
+    named = teachers.infos[0].prompts and "classes" not in config.model_fields_set
+    plan = classes.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
     return plan
@@ -49,17 +62,42 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     recipe = config.resolve_recipe(
         found.samples.short_side(), max(m.size for m in teachers.models), notes.get("recipe")
     )
+    if shared := [model for model in teachers.models if class_shares.wanted(model)]:
+        for model in shared:
+            class_shares.fit(model, found.samples, sources.roots_of(listings), config, compute)
+        teachers = Teachers.of(teachers.models)
     topk = pilot.fly(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
+    manifest = new_manifest(
+        config,
+        teachers,
+        plan,
+        topk,
+        samples=segments.chain("", found.samples),
+        seed=config.seed,
+        recipe=recipe,
+        val_fraction=val_fraction,
+        precision=compute.precision,
+        versions=probes.versions(),
+        probes=probes.record(recipe),
+    )
+    refuse_foreign_shards(config.cache, manifest)
+    if not survivor:
+        teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute)
+        labels = found.samples.labels(open_cache.label_index(manifest))
+        if manifest.topk:
+            vet(teacher, found.samples, sources.roots_of(listings), labels, config.trust_teacher)
+        segments.write(config.cache, 0, "", found.samples, found.skipped)
+    manifest.write(config.cache)
+
+
+def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan, topk: int, **views: Any) -> Manifest:
+    """`views` are the fields that say which views the teacher sees."""
     known = 0 if teachers.models[0].headless else len(plan.classes) - len(plan.absent)
     topk = min(topk, known)
     head = _head(teachers, plan.projections, len(plan.classes)) if topk < known else None
     embedding_size = hooks.feature_size(teachers.models[0]) if config.embeddings else 0
-    manifest = Manifest.new(
-        samples=segments.chain("", found.samples),
-        seed=config.seed,
+    return Manifest.new(
         topk=topk,
-        recipe=recipe,
-        val_fraction=val_fraction,
         teachers=[info.model_copy(update={"projection": p}) for info, p in zip(teachers.infos, plan.projections)],
         classes=plan.classes,
         class_source=plan.source,
@@ -67,18 +105,8 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         absent=plan.absent,
         columns=Targets(TargetSpec(topk, len(plan.classes), plan.absent, config.embeddings, embedding_size)).columns(),
         head=files.checksum(head) if head else None,
-        precision=compute.precision,
-        versions=probes.versions(),
-        probes=probes.record(recipe),
+        **views,
     )
-    _refuse_foreign_shards(config.cache, manifest)
-    if not survivor:
-        teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute)
-        labels = found.samples.labels(open_cache.label_index(manifest))
-        if topk:
-            vet(teacher, found.samples, sources.roots_of(listings), labels, config.trust_teacher)
-        segments.write(config.cache, 0, "", found.samples, found.skipped)
-    manifest.write(config.cache)
 
 
 def _head(teachers: Teachers, projections: list[list[int] | None], count: int) -> bytes | None:
@@ -86,14 +114,19 @@ def _head(teachers: Teachers, projections: list[list[int] | None], count: int) -
     return None if rows is None else rows.astype("<f2").tobytes()
 
 
-def write_head(manifest: Manifest, folder: Path, teachers: Teachers) -> None:
+def restore_head(store: TargetStore, teachers: Teachers) -> None:
+    """Writes head.bin if it is missing or damaged."""
+    with contextlib.suppress(CacheError):
+        store.head()
+        return
+    manifest, folder = store.manifest, store.folder
     head = _head(teachers, [info.projection for info in manifest.teachers], len(manifest.classes))
     if not head or files.checksum(head) != manifest.head:
         raise CacheError(f"{folder / HEAD} cannot be made again here. Restore it from a copy.", "head")
     files.write_atomic(folder / HEAD, head)
 
 
-def _refuse_foreign_shards(folder: Path, manifest: Manifest) -> None:
+def refuse_foreign_shards(folder: Path, manifest: Manifest) -> None:
     """A lost manifest may be made again, but only the same one."""
     for path in sorted(folder.glob("shards/s000-*.mdb"))[:1]:
         try:

@@ -71,25 +71,39 @@ def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
         outputs.append((said.log_probs, said.embeddings))
     dense, embeddings = (None if parts[0] is None else torch.cat(parts).cpu() for parts in zip(*outputs))
 
-    known = 0 if dense is None else classes - len(plan.absent)
-    head = teachers.head(plan.projections, classes) if known else None
     seeds = torch.cat([batch.records["seed"] for batch in batches])
-    options = []
-    for topk in sorted({min(k, known) for k in CANDIDATES}):
-        targets = Targets(TargetSpec(topk, classes, plan.absent, config.embeddings, teacher.embedding_size, head))
-        records = {"seed": seeds} | targets.encode(TeacherOutput(dense, embeddings))
-        arrays = {name: values.numpy() for name, values in records.items()}
-        size = len(codec.encode(targets.columns(), arrays, "")) / VIEWS
-        options.append(Option(topk, None, None, size) if dense is None else _option(dense, records, targets, size))
-    good = [option.topk for option in options if known > FEW_CLASSES and (option.kl or 0) <= GOOD_KL]
+    choices = options(config, teachers, plan, seeds, TeacherOutput(dense, embeddings))
     return Pilot(
-        options,
-        min(good, default=options[-1].topk),
+        choices,
+        recommend(choices, plan),
         float(np.median(times)) / BATCH,
         rendering / VIEWS,
         samples.short_side(),
         teacher.embedding_size,
     )
+
+
+def options(
+    config: SaveConfig, teachers: Teachers, plan: ClassPlan, seeds: Tensor, said: TeacherOutput
+) -> list[Option]:
+    """What each k would keep of the teacher's outputs on some views, and what it would cost."""
+    dense, classes = said.log_probs, len(plan.classes)
+    known = 0 if dense is None else classes - len(plan.absent)
+    head = teachers.head(plan.projections, classes) if known else None
+    embedding_size = 0 if said.embeddings is None else said.embeddings.shape[1]
+    choices = []
+    for topk in sorted({min(k, known) for k in CANDIDATES}):
+        targets = Targets(TargetSpec(topk, classes, plan.absent, config.embeddings, embedding_size, head))
+        records = {"seed": seeds} | targets.encode(said)
+        arrays = {name: values.numpy() for name, values in records.items()}
+        size = len(codec.encode(targets.columns(), arrays, "")) / len(seeds)
+        choices.append(Option(topk, None, None, size) if dense is None else _option(dense, records, targets, size))
+    return choices
+
+
+def recommend(choices: list[Option], plan: ClassPlan) -> int:
+    many = len(plan.classes) - len(plan.absent) > FEW_CLASSES
+    return min((each.topk for each in choices if many and (each.kl or 0) <= GOOD_KL), default=choices[-1].topk)
 
 
 def subset(listings: list[Listing], count: int) -> list[Listing]:

@@ -17,6 +17,7 @@ from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import shapes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
+from logitcache.stages.train.probe import probe
 from logitcache.training import extras, fitting
 from logitcache.training.fitting import RunSpec
 from logitcache.training.outcome import TrainResult
@@ -25,6 +26,8 @@ from logitcache.training.schedule import TrainData
 
 def train(config: TrainConfig) -> TrainResult:
     """Starts the run in `output`, or resumes it."""
+    if config.probe:
+        return probe(config)
     compute = Compute.set_up(config)
     with ranks.joined(compute.device) as world:
         listings = sources.listings_of(config.data, [])

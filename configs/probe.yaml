@@ -1,0 +1,4 @@
+# A teacher from a few labels: a linear head on a frozen pretrained backbone.
+#   logitcache train -c probe --model hf-hub:facebook/dinov2-small --data few-labels --output teacher
+train:
+  probe: true

@@ -1,0 +1,171 @@
+"""`predict`: ask a model what images show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from logitcache import console
+from logitcache.config.commands import PredictConfig
+from logitcache.config.prompts import prompts_of
+from logitcache.data import sources
+from logitcache.data.holdout import HeldOut
+from logitcache.data.index import index
+from logitcache.data.listing import Listing
+from logitcache.data.samples import Samples
+from logitcache.data.source import is_image
+from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models import ensemble, hooks, imagenet, loading, zero_shot
+from logitcache.models.model import Model
+from logitcache.runtime.devices import Compute
+from logitcache.text import write_rows
+from logitcache.training import class_shares, embedding, neighbours
+
+KEPT_BESIDE_A_FILE = 10_000  # predictions
+
+# From the model's outputs for some images, and those images' content hashes, to probabilities.
+Classify = Callable[[Tensor, np.ndarray], Tensor]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    key: str
+    """The image's path within the data."""
+    classes: list[str]
+    """The likeliest first."""
+    probabilities: list[float]
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    predictions: list[Prediction]
+    """Files come by name, and the images of an archive or a sequence in its order. With `output`, the first 10,000."""
+    images: int
+    skipped: list[str]
+    """Keys of the files that cannot be decoded."""
+    output: str | None
+    descriptions: dict[str, str]
+    """English names for the WordNet ids among the predicted classes."""
+
+
+def predict(config: PredictConfig) -> PredictResult:
+    """Holds one batch of images at a time, and writes `output` as it goes."""
+    if config.output and (config.output.suffix.lower() != ".csv" or config.output.is_dir()):
+        raise ConfigError(f"--output is a file that ends in .csv, unlike {config.output}. For JSON, add --json.")
+    if config.output and isinstance(config.data, Path) and config.output.resolve() == config.data.resolve():
+        raise ConfigError(f"--output would overwrite the data, {config.data}. Give another file.")
+    compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    listings, is_split = _listings(config)
+    model = loading.resized(loading.load(config.model), config.img_size)
+    model = zero_shot.classifier(model, prompts_of(config), compute.device)
+    found, roots = index(listings, config), sources.roots_of(listings)
+    if not len(found.samples):
+        raise LogitcacheError(f"No image in {sources.name_of(config.data)} can be decoded.")
+    if model.headless or config.neighbours or config.reference is not None:
+        model = hooks.features_alone(model)
+        names, classify = _by_neighbours(
+            model, _voters(config, model, (found.samples, roots), is_split), config, compute
+        )
+    else:
+        names, classify = ensemble.examine(model)[0].named(), _by_head(model)
+        class_shares.fit(model, found.samples, roots, config, compute)
+    samples, topk = _in_order(found.samples), min(config.topk, len(names))
+
+    def stream() -> Iterator[Prediction]:
+        for part, outputs in embedding.batches_of_outputs(model, samples, roots, config, compute, "predicting"):
+            probabilities = classify(outputs, samples.rows["hash"][part.start : part.stop])
+            # A stable sort breaks ties as `eval` does.
+            ranked, places = (each[:, :topk].tolist() for each in probabilities.sort(descending=True, stable=True))
+            for position, own, chosen in zip(part, ranked, places):
+                yield Prediction(samples.keys[position], [names[place] for place in chosen], own)
+
+    predictions = _write(config.output, stream(), topk) if config.output else list(stream())
+    predicted = {name for prediction in predictions for name in prediction.classes}
+    return PredictResult(
+        predictions=predictions,
+        images=len(samples),
+        skipped=list(found.skipped),
+        output=str(config.output) if config.output else None,
+        descriptions={name: text for name in sorted(predicted) if (text := imagenet.description(name))},
+    )
+
+
+def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
+    """The images, and whether they are the validation part of split data."""
+    data = config.data
+    if isinstance(data, Path) and is_image(data.name) and data.is_file():
+        return [sources.one_image(data, sources.DEFAULTS)], False
+    found = sources.find(data, validation=True)
+    if not any(listing.keys for listing in found.listings):
+        raise ConfigError(f"There are no images in {sources.name_of(data)}.")
+    if found.has_validation:
+        console.say(
+            f"{sources.name_of(data)} is split, so this is about its validation part. Name another to get that."
+        )
+    return found.listings, found.has_validation
+
+
+def _in_order(samples: Samples) -> Samples:
+    places = list(zip(samples.rows["origin"].tolist(), samples.rows["offset"].tolist(), samples.keys))
+    return samples.take(np.array(sorted(range(len(places)), key=places.__getitem__)))
+
+
+def _by_head(model: Model) -> Classify:
+    return lambda logits, _: logits.sigmoid() if model.multi_label else logits.softmax(1)
+
+
+def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -> HeldOut:
+    """The reference images, the training part of split data, or else the labelled ones among the images themselves."""
+    samples, roots = own
+    if config.reference is not None or is_split:
+        listings = sources.find(config.data if config.reference is None else config.reference).listings
+        samples, roots = index(listings, config).samples, sources.roots_of(listings)
+    labelled = np.flatnonzero(samples.rows["label"] >= 0)
+    if len(labelled) < 2:
+        if zero_shot.reads_text(model):
+            raise ConfigError(zero_shot.ask_for_names(model))
+        raise ConfigError(
+            f"Without a classifier, {model.name} needs labelled images that vote: --set reference=DATA. "
+            "Or give it a head with `logitcache train -c probe`."
+        )
+    if zero_shot.reads_text(model):
+        console.say(zero_shot.ask_for_names(model))
+    return samples.take(labelled[: neighbours.MAX_VOTERS]), roots
+
+
+def _by_neighbours(
+    model: Model, voters: HeldOut, config: PredictConfig, compute: Compute
+) -> tuple[list[str], Classify]:
+    samples, roots = voters
+    count = min(config.neighbours or neighbours.NEIGHBOURS, len(samples))
+    console.say(f"Predicting by a vote of the {count} nearest among {len(samples):,} labelled images.")
+    features = embedding.outputs_on(model, samples, roots, config, compute, "embedding")
+    bank, labels = nn.functional.normalize(features, dim=1), torch.from_numpy(samples.rows["label"].astype(np.int64))
+
+    def classify(outputs: Tensor, hashes: np.ndarray) -> Tensor:
+        itself = torch.from_numpy(hashes[:, None] == samples.rows["hash"])
+        cosines = (nn.functional.normalize(outputs, dim=1) @ bank.T).masked_fill(itself, -torch.inf)
+        nearest, places = cosines.topk(count)
+        votes = (nearest / neighbours.TEMPERATURE).softmax(1).nan_to_num(0)
+        return votes.new_zeros(len(votes), len(samples.classes)).scatter_add_(1, labels[places], votes)
+
+    return samples.classes, classify
+
+
+def _write(path: Path, predictions: Iterator[Prediction], topk: int) -> list[Prediction]:
+    """Returns the first of them."""
+    kept: list[Prediction] = []
+
+    def rows() -> Iterator[list[str | float]]:
+        for prediction in predictions:
+            if len(kept) < KEPT_BESIDE_A_FILE:
+                kept.append(prediction)
+            pairs = zip(prediction.classes, prediction.probabilities)
+            yield [prediction.key, *(cell for pair in pairs for cell in pair)]
+
+    suffixes = ["", *(f"_{rank}" for rank in range(2, topk + 1))]
+    write_rows(path, ["path", *(title + end for end in suffixes for title in ("prediction", "confidence"))], rows())
+    return kept

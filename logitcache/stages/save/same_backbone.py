@@ -1,0 +1,62 @@
+"""Proves that a teacher's backbone is the one whose embeddings a cache holds, by running it on a few stored views."""
+
+import numpy as np
+
+from logitcache.data.locate import Located
+from logitcache.errors import CacheError
+from logitcache.models.ensemble import Ensemble
+from logitcache.replay import open_cache, probes
+from logitcache.replay.pairing import Views
+from logitcache.replay.view_loader import Window
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.stages.check import verify
+from logitcache.targets.embeddings import Embeddings
+from logitcache.targets.store import TargetStore
+
+VIEWS = 4
+
+
+def other_size(source: TargetStore, what: str, size: tuple[int, ...]) -> CacheError:
+    saved, given = ("x".join(map(str, each)) for each in (source.manifest.size, size))
+    return CacheError(
+        f"{source.folder} holds embeddings of {saved} views, and {what} {given}. "
+        f"Use --img-size {saved} for the head, or leave out --from.",
+        "different_teacher",
+    )
+
+
+def _other_backbone(source: TargetStore, teacher: Ensemble, reason: str) -> CacheError:
+    return CacheError(
+        f"{teacher.name} has another backbone than {source.manifest.teachers[0].name}, whose embeddings "
+        f"{source.folder} holds: {reason}. Make the head on that backbone, or leave out --from.",
+        "different_teacher",
+    )
+
+
+def require_width(source: TargetStore, teacher: Ensemble) -> None:
+    if teacher.embedding_size != source.manifest.embedding_size:
+        sizes = f"its embeddings have {teacher.embedding_size:,} numbers, not {source.manifest.embedding_size:,}"
+        raise _other_backbone(source, teacher, sizes)
+
+
+def prove(source: TargetStore, located: Located, teacher: Ensemble, compute: Compute) -> None:
+    require_width(source, teacher)
+    loader = open_cache.view_loader(source, located)
+    candidates = Views.of(0, np.arange(min(len(located.samples), 4096)))
+    mixed = loader.mixed(candidates)
+    views = candidates[~np.isin([mixed.own.positions, mixed.other.positions], located.lost).any(0)][:VIEWS]
+    if not len(views):
+        raise open_cache.image_problems(located)[0]
+    (batch,) = loader.batches([Window([views], teacher.specs)], WorkerOptions())
+    output, kind = teacher.finite([batch.images]), source.layout.find(Embeddings)
+    assert kind and output.embeddings is not None and output.log_probs is not None
+    distance = float(kind.distance(batch.records, output).views.mean())
+    limit = verify.tolerance(source, compute, probes.verify(source.manifest).word)[0]
+    if not distance <= limit:
+        reason = f"on {len(views)} stored views its embeddings differ by {distance:.1%} (allowed: {limit:.1%})"
+        raise _other_backbone(source, teacher, reason)
+    from_head = teacher.on_embeddings(output.embeddings).log_probs
+    assert from_head is not None
+    if (from_head.exp() - output.log_probs.cpu().exp()).abs().sum(1).mean() > limit:
+        raise _other_backbone(source, teacher, "its outputs are not those of its last layer")

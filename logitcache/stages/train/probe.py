@@ -1,0 +1,237 @@
+"""`train -c probe`: a teacher from a few labels, as a linear head on a frozen backbone."""
+
+import json
+import tempfile
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitcache import console, files
+from logitcache.config.commands import TrainConfig
+from logitcache.config.prompts import prompts_of
+from logitcache.config.teacher import PromptConfig
+from logitcache.config.training import LossConfig, OptimizerConfig, OutputConfig, StepConfig
+from logitcache.data import holdout, sources
+from logitcache.data.index import index
+from logitcache.data.names import canonical
+from logitcache.data.samples import Samples
+from logitcache.errors import ConfigError, some
+from logitcache.models import card, classes, loading, students, weights
+from logitcache.models.backbones import Backbone, backbone_of
+from logitcache.models.model import Model
+from logitcache.runtime import ranks
+from logitcache.runtime.devices import Compute
+from logitcache.training import embedding, logistic
+from logitcache.training.learner import class_weights
+from logitcache.training.outcome import Shape, TrainResult
+from logitcache.training.validation import Scores, Validation
+
+CONFUSIONS = 10  # reported
+_UNUSED = {
+    *(key for group in (OptimizerConfig, StepConfig, LossConfig, OutputConfig) for key in group.model_fields),
+    *("epochs", "start_size", "drop_path", "recalibrate_bn", "views_per_decode", "decoded_mb"),
+    *("render", "resident_mb", "graphs"),
+} - {"class_weights", "output"}
+
+
+@dataclass(frozen=True)
+class Confusion:
+    label: str
+    prediction: str
+    images: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeResult(TrainResult):
+    """What `train -c probe` returns. `top1` and the other scores are about validation data, as in any run."""
+
+    cross_validated_top1: float | None
+    """Percent of the labelled images that a head fitted without them gets right. None with one image a class."""
+    cross_validated_images: int
+    confusions: list[Confusion]
+    """The commonest mistakes among those."""
+    penalty: float
+    temperature: float
+
+
+def probe(config: TrainConfig) -> ProbeResult:
+    """Fits the head, unless `output` holds this very probe already. Of several ranks, the first does the work."""
+    if unused := sorted(_UNUSED & config.model_fields_set):
+        console.warn(f"A probe trains nothing but a linear head, so it ignores {some(unused, 10)}.")
+    if "pretrained" in config.model_fields_set and not config.pretrained:
+        raise ConfigError("A probe needs a pretrained backbone. Leave out pretrained=false.")
+    compute = Compute.set_up(config)
+    with ranks.joined(compute.device) as world:
+        return world.broadcast(_probe(config, compute) if world.leads else None)
+
+
+def _probe(config: TrainConfig, compute: Compute) -> ProbeResult:
+    started = time.monotonic()
+    prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates))
+    folder = (config.output or Path("runs", f"probe-{loading.short_name(config.model)}")) / "model"
+    listings = sources.listings_of(config.data, [])
+    roots = sources.roots_of(listings)
+    samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots)
+    names = prompts.names if prompts else samples.classes
+    places = _places(samples, names)
+    labels = samples.labels(places)
+    if not prompts and (empty := [name for n, name in enumerate(names) if n not in labels]):
+        raise ConfigError(f"val_fraction leaves no image of {some(empty)} to learn from. Lower it, or leave it out.")
+    by_class = class_weights(config.class_weights, labels, places, len(names))
+    backbone = backbone_of(config.model, config, names, prompts, compute.device)
+    identity = _identity(config, backbone, samples, held_out) | {"prompts": prompts and prompts.model_dump()}
+    if notes := _finished(folder, identity):
+        console.say(f"{folder.parent} is complete.")
+        return _result(folder, notes)
+
+    embeddings = embedding.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
+    features, prior = backbone.features_and_prior(embeddings)
+    tensors = (features, torch.from_numpy(labels), by_class[labels], prior)
+    fit = logistic.fit(logistic.Problem(*(tensor.to(compute.device) for tensor in tensors)), config.seed)
+    model = backbone.with_head(fit.weight.cpu(), fit.bias.cpu(), fit.temperature)
+    scores = _score(model, held_out, config, compute) if held_out else None
+    parameters, macs = students.cost(model)
+    notes = {
+        "command": "train",
+        "recipe": json.loads(json.dumps(config.given_recipe())),  # for `save`
+        "data": Path(sources.name_of(config.data)).name,
+        "val_fraction": config.val_fraction,
+        "images": len(samples),
+        "parameters": parameters,
+        "macs": macs,
+        "size": model.size,
+        "epoch": 0,
+        "scores": asdict(scores) if scores else None,
+        "backbone": loading.short_name(config.model),
+        "probe": _findings(fit, names),
+        "identity": identity,
+        "seconds": time.monotonic() - started,
+    }
+    _write(backbone, model, folder, notes)
+    return _result(folder, notes)
+
+
+def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Samples, holdout.HeldOut | None]:
+    """The images to learn from, and those to validate on."""
+    labelled = samples.rows["label"] >= 0
+    if len(samples.classes) < 2:
+        raise ConfigError(
+            f"A probe needs labelled images of two classes or more, unlike {sources.name_of(config.data)}. "
+            "With no labels, use --class-names in `save`."
+        )
+    if not labelled.all():
+        console.say(f"Leaving out {np.count_nonzero(~labelled):,} image(s) with no label.")
+    held = samples.held_out(config.val_fraction)
+    if config.val_fraction:
+        holdout.require_both(int(held.sum()), int((labelled & ~held).sum()), config.val_fraction)
+    held_out = (samples.take(held), roots) if held.any() else holdout.own_folder(config.val, config.data, config)
+    samples = samples.take(labelled & ~held)
+    # A copy in another fold would flatter the cross-validation.
+    _, firsts = np.unique(samples.rows[["hash", "label"]], return_index=True)
+    if len(firsts) < len(samples):
+        console.say(f"Leaving out {len(samples) - len(firsts):,} exact cop(ies) of other images.")
+    return samples.take(firsts), held_out
+
+
+def _places(samples: Samples, names: list[str]) -> dict[str, int]:
+    """Each class's output, by canonical name."""
+    found = classes.match(samples.classes, classes.Outputs("--class-names", len(names), names), guess="never")
+    if strangers := [name for name in samples.classes if name not in found]:
+        raise ConfigError(f"The data has classes that --class-names lacks: {some(strangers)}. Add them there.")
+    own = {canonical(name): place for place, name in enumerate(names)}
+    return own | {canonical(name): places[0] for name, places in found.items()}
+
+
+def _identity(
+    config: TrainConfig, backbone: Backbone, samples: Samples, held_out: holdout.HeldOut | None
+) -> dict[str, Any]:
+    keys = ("seed", "class_weights", "model_kwargs", "restrict_classes")
+    return {
+        **{key: getattr(config, key) for key in keys},
+        "recipe": config.given_recipe(),
+        "img_size": backbone.model.size,
+        "backbone": weights.fingerprint(backbone.model.module),
+        "images and labels": _digest(samples),
+        "validation images": held_out and _digest(held_out[0]),
+    }
+
+
+def _digest(samples: Samples) -> str:
+    return files.checksum(files.pack([samples.digest(), samples.classes, samples.rows["label"].tobytes()]))
+
+
+def _finished(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
+    """The notes of this probe if it is there. Nothing is overwritten, as a cache may need it as its teacher."""
+    if not folder.exists() and not (folder.parent / "log.jsonl").exists():
+        return None
+    path = folder / loading.NOTES
+    notes = json.loads(path.read_bytes()) if path.is_file() else {}
+    if "probe" not in notes:
+        raise ConfigError(f"{folder.parent} holds another run or model. Give another --output.")
+    if changed := [key for key, value in json.loads(json.dumps(identity)).items() if notes["identity"][key] != value]:
+        raise ConfigError(f"{folder.parent} holds a probe that differs in {some(changed)}. Give another --output.")
+    return notes
+
+
+def _score(model: Model, held_out: holdout.HeldOut, config: TrainConfig, compute: Compute) -> Scores:
+    assert model.classes
+    samples, roots = held_out
+    places = classes.label_index(samples.classes, classes.Outputs(model.name, len(model.classes), model.classes))
+    validation = Validation(samples, roots, places, model, config.restrict_classes)
+    batch_size = embedding.batch_size(model, config, compute)
+    return validation.score(embedding.frozen(model, compute), compute.device, ranks.World(), batch_size)
+
+
+def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
+    pairs = list(zip(fit.held_out_labels.tolist(), fit.held_out_predictions.tolist()))
+    mistakes = Counter(sorted(pair for pair in pairs if pair[0] != pair[1]))
+    top1 = 100 * (1 - mistakes.total() / len(pairs)) if pairs else None
+    if top1 is None:
+        console.warn("With one image a class nothing can be held out, so the probe is neither tested nor calibrated.")
+    elif top1 <= 100 * max(Counter(label for label, _ in pairs).values()) / len(pairs):
+        console.warn("The probe does no better than naming the largest class. Label more, or try another backbone.")
+    return {
+        "cross_validated_top1": top1,
+        "cross_validated_images": len(pairs),
+        "confusions": [[names[label], names[other], n] for (label, other), n in mistakes.most_common(CONFUSIONS)],
+        "penalty": fit.penalty,
+        "temperature": fit.temperature,
+    }
+
+
+def _write(backbone: Backbone, model: Model, folder: Path, notes: dict[str, Any]) -> None:
+    """The folder appears whole or not at all, and only once it has given the model's outputs."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        draft = Path(scratch, folder.name)
+        backbone.write(model, draft, notes)
+        files.write_atomic(draft / loading.NOTES, json.dumps(notes, indent=2).encode())
+        files.write_atomic(draft / "README.md", card.text(model, notes).encode(errors="backslashreplace"))
+        model.module.cpu()
+        expected, got = model.try_on(model.example()), loading.load(draft).try_on(model.example())
+        if not torch.allclose(got, expected, atol=1e-3 * max(1.0, float(expected.abs().max()))):
+            raise ConfigError(f"{model.name} computes something else once it is saved, so it cannot take a probe.")
+        draft.rename(folder)
+
+
+def _result(folder: Path, notes: dict[str, Any]) -> ProbeResult:
+    scores = notes["scores"] or dict.fromkeys(("top1", "top5", "balanced", "loss", "recall"))
+    findings = notes["probe"] | {"confusions": [Confusion(*each) for each in notes["probe"]["confusions"]]}
+    return ProbeResult(
+        model=str(folder),
+        **scores,
+        neighbours=None,
+        best_epoch=0,
+        epochs=0,
+        steps=0,
+        parameters=notes["parameters"],
+        macs=notes["macs"],
+        seconds=notes["seconds"],
+        shapes=[Shape(str(folder), scores["top1"], notes["parameters"], notes["macs"])],
+        **findings,
+    )

@@ -1,0 +1,127 @@
+"""Logistic regression on frozen features, with its penalty and its temperature chosen on held-out folds."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from logitcache import console
+
+# On the mean loss, for centred features of mean squared length 1. Each fit starts from the one before it.
+PENALTIES = (10.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
+UNTESTED_PENALTY = 0.01  # where nothing can be held out
+FOLDS = 5
+ENOUGH_HELD_OUT = 2000  # images; once as many have been held out, the other folds are not run
+ITERATIONS = 100
+
+
+@dataclass(frozen=True)
+class Problem:
+    features: Tensor  # [N, D]
+    labels: Tensor  # [N]
+    weights: Tensor  # [N]: of each image's loss
+    prior: Tensor  # [N, C]: logits that the fit adds to, and so shrinks towards
+
+    def take(self, chosen: Tensor) -> "Problem":
+        return Problem(self.features[chosen], self.labels[chosen], self.weights[chosen], self.prior[chosen])
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The calibrated logits are (prior + features @ weight.T + bias) / temperature."""
+
+    weight: Tensor
+    bias: Tensor
+    penalty: float
+    temperature: float
+    held_out_labels: Tensor
+    held_out_predictions: Tensor  # each by a head that had not seen the image
+
+
+def fit(problem: Problem, seed: int) -> Fit:
+    centre = problem.features.mean(0)
+    scale = float((problem.features - centre).square().sum(1).mean().sqrt().clamp(min=1e-12))
+    # The last feature is a constant, whose weight is the bias.
+    features = nn.functional.pad((problem.features - centre) / scale, (0, 1), value=1.0)
+    problem = Problem(features, problem.labels, problem.weights, problem.prior)
+    held, by_penalty = _cross_validate(problem, seed)
+    labels, weights = problem.labels[held], problem.weights[held]
+    penalty, temperature, predictions = UNTESTED_PENALTY, 1.0, labels
+    if len(held):
+        temperatures, losses = zip(*(calibrate(logits, labels, weights) for logits in by_penalty))
+        best = int(np.argmin(losses))
+        penalty, temperature, predictions = PENALTIES[best], temperatures[best], by_penalty[best].argmax(1)
+    rows = solve(problem, penalty)
+    weight = rows[:, :-1] / scale
+    return Fit(weight, rows[:, -1] - weight @ centre, penalty, temperature, labels, predictions)
+
+
+def folds_of(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Deals the images out class by class, so that each fold has its share of each."""
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    folds = np.empty(len(labels), np.int64)
+    folds[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(labels)) % FOLDS
+    return folds
+
+
+def _cross_validate(problem: Problem, seed: int) -> tuple[Tensor, list[Tensor]]:
+    """Returns the positions of the held-out images, and their logits under each penalty."""
+    folds = torch.from_numpy(folds_of(problem.labels.cpu().numpy(), seed)).to(problem.labels.device)
+    count = min(FOLDS, math.ceil(ENOUGH_HELD_OUT * FOLDS / len(folds)))
+    held, logits = [], [list[Tensor]() for _ in PENALTIES]
+    with console.Progress("cross-validating", count * len(PENALTIES) * len(folds)) as progress:
+        for fold in range(count):
+            training = problem.take(folds != fold)
+            # With no prior, a class's only image says nothing about a head that has never seen that class.
+            fair = torch.isin(problem.labels, training.labels) | problem.prior.any()
+            held.append(torch.nonzero((folds == fold) & fair)[:, 0])
+            test, rows = problem.take(held[-1]), None
+            for own, penalty in zip(logits, PENALTIES):
+                rows = solve(training, penalty, rows)
+                own.append(test.prior + test.features @ rows.T)
+                progress.advance(len(folds))
+    return torch.cat(held), [torch.cat(own) for own in logits]
+
+
+def solve(problem: Problem, penalty: float, start: Tensor | None = None) -> Tensor:
+    """Minimises the mean cross-entropy plus penalty / 2 × the squared weights, and returns those as [C, D].
+
+    A class with no image takes no part, or the fit would learn never to predict it.
+    """
+    present, labels = problem.labels.unique(return_inverse=True)
+    whole = problem.features.new_zeros(problem.prior.shape[1], problem.features.shape[1])
+    rows = (whole if start is None else start)[present].clone().requires_grad_()
+    prior, weights = problem.prior[:, present], problem.weights / problem.weights.sum().clamp(min=1e-12)
+    optimizer = torch.optim.LBFGS(
+        [rows], max_iter=ITERATIONS, history_size=10, tolerance_grad=1e-6, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        losses = nn.functional.cross_entropy(prior + problem.features @ rows.T, labels, reduction="none")
+        loss = losses @ weights + penalty / 2 * rows.square().sum()
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(objective)
+    whole[present] = rows.detach()
+    return whole
+
+
+def calibrate(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[float, float]:
+    """Returns the temperature with the lowest cross-entropy, and that loss.
+
+    Each label is given the chance of being wrong that N right answers in a row still leave, 1 / (N + 2). Otherwise a
+    few easy images would make the head infinitely sure.
+    """
+    doubt, weights = 1 / (len(labels) + 2), weights / weights.sum().clamp(min=1e-12)
+    targets = nn.functional.one_hot(labels, logits.shape[1]) * (1 - doubt) + doubt / logits.shape[1]
+    low, high = math.log(1e-5), math.log(1e3)
+    for _ in range(30):  # the loss is convex in 1 / temperature, so its slope changes sign once
+        middle = (low + high) / 2
+        too_sure = (((logits / math.exp(middle)).softmax(1) - targets) * logits).sum(1) @ weights > 0
+        low, high = (middle, high) if too_sure else (low, middle)
+    temperature = math.exp(high)
+    return temperature, float(nn.functional.cross_entropy(logits / temperature, targets, reduction="none") @ weights)

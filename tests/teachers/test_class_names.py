@@ -1,0 +1,85 @@
+"""The ways to give class names."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import logitcache
+from logitcache.config.prompts import prompts_of
+from logitcache.config.teacher import PromptConfig
+
+NAMES = ["café", "ice_cream", "no", "007"]
+FILES = {
+    "names.txt": "# mine\ncafé\n\n ice_cream \nno\n007\n",
+    "names": "café, ice_cream, no, 007",
+    "names.yaml": "- café\n- ice_cream\n- no\n- 007\n",
+    "mapping.yml": "café:\nice_cream: ice cream\nno: []\n007:\n",
+    "mapping.txt": "café:\nice_cream:\n  - ice cream\nno:\n007:\n",
+    "names.json": json.dumps(NAMES, indent="\t"),
+    "mapping.json": json.dumps(dict.fromkeys(NAMES) | {"ice_cream": ["ice cream"]}),
+}
+
+
+def read(given, **settings):
+    return prompts_of(PromptConfig(class_names=given, **settings))
+
+
+@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
+@pytest.mark.parametrize("name", FILES)
+def test_every_form_gives_the_same_prompts(empty, name, encoding, newline):
+    Path(name).write_text(FILES[name], encoding=encoding, newline=newline)
+    assert read(name) == read(Path(name)) == read(NAMES) == read(",".join(NAMES))
+    assert read(name).names == NAMES and read(name).texts()[1] == ["a photo of a ice cream.", "ice cream"]
+
+
+def test_a_name_may_hold_commas_and_colons(empty):
+    Path("names.txt").write_text("tench, Tinca tinca\nsign: stop\n")
+    assert read("names.txt").names == ["tench, Tinca tinca", "sign: stop"]
+
+
+def test_descriptions_replace_the_name_in_every_template():
+    prompts = read({"a": ["x", "y"], "b": None}, templates=["1 {}", "{} 2"], class_shares={"b": 30, "a": 10})
+    assert prompts.texts() == [["1 x", "x 2", "1 y", "y 2"], ["1 b", "b 2"]]
+    assert prompts.shares == [0.25, 0.75]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("absent.txt", None, "no file absent.txt"),
+        ("a,,b", None, "is empty"),
+        ("a,b,a", None, "'a' twice"),
+        ("n.txt", "", "two classes or more"),
+        ("n.txt", "a\tone\nb\ttwo", "several columns"),
+        ("n.csv", "a,one\nb,two", "several columns"),
+        ("n.yaml", "a: x\nb: X", "read the same"),
+        ("n.yaml", "a: x\nb: y\na: z", "twice"),
+        ("n.yaml", "a: {b: c}\nb: y", "not text"),
+        ("n.yaml", "1.10: x\ntrue: y", "not text"),
+        ("n.yaml", "a\nb", "must hold a list"),
+        ("n.json", '{"a": "x", "b": "y", "a": "z"}', "'a' twice"),
+        ("n.json", '["a", "b"', "not valid JSON"),
+    ],
+)
+def test_bad_names_are_refused(empty, name, content, message):
+    if content is not None:
+        Path(name).write_text(content)
+    with pytest.raises(logitcache.ConfigError, match=message):
+        read(name)
+
+
+@pytest.mark.parametrize(
+    "names, settings, message",
+    [
+        ("a,b", {"templates": "a photo"}, "needs {}"),
+        ("a,b", {"class_shares": {"a": 1}}, "lacks b"),
+        ("a,b", {"class_shares": {"a": 1, "b": 1, "c": 1}}, "'c', which is no class"),
+        ("a,b", {"class_shares": {"a": 1, "b": 0}}, "class_shares"),
+        (None, {"templates": "a {}"}, "needs --class-names"),
+        (None, {"class_shares": "equal"}, "needs --class-names"),
+    ],
+)
+def test_bad_templates_and_shares_are_refused(names, settings, message):
+    with pytest.raises(logitcache.ConfigError, match=message):
+        read(names, **settings)
