@@ -57,12 +57,15 @@ class Manifest(BaseModel):
     precision: str
     versions: dict[str, str]
     probes: bytes
+    pixel_range: tuple[float, float] | None = since_format_2(None)  # black and white in deep images
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         places = [*self.aliases.values(), *self.absent]
         if any(not 0 <= place < len(self.classes) for place in places) or self.topk > len(self.classes):
             raise ValueError("it refers to classes that it does not have")
+        if self.absent and any(t.projection is None or set(t.projection) & set(self.absent) for t in self.teachers):
+            raise ValueError("it calls a class absent that a teacher has")
         if self.chunk_rows * record_bytes(self.columns) > MAX_CHUNK_BYTES:
             raise ValueError(f"its chunks are larger than the limit of {MAX_CHUNK_BYTES:,} bytes")
         if self.chunk_rows % 8 or self.shard_rows % self.chunk_rows or self.shard_rows > 1 << 20:

@@ -27,7 +27,9 @@ def check(result: Any) -> str:
         lines.append(f"error {result.error:.2e}, diff_rate {result.diff_rate:.2%}")
     if result.embedding_error is not None:
         lines.append(f"embedding_error {result.embedding_error:.2e}")
-    return "\n".join([*lines, "OK" if result.ok else "FAILED"])
+    lines += [f"not verified: {gap}" for gap in result.unverified]
+    passed = "OK, as far as it was verified" if result.unverified else "OK"
+    return "\n".join([*lines, passed if result.ok else "FAILED"])
 
 
 def _scores(result: Any) -> str:

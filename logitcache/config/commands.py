@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from logitcache.config.data import DataConfig
 from logitcache.config.fields import (
     Amount,
     Changeable,
@@ -24,7 +25,7 @@ from logitcache.config.teacher import PromptConfig, TeacherConfig, Templates
 from logitcache.config.training import TrainerConfig
 
 
-class SaveConfig(Recipe, TeacherConfig, LoaderConfig):
+class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     cache: Place = Path("cache")
     """The cache's folder."""
     data: Source = None
@@ -67,7 +68,7 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig):
         return self
 
 
-class CheckConfig(TeacherConfig, RuntimeConfig):
+class CheckConfig(TeacherConfig, RuntimeConfig, DataConfig):
     cache: Place = Path("cache")
     """The cache's folder."""
     data: Source = None
@@ -92,7 +93,7 @@ class CheckConfig(TeacherConfig, RuntimeConfig):
         return self
 
 
-class TrainConfig(TrainerConfig):
+class TrainConfig(TrainerConfig, DataConfig):
     model: Changeable[Any]
     """The MODEL to train."""
     data: Changeable[Source]
@@ -111,7 +112,7 @@ class TrainConfig(TrainerConfig):
         return self
 
 
-class DistillConfig(TrainerConfig, TeacherConfig):
+class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     student: Changeable[Any]
     """The MODEL to train."""
     cache: Changeable[Place] = Path("cache")
@@ -138,7 +139,7 @@ class DistillConfig(TrainerConfig, TeacherConfig):
     """Weight of the cross-entropy with the labels."""
 
 
-class _AskingConfig(PromptConfig, RuntimeConfig):
+class _AskingConfig(PromptConfig, RuntimeConfig, DataConfig):
     """What `eval` and `predict` share. Their own classes declare the keys, each with its own description."""
 
     @model_validator(mode="after")
@@ -194,7 +195,7 @@ class PlanConfig(SaveConfig):
     """Arguments for the student's constructor."""
 
 
-class InspectConfig(Settings):
+class InspectConfig(DataConfig):
     cache: Place = Path("cache")
     """The cache's folder."""
     data: Source = None
@@ -220,7 +221,7 @@ class ExportConfig(Settings):
     """Default: the model's own."""
 
 
-class DemoConfig(RuntimeConfig):
+class DemoConfig(RuntimeConfig, DataConfig):
     data: Place | None = None
     """Your own labelled images, instead of the built-in ones."""
     output: Place = Path("logitcache-demo")

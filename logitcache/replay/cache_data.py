@@ -22,12 +22,12 @@ def settings_for(folder: Path, local: Local, manifest: Manifest | None, given: D
     remembered: dict[str, Any] = {
         "label_column": local.label_column,
         "image_root": local.image_root.find(folder) if local.image_root else None,
-        "pixel_range": getattr(manifest, "pixel_range", None),
+        "pixel_range": manifest.pixel_range if manifest else None,
     }
     settings = DataConfig(**remembered | {key: getattr(given, key) for key in given.model_fields_set & set(remembered)})
-    if manifest and settings.pixel_range != remembered["pixel_range"]:
+    if manifest and settings.pixel_range != manifest.pixel_range:
         raise CacheError(
-            f"{folder} was saved with other settings:\n  pixel_range: the cache has {remembered['pixel_range']}, "
+            f"{folder} was saved with other settings:\n  pixel_range: the cache has {manifest.pixel_range}, "
             f"you gave {settings.pixel_range}\nDrop it, or use another --cache."
         )
     return settings

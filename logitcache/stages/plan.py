@@ -18,7 +18,7 @@ from logitcache.models.teachers import (
     load_teachers,
 )
 from logitcache.runtime.devices import Compute
-from logitcache.stages.save import DEFAULT_EPOCHS, create_cache, pilot
+from logitcache.stages.save import DEFAULT_EPOCHS, create_cache, pilot, sample_lists
 from logitcache.training import fitting
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
@@ -56,11 +56,15 @@ def plan(config: PlanConfig) -> PlanResult:
         raise ConfigError("Give the teacher with --teacher.")
     if config.from_cache:
         raise ConfigError("`save --from` takes seconds and runs no teacher, so there is nothing to plan.")
-    compute, listings = Compute.set_up(config), sources.listings_of(config.data, list(config.unlabelled))
+    compute = Compute.set_up(config)
+    listings = sources.listings_of(config.data, config.unlabelled, config)
     teachers = load_teachers(config, config.cache, Local(), [config.img_size], config.topk)
+    notes = teachers.models[0].notes
+    listings = sources.with_pixel_range(listings, sample_lists.inherited(config, notes, "pixel_range"))
     classes = create_cache.class_plan(config, listings, teachers)
     trial = pilot.fly(config, listings, teachers, classes, compute)
-    images, epochs = sum(len(listing.keys) for listing in listings), config.epochs or DEFAULT_EPOCHS
+    images = sample_lists.count_stored(listings, config, sample_lists.inherited(config, notes, "val_fraction"))
+    epochs = config.epochs or DEFAULT_EPOCHS
 
     def with_loader(seconds: float) -> float:
         workers = compute.worker_options.workers

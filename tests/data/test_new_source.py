@@ -34,4 +34,4 @@ def test_the_manuals_source(project):
     code = f"import sys; sys.path.insert(0, {str(project / 'copy')!r})\n{USE}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "validation: 12 images, 3 classes (blue, green, red)" in done.stderr
+    assert "validation: 12 images in pets.sqlite, 3 classes (blue, green, red)" in done.stderr

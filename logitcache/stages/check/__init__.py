@@ -47,6 +47,8 @@ class CheckResult:
     problems: list[Problem] = field(default_factory=list)
     repaired: list[str] = field(default_factory=list)
     """Files that `repair` took away."""
+    unverified: list[str] = field(default_factory=list)
+    """What the verdict does not cover, each with the way to verify it."""
 
 
 class _Findings:
@@ -104,8 +106,15 @@ def _check(config: CheckConfig, store: TargetStore, findings: _Findings, compute
     _shards(store, findings, world, part, with_seeds=result.pixels != "different")
     result.epochs = len(store.complete_epochs())
     with findings.noting():
-        located = open_cache.find_images(store, config.data, config.unlabelled, thorough=config.all, local=local)
+        located = open_cache.find_images(
+            store, config.data, config.unlabelled, config, thorough=config.all, local=local
+        )
         open_cache.notices(store, located)
+        if located.unhashed:
+            result.unverified.append(
+                f"{located.unhashed:,} images were not hashed, except those in the replayed views, because the data "
+                "is large. One that has changed but kept its size can pass. `logitcache check --all` hashes them all."
+            )
         for problem in open_cache.image_problems(located):
             findings.add(problem)
     teacher = None

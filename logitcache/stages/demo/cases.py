@@ -11,7 +11,7 @@ from torch import nn
 from logitcache import console
 from logitcache.config.commands import DemoConfig
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
-from logitcache.data import sources
+from logitcache.data import images, sources
 from logitcache.data.index import index
 from logitcache.data.names import natural_order
 from logitcache.errors import ConfigError
@@ -82,13 +82,16 @@ def built_in(config: DemoConfig) -> Case:
 
 
 def own(config: DemoConfig) -> Case:
-    listings = pilot.subset(sources.listings_of(config.data, []), OWN_IMAGES)
+    listings = pilot.subset(sources.listings_of(config.data, [], config), OWN_IMAGES)
     samples, roots = index(listings, config).samples, sources.roots_of(listings)
     items: tuple[list[Any], list[Any]] = [], []
     for key, row, held in zip(samples.keys, samples.rows, samples.held_out(OWN_TEST_SHARE)):
         if row["label"] >= 0:
+            image: Any
             file = os.path.join(roots[row["origin"]].name, key)
             image = file if os.path.isfile(file) else sources.read_sample(roots, key, row)
+            if config.pixel_range:  # the stages are given pixels, and need not know the range
+                image = images.whole(roots, key, row)
             items[int(held)].append((image, samples.classes[row["label"]]))
     train, test = items
     if len({label for _, label in train}) < 2 or not {label for _, label in train} & {label for _, label in test}:

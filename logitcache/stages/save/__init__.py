@@ -27,7 +27,7 @@ from logitcache.models.teachers import (
     teachers_to_remember,
     verify_teachers,
 )
-from logitcache.replay import open_cache, probes
+from logitcache.replay import cache_data, open_cache, probes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.stages.save import create_cache, from_embeddings, identity, sample_lists, write_targets
@@ -112,11 +112,14 @@ def _open(
     folder = config.cache
     local = Local.read(folder)
     data, unlabelled = local.sources(folder, config.data, config.unlabelled)
-    listings, teachers = sources.listings_of(data, unlabelled), None
+    listings = sample_lists.list_data(config, local, data, unlabelled)
+    teachers = None
     if not (folder / manifests.NAME).exists():
         teachers = load_teachers(config, folder, local, [config.img_size], config.topk)
         create_cache.create(config, listings, teachers, compute, start)
     manifest = Manifest.read(folder)  # perhaps another writer's
+    settings = cache_data.settings_for(folder, local, manifest, config)
+    listings = sources.with_pixel_range(listings, settings.pixel_range)
     if not (folder / "samples" / f"000-{manifest.samples}.bin").exists():
         sample_lists.restore_samples(config, manifest, listings)
     store = TargetStore(folder)
@@ -141,12 +144,15 @@ def _open(
             finished * (len(store.segments) == before),
         )
     open_cache.notices(store, located)
+    cache_data.warn_of_held_out(manifest, located, [data, *unlabelled], settings)
     stored = max([local.epochs, *(epoch + 1 for epoch in store.started_epochs())])
     asked = (stored or DEFAULT_EPOCHS) if config.epochs is None else config.epochs
     local = Local(
         data=Place.of(data, folder) if isinstance(data, Path) else None,
         unlabelled=[Place.of(path, folder) for path in unlabelled if isinstance(path, Path)],
         roots=open_cache.settled_roots(store, located, [data] * (data is not None) + unlabelled),
+        label_column=settings.label_column,
+        image_root=Place.of(settings.image_root, folder) if settings.image_root else None,
         teachers=teachers_to_remember(config, folder, local),
         teacher_settings=teacher_settings(config, local),
         # An epoch is whole only when it covers the appended images too.

@@ -18,7 +18,7 @@ from logitcache.models.teachers import Teachers
 from logitcache.replay import open_cache, probes
 from logitcache.runtime.devices import Compute
 from logitcache.stages.save import pilot
-from logitcache.stages.save.sample_lists import surviving_list, training_index
+from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
 from logitcache.stages.save.teacher_check import vet
 from logitcache.targets import Targets
 from logitcache.targets.kind import TargetSpec
@@ -54,7 +54,9 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
 
 def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> None:
     plan, notes = class_plan(config, listings, teachers), teachers.models[0].notes
-    val_fraction = config.val_fraction if "val_fraction" in config.model_fields_set else notes.get("val_fraction", 0.0)
+    val_fraction = inherited(config, notes, "val_fraction")
+    pixel_range = inherited(config, notes, "pixel_range")
+    listings = sources.with_pixel_range(listings, pixel_range)
     survivor = surviving_list(config.cache)
     found = survivor or training_index(listings, config, val_fraction, start)
     if not len(found.samples):
@@ -76,6 +78,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         seed=config.seed,
         recipe=recipe,
         val_fraction=val_fraction,
+        pixel_range=pixel_range,
         precision=compute.precision,
         versions=probes.versions(),
         probes=probes.record(recipe),

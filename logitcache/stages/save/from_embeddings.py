@@ -20,7 +20,7 @@ from logitcache.data.locate import Located
 from logitcache.errors import CacheError, ConfigError, counted
 from logitcache.models.ensemble import Ensemble
 from logitcache.models.teachers import Teachers, load_teachers, teacher_settings, teachers_of, teachers_to_remember
-from logitcache.replay import open_cache, probes
+from logitcache.replay import cache_data, open_cache, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
@@ -40,7 +40,7 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
     """Creates the cache or carries on with it. It gets the source's images, seed, recipe and size."""
     source = _source(config)
     epochs = _epochs(config, source)
-    located = open_cache.find_images(source, config.data, config.unlabelled)
+    located = open_cache.find_images(source, config.data, config.unlabelled, config)
     local = _local(config, source)
     exists = (config.cache / manifests.NAME).exists()
     if exists:
@@ -110,6 +110,7 @@ def _local(config: SaveConfig, source: TargetStore) -> Local:
     """What the source remembers, as seen from the new folder. A cache that has begun keeps its own teacher."""
     theirs, own = Local.read(source.folder), Local.read(config.cache)
     data, unlabelled = theirs.sources(source.folder, config.data, config.unlabelled)
+    settings = cache_data.settings_for(source.folder, theirs, source.manifest, config)
     remembered = [
         RememberedModel(prefix=t.prefix, place=t.place and Place.of(t.place.find(source.folder), config.cache))
         for t in theirs.teachers
@@ -120,7 +121,8 @@ def _local(config: SaveConfig, source: TargetStore) -> Local:
             "data": Place.of(data, config.cache) if isinstance(data, os.PathLike) else None,
             "unlabelled": [Place.of(path, config.cache) for path in unlabelled if isinstance(path, os.PathLike)],
             "roots": [],
-            "image_root": theirs.image_root and Place.of(theirs.image_root.find(source.folder), config.cache),
+            "label_column": settings.label_column,
+            "image_root": settings.image_root and Place.of(settings.image_root, config.cache),
             "teachers": remembered if inherits else own.teachers,
             "teacher_settings": theirs.teacher_settings if inherits else own.teacher_settings,
             "finished": own.finished,
@@ -174,7 +176,7 @@ def _new_manifest(
         teachers,
         plan,
         topk,
-        **{key: getattr(old, key) for key in ("samples", "seed", "recipe", "val_fraction", "precision")},
+        **{key: getattr(old, key) for key in ("samples", "seed", "recipe", "val_fraction", "pixel_range", "precision")},
         versions=old.versions,
         probes=old.probes,
     )
@@ -182,7 +184,7 @@ def _new_manifest(
 
 
 def _require_same_views(config: SaveConfig, manifest: Manifest, source: TargetStore) -> None:
-    for key in ("samples", "seed", "recipe", "size"):
+    for key in ("samples", "seed", "recipe", "size", "pixel_range"):
         if getattr(manifest, key) != getattr(source.manifest, key):
             raise CacheError(f"{config.cache} holds other views than {source.folder} ({key}). Give another --cache.")
 

@@ -110,11 +110,9 @@ def subset(listings: list[Listing], count: int) -> list[Listing]:
     """That many files, drawn evenly from all."""
     ends = np.cumsum([len(listing.keys) for listing in listings])
     chosen = np.sort(draws.permute(np.arange(min(count, ends[-1])), int(ends[-1]), draws.hashed(0)))
-    parts = [Listing(listing.root) for listing in listings]
-    for origin, number in zip(np.searchsorted(ends, chosen, "right"), chosen):
-        whole, place = listings[origin], number - ends[origin]
-        parts[origin].add(whole.keys[place], whole.labels[place], whole.spans[place])
-    return parts
+    origins = np.searchsorted(ends, chosen, "right")
+    starts = ends - [len(listing.keys) for listing in listings]
+    return [listing.take((chosen[origins == n] - starts[n]).tolist()) for n, listing in enumerate(listings)]
 
 
 def _option(dense: Tensor, records: Records, targets: Targets, size: float) -> Option:

@@ -2,19 +2,52 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from logitcache import console
 from logitcache.cache import manifest as manifests
 from logitcache.cache import segments
+from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
+from logitcache.data import sources
 from logitcache.data.index import MEMO, Index, index
 from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
 from logitcache.data.names import canonical
 from logitcache.errors import CacheError, some
-from logitcache.replay import open_cache
+from logitcache.replay import cache_data, open_cache
+
+COUNT_UP_TO = 5000  # images that `plan` opens to count them
+
+
+def list_data(config: SaveConfig, local: Local, data: Any, unlabelled: list[Any]) -> list[Listing]:
+    """The training images, by the rules of the cache if it exists."""
+    manifest = Manifest.read(config.cache) if (config.cache / manifests.NAME).exists() else None
+    settings = cache_data.settings_for(config.cache, local, manifest, config)
+    if manifest is None or (data is None and not unlabelled):
+        return sources.listings_of(data, unlabelled, settings)
+    listings = cache_data.listings(manifest, data, unlabelled, settings)
+    sources.require_images(listings, unlabelled[0] if data is None else data)
+    sources.warn_of_unused(config, listings, [data, *unlabelled])
+    return listings
+
+
+def inherited(config: SaveConfig, notes: dict[str, Any], key: str) -> Any:
+    """A setting as it was given, or else as the teacher was trained with it."""
+    return getattr(config, key) if key in config.model_fields_set else notes.get(key, getattr(config, key))
+
+
+def count_stored(listings: list[Listing], config: SaveConfig, val_fraction: float) -> int:
+    """How many images `save` would store: those that can be decoded and are not held out. Of many, it estimates."""
+    total = sum(len(listing.keys) for listing in listings)
+    if total > COUNT_UP_TO:
+        labelled = sum(label is not None for listing in listings for label in listing.labels)
+        console.say("The number of images is an estimate: only `save` opens them all.")
+        return total - round(labelled * val_fraction)
+    samples = index(listings, config, strict=config.strict).samples
+    return len(samples) - int(samples.held_out(val_fraction).sum())
 
 
 def training_index(listings: list[Listing], config: SaveConfig, val_fraction: float, start: float) -> Index:

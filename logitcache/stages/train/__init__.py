@@ -30,7 +30,7 @@ def train(config: TrainConfig) -> TrainResult:
         return probe(config)
     compute = Compute.set_up(config)
     with ranks.joined(compute.device) as world:
-        listings = sources.listings_of(config.data, [])
+        listings = sources.listings_of(config.data, [], config)
         roots, memo = sources.roots_of(listings), fitting.output_folder("train", config.model, config) / MEMO
         samples = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
         if config.label_weight and len(samples.classes) < 2:
@@ -78,7 +78,7 @@ def train(config: TrainConfig) -> TrainResult:
                 "images": samples.digest(),
                 "labels": files.checksum(files.pack([samples.classes, samples.labels(labels).tobytes()])),
             },
-            notes={"data": Path(sources.name_of(config.data)).name},
+            notes={"data": Path(sources.name_of(config.data)).name, "pixel_range": config.pixel_range},
         )
         result = fitting.fit(course, config, compute, world)
         if world.leads:
