@@ -11,13 +11,15 @@ from logitcache.config.prompts import prompts_of
 from logitcache.data import sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
+from logitcache.data.listing import PixelRange
 from logitcache.errors import ConfigError
 from logitcache.models import classes, ensemble, hooks, loading, zero_shot
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Normalize
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.text import write_rows
-from logitcache.training import class_shares
+from logitcache.training import class_shares, order_check
 from logitcache.training.neighbours import NEIGHBOURS, Neighbours
 from logitcache.training.validation import Validation
 
@@ -37,29 +39,34 @@ class EvalResult:
     """How many nearest neighbours voted. None if the model's own head was scored."""
 
 
+@leaves_untouched("model")
 def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     with ranks.joined(compute.device) as world:
-        listings = sources.find(config.data, validation=not config.val_fraction).listings
-        if not any(listing.keys for listing in listings):
-            raise ConfigError(f"There are no images in {sources.name_of(config.data)}.")
+        found = sources.find(config.data, config, validation=not config.val_fraction)
+        sources.require_images(found.listings, config.data)
+        sources.warn_of_unused(config, found.listings, [config.data, config.reference])
         model = loading.resized(loading.load(config.model), config.img_size)
         model = zero_shot.classifier(model, prompts_of(config), compute.device)
         if zero_shot.reads_text(model) and not config.neighbours and config.reference is None:
             console.warn(f"{zero_shot.ask_for_names(model)} Without them, its features are scored by neighbours.")
         outputs, _ = ensemble.examine(model)
-        model = replace(model, classes=outputs.named())
+        if model.multi_label:
+            console.warn(f"{model.name} judges each class on its own, but these scores assume one label per image.")
+        pixel_range = config.pixel_range or model.notes.get("pixel_range")
+        listings = sources.with_pixel_range(found.listings, pixel_range)
         everything, roots = index(listings, config).samples, sources.roots_of(listings)
         held = everything.held_out(config.val_fraction)
         samples = everything.take(held) if config.val_fraction else everything
         validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
-            voters = _voters(config) or (everything.take(~held) if held.any() else samples, roots)
+            voters = _voters(config, found.has_validation, pixel_range) or (everything.take(~held) if held.any() else samples, roots)
             validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
         else:
             class_shares.fit(model, samples, roots, config, compute)
-            labels = classes.label_index(samples.classes, outputs, config.class_map, model.notes.get("aliases"))
+            labels = order_check.label_index(model, outputs, samples, listings, config.class_map, compute.device)
+            model = replace(model, classes=outputs.named())
             validation = Validation(samples, roots, labels, model, config.restrict_classes)
         network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
         compute.place(network)
@@ -76,13 +83,13 @@ def evaluate(config: EvalConfig) -> EvalResult:
     return EvalResult(**asdict(scores), images=len(validation.samples), neighbours=validation.neighbours)
 
 
-def _voters(config: EvalConfig) -> HeldOut | None:
+def _voters(config: EvalConfig, is_split: bool, pixel_range: PixelRange | None) -> HeldOut | None:
     """The reference images, or the training part of split data."""
-    if config.reference is None and (
-        config.val_fraction or not sources.find(config.data, validation=True).has_validation
-    ):
+    if config.reference is None and (config.val_fraction or not is_split):
         return None
-    listings = sources.find(config.data if config.reference is None else config.reference).listings
+    own = config.reference is None
+    found = sources.find(config.data if own else config.reference, config, quiet=own)
+    listings = sources.with_pixel_range(found.listings, pixel_range)
     voters = index(listings, config).samples
     if config.reference is not None and not voters.classes:
         raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")

@@ -82,7 +82,7 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
     if config.to_label and guessing.holds_labels(config.to_label):
         raise ConfigError(f"{config.to_label} holds labels, which would be lost. Give --to-label another file.")
     probes.verify(store.manifest)
-    located = open_cache.find_images(store, config.data, config.unlabelled)
+    located = open_cache.find_images(store, config.data, config.unlabelled, config)
     for problem in open_cache.image_problems(located):
         console.warn(str(problem))
     loader, epochs = open_cache.view_loader(store, located), store.complete_epochs()

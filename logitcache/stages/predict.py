@@ -19,6 +19,7 @@ from logitcache.data.samples import Samples
 from logitcache.data.source import is_image
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import ensemble, hooks, imagenet, loading, zero_shot
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
 from logitcache.text import write_rows
@@ -51,6 +52,7 @@ class PredictResult:
     """English names for the WordNet ids among the predicted classes."""
 
 
+@leaves_untouched("model")
 def predict(config: PredictConfig) -> PredictResult:
     """Holds one batch of images at a time, and writes `output` as it goes."""
     if config.output and (config.output.suffix.lower() != ".csv" or config.output.is_dir()):
@@ -61,6 +63,7 @@ def predict(config: PredictConfig) -> PredictResult:
     listings, is_split = _listings(config)
     model = loading.resized(loading.load(config.model), config.img_size)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
+    listings = _in_range(listings, config, model)
     found, roots = index(listings, config), sources.roots_of(listings)
     if not len(found.samples):
         raise LogitcacheError(f"No image in {sources.name_of(config.data)} can be decoded.")
@@ -97,15 +100,19 @@ def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     """The images, and whether they are the validation part of split data."""
     data = config.data
     if isinstance(data, Path) and is_image(data.name) and data.is_file():
-        return [sources.one_image(data, sources.DEFAULTS)], False
-    found = sources.find(data, validation=True)
-    if not any(listing.keys for listing in found.listings):
-        raise ConfigError(f"There are no images in {sources.name_of(data)}.")
+        return [sources.one_image(data, config)], False
+    found = sources.find(data, config, validation=True)
+    sources.require_images(found.listings, data)
+    sources.warn_of_unused(config, found.listings, [data, config.reference])
     if found.has_validation:
         console.say(
             f"{sources.name_of(data)} is split, so this is about its validation part. Name another to get that."
         )
     return found.listings, found.has_validation
+
+
+def _in_range(listings: list[Listing], config: PredictConfig, model: Model) -> list[Listing]:
+    return sources.with_pixel_range(listings, config.pixel_range or model.notes.get("pixel_range"))
 
 
 def _in_order(samples: Samples) -> Samples:
@@ -121,7 +128,8 @@ def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -
     """The reference images, the training part of split data, or else the labelled ones among the images themselves."""
     samples, roots = own
     if config.reference is not None or is_split:
-        listings = sources.find(config.data if config.reference is None else config.reference).listings
+        data = config.data if config.reference is None else config.reference
+        listings = _in_range(sources.find(data, config, quiet=config.reference is None).listings, config, model)
         samples, roots = index(listings, config).samples, sources.roots_of(listings)
     labelled = np.flatnonzero(samples.rows["label"] >= 0)
     if len(labelled) < 2:

@@ -74,7 +74,7 @@ def _probe(config: TrainConfig, compute: Compute) -> ProbeResult:
     started = time.monotonic()
     prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates))
     folder = (config.output or Path("runs", f"probe-{loading.short_name(config.model)}")) / "model"
-    listings = sources.listings_of(config.data, [])
+    listings = sources.listings_of(config.data, [], config)
     roots = sources.roots_of(listings)
     samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots)
     names = prompts.names if prompts else samples.classes
@@ -101,6 +101,7 @@ def _probe(config: TrainConfig, compute: Compute) -> ProbeResult:
         "recipe": json.loads(json.dumps(config.given_recipe())),  # for `save`
         "data": Path(sources.name_of(config.data)).name,
         "val_fraction": config.val_fraction,
+        "pixel_range": config.pixel_range,
         "images": len(samples),
         "parameters": parameters,
         "macs": macs,
@@ -150,7 +151,7 @@ def _places(samples: Samples, names: list[str]) -> dict[str, int]:
 def _identity(
     config: TrainConfig, backbone: Backbone, samples: Samples, held_out: holdout.HeldOut | None
 ) -> dict[str, Any]:
-    keys = ("seed", "class_weights", "model_kwargs", "restrict_classes")
+    keys = ("seed", "class_weights", "model_kwargs", "restrict_classes", "pixel_range")
     return {
         **{key: getattr(config, key) for key in keys},
         "recipe": config.given_recipe(),
