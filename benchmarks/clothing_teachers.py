@@ -48,7 +48,9 @@ def main(clothing: Path, work: Path, flags: list[str]) -> None:
     (work / "classes.json").write_text(json.dumps({folder.name: DESCRIPTIONS.get(folder.name) for folder in folders}))
 
     zero_shot = [SIGLIP, "--class-names", "classes.json", "--img-size", SIZE]
-    first = run("save", "-c", "from-names", "--teacher", *zero_shot, "--unlabelled", clothing / "train", "--cache", "names")
+    first = run(
+        "save", "-c", "from-names", "--teacher", *zero_shot, "--unlabelled", clothing / "train", "--cache", "names"
+    )
     renamed = run("save", "--from", "names", "--class-names", ",".join(f.name for f in folders), "--cache", "bare")
     probe = run("train", "-c", "probe", "--model", SIGLIP, "--img-size", SIZE, "--data", "few", "--output", "probe")
     probed = run("save", "--from", "names", "--teacher", "probe", "--cache", "probed")

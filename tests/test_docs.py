@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import cli
+from support import cli, make_images
 
 import logitcache
 
@@ -15,16 +15,29 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
+def stand_in(word):
+    if word.startswith("hf-hub:") and "siglip" in word:
+        from text_image import make_text_image
+
+        if not Path("towers").exists():
+            make_text_image("towers")
+        return "towers"
+    return "tiny" if word.endswith(".a1_in1k") else word
+
+
 def follow(page):
     """With a tiny model in place of each one that would be downloaded, and few epochs."""
     scope = {}
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", PAGES[page], re.DOTALL):
+    for language, block in re.findall(r"```(sh|python|yaml)\n(.*?)```", PAGES[page], re.DOTALL):
         if language == "python":
             exec(block, scope)
             continue
+        if language == "yaml":
+            Path("classes.yaml").write_text(block)
+            continue
         for program, command, *rest in filter(None, (shlex.split(line, comments=True) for line in block.splitlines())):
             if program == "logitcache":
-                rest = ["tiny" if word.endswith(".a1_in1k") else word for word in rest]
+                rest = list(map(stand_in, rest))
                 cli(command, *rest, *["--epochs", "2", "--img-size", "32"] * (command in ("train", "save", "distill")))
     return scope
 
@@ -38,8 +51,10 @@ def photos(project):
 
 def test_tutorial_then_python_page(photos):
     pytest.importorskip("onnxruntime")
+    make_images("labelled", 37, seed=2, classes=["dress", "outwear", "shirt"])
     assert follow("tutorial.md")["model"].num_classes == 3
-    assert Path("report.html").exists() and Path("predictions.csv").exists()
+    assert Path("report.html").exists() and Path("report.to-label.csv").exists()
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 37
     assert follow("python.md")["targets"].shape == (16, 3)
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 transformers = pytest.importorskip("transformers")
 
-WORDS = "a photo of blue green red yellow sky grass rose sea dark picture thing ."
+WORDS = "a photo of blue green red yellow sky grass rose sea dark picture thing dress jacket shirt blouse ."
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = {**TOWER, "image_size": 32, "patch_size": 8}
 SQUARE = {"height": 32, "width": 32}

@@ -11,9 +11,10 @@ from pydantic import BaseModel, ConfigDict
 
 from logitcache.config.teacher import PromptConfig
 from logitcache.errors import ConfigError, some, suggestion
-from logitcache.text import MAX_YAML_BYTES, parse_yaml, read_text
+from logitcache.text import MAX_YAML_BYTES, parse_yaml, read_rows, read_text
 
 TEMPLATES = ("a photo of a {}.", "{}")
+_TITLES = r"(class|label|category)[ _]?names?|names?|class(es)?|labels?|categor(y|ies)"  # of a column
 
 
 class Prompts(BaseModel):
@@ -112,6 +113,8 @@ def _text(value: Any, what: str) -> str:
     # A byte order mark or a zero-width space would make two names that look the same differ.
     if not (text := " ".join(re.sub("[\ufeff\u200b]", "", str(value)).split())):
         raise ConfigError(f"{what} is empty.")
+    if re.search(r"[\x00-\x1f\x7f]", text):
+        raise ConfigError(f"{what} holds a control character: {text!r}.")
     return text
 
 
@@ -133,9 +136,14 @@ def _read(path: Path) -> Any:
         return parse_yaml(text, str(path))
     if len(lines) == 1:  # no file of one class is valid, so this is a,b,c
         return lines[0].removesuffix(",").split(",")
-    if any(re.search(r"[\t,;]" if suffix in (".csv", ".tsv") else r"\t", line) for line in lines):
+    rows = [cells for _, cells in read_rows(path)] if suffix in (".csv", ".tsv") else [n.split("\t") for n in lines]
+    if any(len(cells) > 1 for cells in rows):
         raise ConfigError(f"{path} has several columns. Give one name per line, or YAML with 'name: description'.")
-    return lines
+    if rows and (re.fullmatch(_TITLES, rows[0][0], re.IGNORECASE) or rows[0][0].startswith("```")):
+        raise ConfigError(
+            f"{path} starts with '{rows[0][0]}', which looks like no class. Remove it, or use a YAML list."
+        )
+    return [cells[0] for cells in rows]
 
 
 def _parse_json(text: str, path: Path) -> Any:

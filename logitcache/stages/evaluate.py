@@ -13,7 +13,7 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import PixelRange
 from logitcache.errors import ConfigError
-from logitcache.models import classes, ensemble, hooks, loading, zero_shot
+from logitcache.models import ensemble, hooks, loading, zero_shot
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Normalize
 from logitcache.runtime import ranks
@@ -61,7 +61,10 @@ def evaluate(config: EvalConfig) -> EvalResult:
         validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
-            voters = _voters(config, found.has_validation, pixel_range) or (everything.take(~held) if held.any() else samples, roots)
+            voters = _voters(config, found.has_validation, pixel_range) or (
+                everything.take(~held) if held.any() else samples,
+                roots,
+            )
             validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
         else:
             class_shares.fit(model, samples, roots, config, compute)

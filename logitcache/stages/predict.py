@@ -18,7 +18,7 @@ from logitcache.data.listing import Listing
 from logitcache.data.samples import Samples
 from logitcache.data.source import is_image
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import ensemble, hooks, imagenet, loading, zero_shot
+from logitcache.models import activations, ensemble, hooks, imagenet, loading, zero_shot
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
@@ -121,7 +121,12 @@ def _in_order(samples: Samples) -> Samples:
 
 
 def _by_head(model: Model) -> Classify:
-    return lambda logits, _: logits.sigmoid() if model.multi_label else logits.softmax(1)
+    if not model.multi_label:
+        return lambda logits, _: logits.softmax(1)
+    console.say(f"{model.name} judges each class on its own, so its probabilities need not add up to 1.")
+    if activations.final_activation(model, model.try_on(model.example())[0]) == "sigmoid":
+        return lambda probabilities, _: probabilities
+    return lambda logits, _: logits.sigmoid()
 
 
 def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -> HeldOut:

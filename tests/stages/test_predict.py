@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 from PIL import Image
 from support import cli, make_teacher
@@ -81,3 +82,13 @@ def test_bad_requests_write_nothing(project):
     ]:
         assert message in cli(*PREDICT, *options, status=2).json["message"]
     assert Path("list.csv").read_text() == text and not list(Path().glob("out.*"))
+
+
+@pytest.mark.parametrize("last", [torch.nn.Softmax(1), torch.nn.Sigmoid()])
+def test_a_module_that_gives_probabilities_is_not_squashed_twice(last):
+    colours = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), last).train()
+    model = logitcache.Teacher(colours, size=8, mean=[0] * 3, std=[1] * 3, classes=["red", "green", "blue"])
+    config = logitcache.PredictConfig(model=model, data=[Image.new("RGB", (9, 9), (51, 0, 255))])
+    (prediction,) = logitcache.predict(config).predictions
+    assert prediction.classes == ["blue", "red", "green"] and colours.training
+    assert prediction.probabilities == pytest.approx(last(torch.tensor([[1, 0.2, 0]]))[0].tolist(), abs=1e-5)

@@ -13,6 +13,7 @@ NAMES = ["café", "ice_cream", "no", "007"]
 FILES = {
     "names.txt": "# mine\ncafé\n\n ice_cream \nno\n007\n",
     "names": "café, ice_cream, no, 007",
+    "names.csv": '"café",\n"ice_cream",\nno,\n007,\n',
     "names.yaml": "- café\n- ice_cream\n- no\n- 007\n",
     "mapping.yml": "café:\nice_cream: ice cream\nno: []\n007:\n",
     "mapping.txt": "café:\nice_cream:\n  - ice cream\nno:\n007:\n",
@@ -53,6 +54,8 @@ def test_descriptions_replace_the_name_in_every_template():
         ("n.txt", "", "two classes or more"),
         ("n.txt", "a\tone\nb\ttwo", "several columns"),
         ("n.csv", "a,one\nb,two", "several columns"),
+        ("n.csv", "Class name\na\nb", "looks like no class"),
+        ("n.json", '["a\\u0000", "b"]', "control character"),
         ("n.yaml", "a: x\nb: X", "read the same"),
         ("n.yaml", "a: x\nb: y\na: z", "twice"),
         ("n.yaml", "a: {b: c}\nb: y", "not text"),
