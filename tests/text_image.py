@@ -13,7 +13,7 @@ WORDS = "a photo of blue green red yellow sky grass rose sea dark picture thing 
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = {**TOWER, "image_size": 32, "patch_size": 8}
 SQUARE = {"height": 32, "width": 32}
-LENGTH = 12  # tokens
+LENGTH = 16  # tokens
 
 
 def _tokenizer():

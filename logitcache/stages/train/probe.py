@@ -23,6 +23,7 @@ from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models import card, classes, loading, students, weights
 from logitcache.models.backbones import Backbone, backbone_of
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
@@ -59,6 +60,7 @@ class ProbeResult(TrainResult):
     temperature: float
 
 
+@leaves_untouched("model")
 def probe(config: TrainConfig) -> ProbeResult:
     """Fits the head, unless `output` holds this very probe already. Of several ranks, the first does the work."""
     if unused := sorted(_UNUSED & config.model_fields_set):
