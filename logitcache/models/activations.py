@@ -12,15 +12,19 @@ from logitcache import console
 from logitcache.models.model import Model, OldFault
 
 
-class LogOfProbabilities(nn.Module):
-    """Log-probabilities serve as logits: their softmax gives the probabilities back."""
+class AsLogits(nn.Module):
+    """Undoes a network's final softmax or sigmoid."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, activation: str) -> None:
         super().__init__()
         self.network = network
+        self._activation = activation
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images).float().clamp(min=1e-30).log()
+        probabilities = self.network(images).float()
+        if self._activation == "sigmoid":
+            return probabilities.logit(eps=1e-7)
+        return probabilities.clamp(min=1e-30).log()
 
 
 class _SigmoidWatch(TorchFunctionMode):
@@ -48,16 +52,15 @@ def final_activation(model: Model, outputs: Tensor) -> str | None:
 
 
 def to_logits(model: Model) -> Tensor:
-    """Changes `model` so that it gives logits, or marks it as multi-label. Returns its outputs for its example."""
+    """Makes `model` give logits, and marks a sigmoid as multi-label. Returns its outputs for its example."""
     outputs = model.try_on(model.example())[0]
     activation = final_activation(model, outputs)
-    if activation == "sigmoid":
-        model.multi_label = True
-    if activation != "softmax":
+    if activation is None:
         return outputs
-    console.say(f"{model.name} gives probabilities, so their logarithms serve as its logits.")
+    console.say(f"{model.name} ends in a {activation}, which is undone to get its logits.")
     network = model.module
     fault = OldFault("it applied a softmax to the teacher's probabilities", lambda now: [replace(now, module=network)])
-    model.module = LogOfProbabilities(network)
+    model.module = AsLogits(network, activation)
+    model.multi_label = model.multi_label or activation == "sigmoid"
     model.old_faults = (*model.old_faults, fault)
     return model.try_on(model.example())[0]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from logitcache import console
 from logitcache.data.names import canonical
-from logitcache.errors import ConfigError
+from logitcache.errors import ConfigError, some
 from logitcache.models.imagenet import loose
 from logitcache.text import read_rows, read_yaml
 
@@ -48,6 +49,15 @@ def _text(value: object) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
+def tell_unused(path: Path | None, data_classes: Sequence[str]) -> None:
+    """Lists the rows that `read` passes over, so that a misspelt one is seen."""
+    known = {canonical(name) for name in data_classes}
+    rows = rows_of(path) if path and known else []
+    unused = [name for name, *cells in rows if cells and canonical(name) not in known and not name.startswith("#")]
+    if unused:
+        console.say(f"Leaving out the rows of {path} that name no class of the data: {some(unused)}.")
+
+
 def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
     rows = rows_of(path)
     known = {canonical(name) for name in data_classes}
@@ -62,11 +72,12 @@ def read(path: Path, data_classes: Sequence[str], outputs: int) -> ClassMap:
     if targets:
         return ClassMap(targets)
     column = [row[0] for row in rows if len(row) == 1]
-    if len(column) == len(data_classes) != outputs and all(re.fullmatch(r"-?\d+", cell) for cell in column):
+    if 0 < len(column) == len(data_classes) != outputs and all(re.fullmatch(r"-?\d+", cell) for cell in column):
         return ClassMap({canonical(name): [cell] for name, cell in zip(data_classes, column)})
     if len(column) == outputs:
         return ClassMap(names=column)
     raise ConfigError(
-        f"{path} maps none of the data's classes. Give rows of 'data class,model class', or one name per line for "
-        f"each of the model's {outputs:,} outputs (it has {len(column):,} such lines)."
+        f"{path} maps none of the data's classes. Give rows of 'data class,model class', with the data's class in the "
+        f"first column. Or give one name per line for each of the model's {outputs:,} outputs "
+        f"(it has {len(column):,} such lines)."
     )

@@ -62,6 +62,9 @@ def match(
     mapping = class_map.read(map_file, names, outputs.count) if map_file else class_map.ClassMap()
     known = mapping.names or outputs.names
     finder = _Finder(known or [])
+    listed = defaultdict(list)  # a list of names may give several outputs the same one
+    for position, name in enumerate(mapping.names or []):
+        listed[canonical(name)].append(position)
     # Numbers are output numbers, unless the model's own names are numbers.
     numbered = not known or not any(canonical(name).isdecimal() for name in known)
 
@@ -79,6 +82,8 @@ def match(
                     f"{map_file} maps '{name}' to '{unknown[0]}', which is no single class of {outputs.model}."
                 )
             found[name] = sorted({output for output in wanted.values() if output is not None})
+        elif canonical(name) in listed:
+            found[name] = listed[canonical(name)]
         elif (output := finder.find(name)) is not None:
             found[name] = [output]
     rest = [name for name in names if name not in found]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from logitcache.cache.manifest import TeacherInfo
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import folding, hooks, imagenet, onnx, weights
+from logitcache.models import activations, folding, hooks, imagenet, onnx, weights
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, Normalize
 from logitcache.replay.render import ViewSpec
@@ -42,13 +42,21 @@ def not_finite(name: str, precision: str) -> LogitcacheError:
 
 
 def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
-    """The teacher's classes and identity, before any projection."""
-    logits = model.try_on(model.example())[0]
+    """Returns a model's classes and identity. One that gives probabilities is changed to give logits."""
+    logits = activations.to_logits(model)
     if not logits.isfinite().all():
         raise not_finite(model.name, "fp32")
     if model.classes and not model.headless and len(model.classes) != len(logits):
         raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
-    info = TeacherInfo(
+    info = identify(model, logits)
+    if model.headless:
+        return Outputs(model.name, 0, None), info
+    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits))), info
+
+
+def identify(model: Model, logits: Tensor) -> TeacherInfo:
+    """Returns what a cache knows a teacher by, given its outputs for its example."""
+    return TeacherInfo(
         name=model.name,
         weights=weights.fingerprint(model.module),
         size=model.size,
@@ -57,9 +65,6 @@ def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
         projection=None,
         response=(logits - logits.mean())[:64].tolist(),
     )
-    if model.headless:
-        return Outputs(model.name, 0, None), info
-    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits))), info
 
 
 def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.ndarray | None:
@@ -75,10 +80,10 @@ def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.
     if not seen or not torch.equal(seen[-1][1].flatten(1), logits):
         return None
     rows = seen[-1][0].weight.detach().cpu().float().flatten(1)
-    places = torch.tensor(projection or range(classes))
-    kept = places >= 0
-    merged = rows.new_zeros(classes, rows.shape[1]).index_add_(0, places[kept], rows[kept])
-    counts = torch.bincount(places[kept], minlength=classes)
+    labels = torch.tensor(projection or range(classes))
+    kept = labels >= 0
+    merged = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels[kept], rows[kept])
+    counts = torch.bincount(labels[kept], minlength=classes)
     return unit_head(merged / counts.clamp(min=1)[:, None], counts > 0)
 
 
@@ -108,11 +113,11 @@ class _Member:
             self.run = compute.place(network)
             if settings.backend == "compile":
                 self.run = torch.compile(self.run, options={"freezing": True})
-        self.places = self.kept = None
+        self.labels = self.kept = None
         if projection:
-            places = torch.tensor(projection, device=compute.device)
-            self.kept = torch.nonzero(places >= 0)[:, 0]
-            self.places = places[self.kept]
+            labels = torch.tensor(projection, device=compute.device)
+            self.kept = torch.nonzero(labels >= 0)[:, 0]
+            self.labels = labels[self.kept]
 
     def __call__(self, images: Tensor, layers: Sequence[str]) -> tuple[TeacherOutput, list[hooks.Seen]]:
         parts, seen = [], []
@@ -138,12 +143,12 @@ class _Member:
         )
 
     def _projected(self, logits: Tensor) -> Tensor:
-        if self.places is None or self.kept is None:
+        if self.labels is None or self.kept is None:
             return logits.log_softmax(1)
         # Outputs that stand for one class add their probabilities.
-        logits, places = logits[:, self.kept], self.places.expand(len(logits), -1)
-        peak = logits.new_full((len(logits), self.classes), -torch.inf).scatter_reduce_(1, places, logits, "amax")
-        total = torch.zeros_like(peak).scatter_add_(1, places, (logits - peak.gather(1, places)).exp())
+        logits, labels = logits[:, self.kept], self.labels.expand(len(logits), -1)
+        peak = logits.new_full((len(logits), self.classes), -torch.inf).scatter_reduce_(1, labels, logits, "amax")
+        total = torch.zeros_like(peak).scatter_add_(1, labels, (logits - peak.gather(1, labels)).exp())
         return (peak + total.log()).log_softmax(1)
 
 

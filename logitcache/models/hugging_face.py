@@ -49,7 +49,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
         raise missing_extra("transformers", f"{name}, a transformers model,") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    options = {"revision": revision or "main", "trust_remote_code": False}
+    options: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
     network, classifies = _network(transformers, source, options, name)
     config = network.config
     try:
@@ -113,7 +113,7 @@ def _network(transformers: Any, source: str, options: dict[str, Any], name: str)
 def _processor_fault(model: Model, processor: Any, bgr: bool) -> OldFault:
     """Version 0.1.0 applied the mean and std in the processor's file, and nothing else of what the processor does."""
     network: Any = model.module
-    readings = [((0.0,) * 3, (1.0,) * 3)]  # where the file turned normalising off
+    readings: list[Any] = [((0.0,) * 3, (1.0,) * 3)]  # where the file turned normalising off
     mean, std = getattr(processor, "image_mean", None), getattr(processor, "image_std", None)
     if isinstance(mean, list | tuple) and isinstance(std, list | tuple):
         readings.append((tuple(map(float, mean)), tuple(map(float, std))))

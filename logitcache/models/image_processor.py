@@ -60,7 +60,7 @@ class Preprocessing:
         black = response((0, 0, 0))
         span = response((255, 255, 255)) - black
         seen = 255 * (response(_TEST_COLOUR) - black) / span
-        shown = np.atleast_1d(Image.new("RGB", (1, 1), _TEST_COLOUR).convert(self._mode).getpixel((0, 0)))  # type: ignore[arg-type]
+        shown = np.ravel(np.asarray(Image.new("RGB", (1, 1), _TEST_COLOUR).convert(self._mode)))
         self.bgr = not np.allclose(seen, shown, atol=0.1)
         if not np.allclose(seen[::-1] if self.bgr else seen, shown, atol=0.1) or span.min() <= 0:
             raise ConfigError(

@@ -14,7 +14,17 @@ from logitcache.config.recipe import SMALL_IMAGE_SIDE
 from logitcache.config.training import TrainerConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
-from logitcache.models import activations, factories, from_checkpoint, hooks, hugging_face, imagenet, loading, onnx
+from logitcache.models import (
+    activations,
+    factories,
+    from_checkpoint,
+    heads,
+    hooks,
+    hugging_face,
+    imagenet,
+    loading,
+    onnx,
+)
 from logitcache.models.model import Model
 
 
@@ -31,7 +41,7 @@ def build(
     model = loading.load(
         spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
     )
-    if isinstance(model.module, hugging_face.Network | onnx.Network):
+    if isinstance(model.module, hugging_face.Network | heads.HeadedBackbone | onnx.Network):
         raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
     size = config.img_size or _default_size(model, size or model.size, image_side)
     if model.trained or not model.architecture:

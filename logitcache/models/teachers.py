@@ -13,7 +13,7 @@ from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import ensemble, hooks, loading, zero_shot
+from logitcache.models import ensemble, hooks, loading, old_faults, zero_shot
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, WrongSize
 from logitcache.runtime.devices import Compute, pick_device
@@ -72,6 +72,7 @@ def load_teachers(
     sizes: list[tuple[int, int] | None],
     topk: int | str,
     saved: Sequence[TeacherInfo] = (),
+    for_old_cache: bool = False,
 ) -> Teachers:
     """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads.
 
@@ -81,11 +82,17 @@ def load_teachers(
     arguments = chosen.teacher_kwargs or {}
     if refused := [key for key in arguments if key in _FORBIDDEN_ARGUMENTS or key.startswith("pretrained")]:
         raise ConfigError(f"Leave {refused[0]} out of teacher_kwargs: the teacher's weights and head must be its own.")
+
+    def as_configured(model: Model) -> Model:
+        model = model if topk else hooks.features_alone(model)
+        return replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std)
+
     models = []
     for spec, size in zip(specs, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
-        model = loading.resized(loading.load(spec, arguments), size)
-        model = model if topk else hooks.features_alone(model)
-        models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
+        model = loading.resized(loading.load(spec, arguments, for_old_cache=for_old_cache), size)
+        if model.doubt and not for_old_cache and not (chosen.teacher_mean and chosen.teacher_std):
+            raise ConfigError(f"{model.doubt} Give the right ones as teacher_mean and teacher_std.")
+        models.append(old_faults.through(model, as_configured))
     return Teachers.of(_with_zero_shot_heads(models, config, saved))
 
 
@@ -115,13 +122,13 @@ def _remembered(folder: Path, local: Local) -> list[str]:
             )
         if teacher.place and not teacher.place.find(folder).exists():
             raise ConfigError(
-                f"The teacher is no longer at {teacher.place.absolute}. Give its new place with --teacher."
+                f"The teacher is no longer at {teacher.place.absolute}. Give its new path with --teacher."
             )
     return specs
 
 
 def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> list[RememberedModel]:
-    """The teachers that were given, or else the remembered ones at their present places."""
+    """The teachers that were given, or else the remembered ones at their present paths."""
     named = config.teacher and all(isinstance(spec, str | os.PathLike) for spec in config.teacher)
     specs = map(os.fspath, config.teacher) if named else [teacher.find(folder) for teacher in local.teachers]
     parts = [loading.split_path(spec) for spec in specs]
@@ -131,7 +138,9 @@ def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> l
 def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Path, local: Local) -> Teachers:
     try:
         sizes: list[tuple[int, int] | None] = [info.size for info in manifest.teachers]
-        teachers = load_teachers(config, folder, local, sizes, manifest.topk, manifest.teachers)
+        teachers = load_teachers(
+            config, folder, local, sizes, manifest.topk, manifest.teachers, old_faults.is_old(manifest)
+        )
     except WrongSize as error:
         raise _different(manifest, f"this one cannot take its views ({error})") from error
     verify_teachers(manifest, teachers)
@@ -143,6 +152,7 @@ def verify_teachers(manifest: Manifest, teachers: Teachers) -> None:
         raise _different(manifest, f"it has {len(manifest.teachers)} teacher(s), and {len(teachers.infos)} were given")
     if teachers.models[0].headless == bool(manifest.topk):
         raise _different(manifest, "one of the two is headless")
+    old_faults.refuse(manifest, teachers.models, teachers.infos)
     for saved, now in zip(manifest.teachers, teachers.infos):
         if saved.prompts != now.prompts:
             both = saved.prompts and now.prompts and saved.prompts.difference(now.prompts)

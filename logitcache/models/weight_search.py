@@ -41,6 +41,7 @@ class Search:
     ) -> None:
         """`head` names the classifier's layers. `convert` translates the key names of the architecture's authors."""
         self._checkpoint = checkpoint
+        self._is_a_runs_own = checkpoint.has("identity", "serial")
         self._head = head
         self._convert = convert
         self._own = {key: getattr(tensor, "shape", ()) for key, tensor in module.state_dict().items()}
@@ -74,7 +75,12 @@ class Search:
                 f"Choose one, as in {architecture}#{names[0]}@{self._checkpoint.path}"
             )
         other_models = set().union(*(found.sources for found in candidates if not found.missing))
-        return self._with_head(whole[0], other_models, architecture, chosen=choice is not None)
+        found = self._with_head(whole[0], other_models, architecture, chosen=choice is not None)
+        known = other_models | found.sources
+        left = [name for _, name, tensor in self._tensors if tensor.ndim > 1 and name not in known]
+        if left and not self._is_a_runs_own:
+            console.say(f"Leaving out weights in {self._checkpoint.path} that lie beside the model: {some(left, 3)}.")
+        return found
 
     def _candidates(self) -> list[Found]:
         """Tries every prefix that enough tensors share, be it from wrapping keys or from wrapping modules."""
@@ -121,7 +127,7 @@ class Search:
     def _preferred(self, whole: list[Found]) -> list[Found]:
         """Keeps the weights that the file's writer means for inference, where that is known."""
         keys: tuple[str, ...] = ()
-        if self._checkpoint.has("identity", "serial"):  # a run's own checkpoint
+        if self._is_a_runs_own:
             keys = ("exported.", "model_ema.", "model.")
         elif self._checkpoint.has("pytorch-lightning_version") or self._checkpoint.has("meta", "ema_state_dict"):
             keys = ("state_dict.",)  # Lightning and mmengine put the average there, and the last weights elsewhere
@@ -144,7 +150,7 @@ class Search:
         head, state = self._head[0], dict(found.state)
         if f"{head}.weight" in state:
             on_top = [name for name in layers if beside[f"{name}.weight"].shape[1] == len(state[f"{head}.weight"])]
-            if on_top and not chosen and not self._checkpoint.has("identity", "serial"):
+            if on_top and not chosen and not self._is_a_runs_own:
                 raise ConfigError(
                     f"{self._checkpoint.path} has the layer '{on_top[0]}' beside the {architecture} under "
                     f"'{found.prefix}', and it fits on that network's outputs. Give the whole model as "
@@ -154,7 +160,7 @@ class Search:
             return found
         # A classifier that was replaced by Sequential(Dropout, Linear), or put beside a headless backbone.
         strays = {key: state.pop(key) for key in found.state if key not in self._own}
-        pool = strays or ({} if self._checkpoint.has("identity", "serial") else beside)
+        pool = strays or ({} if self._is_a_runs_own else beside)
         layers = _linear_layers(strays, "") if strays else layers
         if len(layers) != 1 or not _HEAD.search(layers[0]):
             return found
@@ -170,7 +176,7 @@ class Search:
         state[f"{head}.weight"] = weight
         if parts["bias"] in pool or f"{head}.bias" in self._own:
             state[f"{head}.bias"] = pool.get(parts["bias"], torch.zeros(len(weight)))
-        return Found(found.prefix, state, found.sources, 0)
+        return Found(found.prefix, state, found.sources | set(parts.values()), 0)
 
 
 def _linear_layers(tensors: State, network_prefix: str) -> list[str]:

@@ -1,5 +1,6 @@
 """`plan`: what a cache would cost and give, from a short pilot."""
 
+import copy
 import os
 import shlex
 import statistics
@@ -13,6 +14,7 @@ from logitcache.cache.local import Local
 from logitcache.config.commands import PlanConfig, SaveConfig, TrainConfig
 from logitcache.data import sources
 from logitcache.errors import ConfigError
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.models.teachers import (
     load_teachers,
@@ -51,6 +53,7 @@ class PlanResult:
     command: str
 
 
+@leaves_untouched("teacher", "student")
 def plan(config: PlanConfig) -> PlanResult:
     if not config.teacher:
         raise ConfigError("Give the teacher with --teacher.")
@@ -96,7 +99,7 @@ def plan(config: PlanConfig) -> PlanResult:
 
 def _student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
     """Per view of training."""
-    module = compute.place(student.module).train()
+    module = compute.place(copy.deepcopy(student.module)).train()
     images = torch.randn(max(batch_size, 2), len(student.mean), *student.size, device=compute.device)
     optimizer, times = torch.optim.AdamW(module.parameters(), 0, fused=compute.device.type != "mps"), []
     for _ in range(5):

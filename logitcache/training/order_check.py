@@ -12,7 +12,7 @@ from logitcache.data.listing import Listing, Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError, some
-from logitcache.models import class_order, classes, students
+from logitcache.models import class_map, class_order, classes, students
 from logitcache.models.class_order import Evidence, Orders
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model
@@ -105,6 +105,7 @@ def label_index(
     device: torch.device,
 ) -> dict[str, int]:
     """Returns the model's output for each canonical class name of the samples, for scoring it."""
+    class_map.tell_unused(map_file, samples.classes)
     aliases = model.notes.get("aliases")
     if map_file or not aliases:
         own = [listing.class_order for listing in listings]

@@ -13,12 +13,14 @@ from logitcache.cache.segments import DamagedList
 from logitcache.cache.store import HEAD
 from logitcache.config.commands import CheckConfig
 from logitcache.errors import CacheError, LogitcacheError, some
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
 from logitcache.stages.check import verify
+from logitcache.stages.save.teacher_classes import refuse_old_order
 from logitcache.targets.store import TargetStore
 
 
@@ -73,6 +75,7 @@ class _Findings:
             self.add(error, culprit)
 
 
+@leaves_untouched("teacher")
 def check(config: CheckConfig) -> CheckResult:
     """Problems with the cache are returned, not raised."""
     compute = Compute.set_up(config)
@@ -120,7 +123,10 @@ def _check(config: CheckConfig, store: TargetStore, findings: _Findings, compute
     teacher = None
     if not config.no_teacher:
         try:
-            teacher = teachers_of(store.manifest, config, store.folder, local).ensemble(store.manifest, config, compute)
+            teachers = teachers_of(store.manifest, config, store.folder, local)
+            if located:
+                refuse_old_order(store.manifest, teachers, located, compute.device)
+            teacher = teachers.ensemble(store.manifest, config, compute)
         except CacheError as error:
             findings.add(error)
         except LogitcacheError as error:

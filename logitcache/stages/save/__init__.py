@@ -19,6 +19,7 @@ from logitcache.data import sources
 from logitcache.data.index import MEMO
 from logitcache.data.locate import Located, locate
 from logitcache.errors import CacheError, ConfigError, counted, some
+from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.teachers import (
     Teachers,
     load_teachers,
@@ -30,7 +31,7 @@ from logitcache.models.teachers import (
 from logitcache.replay import cache_data, open_cache, probes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
-from logitcache.stages.save import create_cache, from_embeddings, identity, sample_lists, write_targets
+from logitcache.stages.save import create_cache, from_embeddings, identity, sample_lists, teacher_classes, write_targets
 from logitcache.targets.store import TargetStore
 
 DEFAULT_EPOCHS = 20
@@ -57,6 +58,7 @@ class SaveResult:
     seconds: float
 
 
+@leaves_untouched("teacher")
 def save(config: SaveConfig) -> SaveResult:
     """Creates the cache or carries on with it, until it holds the epochs asked for."""
     if config.cache.exists() and not config.cache.is_dir():
@@ -129,13 +131,14 @@ def _open(
         teachers = teachers.with_heads_of(manifest)
         verify_teachers(manifest, teachers)
     teachers = teachers or teachers_of(manifest, config, folder, local)
-    identity.hold_to_class_map(config, store, teachers)
+    teacher_classes.hold_to_class_map(config, store, teachers)
     create_cache.restore_head(store, teachers)
 
     located, skipped, finished = locate(open_cache.stored_samples(store), listings), {}, local.finished
     problems = open_cache.image_problems(located)
     if problems and (not config.append or len(located.lost) == len(located.samples)):
         raise _lost(problems[0])
+    teacher_classes.refuse_old_order(manifest, teachers, located, compute.device)
     if config.append:
         skipped, before = sample_lists.append(config, store, located, start), len(store.segments)
         store = TargetStore(folder)

@@ -13,11 +13,11 @@ from logitcache.data import sources
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import classes, hooks, zero_shot
+from logitcache.models import class_map, classes, hooks, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.replay import open_cache, probes
 from logitcache.runtime.devices import Compute
-from logitcache.stages.save import pilot
+from logitcache.stages.save import pilot, teacher_classes
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
 from logitcache.stages.save.teacher_check import vet
 from logitcache.targets import Targets
@@ -27,8 +27,14 @@ from logitcache.training import class_shares
 
 
 def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) -> classes.ClassPlan:
-    names = natural_order(label for listing in listings for label in listing.labels if label is not None)
-    return plan_classes(config, names, teachers)
+    """Plans the classes without running the teacher, so unnamed outputs get the first order that is possible."""
+    names = _class_names(listings)
+    orders = teacher_classes.possible_orders(config, names, listings, teachers)
+    return plan_classes(config, names, teacher_classes.assume_first(teachers, orders))
+
+
+def _class_names(listings: list[Listing]) -> list[str]:
+    return natural_order(label for listing in listings for label in listing.labels if label is not None)
 
 
 def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> classes.ClassPlan:
@@ -41,6 +47,13 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
             f"{headless[0].name} has no classifier. Store its embeddings with -c embeddings, "
             "or give it a head with `logitcache train -c probe`."
         )
+    for model, outputs in zip(teachers.models, teachers.outputs):
+        if outputs.count == 1 or (outputs.count and model.multi_label):
+            kind = "has one output" if outputs.count == 1 else "is a multi-label or regression model"
+            raise ConfigError(
+                f"{model.name} {kind}, so a softmax over its outputs means nothing. A cache needs a teacher that "
+                "picks one of several classes. This one can teach by its embeddings, with -c embeddings --topk 0."
+            )
     for model in teachers.models[1:]:
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
@@ -53,7 +66,12 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
 
 
 def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> None:
-    plan, notes = class_plan(config, listings, teachers), teachers.models[0].notes
+    names = _class_names(listings)
+    class_map.tell_unused(config.class_map, names)
+    orders = teacher_classes.possible_orders(config, names, listings, teachers)
+    # Where the labels are not needed, classes that do not fit are refused before the images are indexed.
+    plan = None if any(orders) else plan_classes(config, names, teachers)
+    notes = teachers.models[0].notes
     val_fraction = inherited(config, notes, "val_fraction")
     pixel_range = inherited(config, notes, "pixel_range")
     listings = sources.with_pixel_range(listings, pixel_range)
@@ -61,6 +79,10 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     found = survivor or training_index(listings, config, val_fraction, start)
     if not len(found.samples):
         raise ConfigError("No image is left to save: all are undecodable or held out.")
+    if plan is None:
+        roots = sources.roots_of(listings)
+        teachers = teacher_classes.settle(config, teachers, orders, names, found.samples, roots, compute.device)
+        plan = plan_classes(config, names, teachers)
     recipe = config.resolve_recipe(
         found.samples.short_side(), max(m.size for m in teachers.models), notes.get("recipe")
     )

@@ -26,7 +26,7 @@ from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.stages.check.verify import TOLERANCES
-from logitcache.stages.save import create_cache, identity, pilot, same_backbone
+from logitcache.stages.save import create_cache, identity, pilot, same_backbone, teacher_classes
 from logitcache.stages.save.write_targets import Tally
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
@@ -60,7 +60,7 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
             return convert(config, compute, part)
     _copy_sample_lists(config, source, 1)
     identity.hold_to_identity(config, store := TargetStore(config.cache))
-    identity.hold_to_class_map(config, store, teachers)
+    teacher_classes.hold_to_class_map(config, store, teachers)
     _copy_sample_lists(config, source, len(source.segments))
     store = TargetStore(config.cache)
     create_cache.restore_head(store, teachers)
@@ -151,7 +151,12 @@ def _teachers(config: SaveConfig, source: TargetStore, local: Local) -> Teachers
 def _new_manifest(
     config: SaveConfig, source: TargetStore, located: Located, teachers: Teachers, compute: Compute
 ) -> tuple[Manifest, Teachers]:
-    plan, old = create_cache.plan_classes(config, located.samples.classes, teachers), source.manifest
+    names = located.samples.classes
+    orders = teacher_classes.possible_orders(config, names, located.unknown, teachers)
+    present = located.samples.take(~np.isin(np.arange(len(located.samples)), located.lost))
+    teachers = teacher_classes.settle(config, teachers, orders, names, present, located.roots, compute.device)
+    plan = create_cache.plan_classes(config, names, teachers)
+    old = source.manifest
     model, topk = teachers.models[0], config.topk
     if (shares := class_shares.wanted(model)) or topk == "auto":
         eager = config.model_copy(update={"backend": "eager"})

@@ -8,8 +8,6 @@ from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError
-from logitcache.models import classes
-from logitcache.models.teachers import Teachers
 
 
 def refuse_changes(folder: Path, pairs: dict[str, tuple[Any, Any]]) -> None:
@@ -28,7 +26,7 @@ def recipe_changes(config: Recipe, manifest: Manifest) -> dict[str, tuple[Any, A
 
 def hold_to_identity(config: SaveConfig, store: Store) -> None:
     manifest = store.manifest
-    labelled = bool(store.segments[0].samples.classes)
+    has_classes = bool(store.segments[0].samples.classes) or manifest.class_source == "data"
     pairs = {
         "seed": (manifest.seed, config.seed),
         "topk": (
@@ -40,19 +38,7 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
         "embeddings": (manifest.embeddings, config.embeddings),
         "img_size": (manifest.size, config.img_size or manifest.size),
         "val_fraction": (manifest.val_fraction, config.val_fraction),
-        "classes": (manifest.class_source, (config.classes if labelled else "teacher") if manifest.topk else "data"),
+        "classes": (manifest.class_source, (config.classes if has_classes else "teacher") if manifest.topk else "data"),
     }
     given = {key: pair for key, pair in pairs.items() if key in config.model_fields_set}
     refuse_changes(store.folder, given | recipe_changes(config, manifest))
-
-
-def hold_to_class_map(config: SaveConfig, store: Store, teachers: Teachers) -> None:
-    manifest = store.manifest
-    if config.class_map and manifest.class_source == "data":
-        plan = classes.plan(manifest.classes, teachers.outputs, "data", config.class_map)
-        for info, projection in zip(manifest.teachers, plan.projections):
-            same = range(len(manifest.classes))
-            pairs = enumerate(zip(info.projection or same, projection or same))
-            name = [*manifest.classes, "no class"].__getitem__
-            moved = [(f"class_map, output {n}", (name(old), name(new))) for n, (old, new) in pairs if old != new]
-            refuse_changes(store.folder, dict(moved[:3]))

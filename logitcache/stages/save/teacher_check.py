@@ -8,10 +8,11 @@ from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
 from logitcache.models.ensemble import Ensemble
-from logitcache.replay import draws
+from logitcache.training.order_check import by_turns
 from logitcache.training.pictures import Pictures
 
-STEP, MOST = 16, 512  # images
+STEP = 16  # images
+MOST = 512
 LUCK = 1e-3  # how unlikely a result must be before it is believed
 POOREST = 0.25  # a usable teacher closes at least this share of the gap between chance and perfection
 
@@ -22,24 +23,22 @@ def _at_most(hits: int, trials: int, chance: float) -> float:
 
 
 def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np.ndarray, trusted: bool) -> None:
-    """Shows it unaugmented labelled images, only until it has clearly beaten chance."""
-    labelled = np.flatnonzero(labels >= 0)
-    # Classes take turns, so that one large class does not make chance unbeatable.
-    by_class = labelled[np.lexsort((draws.hashed(labelled), labels[labelled]))]
-    turns = np.arange(len(by_class)) - np.searchsorted(labels[by_class], labels[by_class])
-    chosen = by_class[np.lexsort((draws.hashed(by_class), turns))[:MOST]]
+    """Shows the teacher unaugmented labelled images, only until it has clearly beaten chance."""
+    chosen = by_turns(labels)[:MOST]  # so that one large class does not make chance unbeatable
     parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
     by_size = {model.size: model for model in teacher.models}
     streams = [Pictures(samples, roots, by_size[spec.size]).batches(parts) for spec in teacher.specs]
     guesses: list[int] = []
-    hits, chance = 0, 1.0
+    hits = 0
+    chance = 1.0
     for images in zip(*streams):
         log_probs = teacher.finite(images).log_probs
         assert log_probs is not None
         guesses += log_probs.argmax(1).tolist()
         truth = labels[chosen[: len(guesses)]]
         # Chance is what these guesses would score in any order, so always naming the largest class earns nothing.
-        hits, chance = int((truth == guesses).sum()), float((truth[:, None] == guesses).mean())
+        hits = int((truth == guesses).sum())
+        chance = float((truth[:, None] == guesses).mean())
         chance = max(chance * (len(set(truth)) > 1), 1 / log_probs.shape[1])
         if 1 - _at_most(hits - 1, len(guesses), chance) < LUCK:
             return
