@@ -60,6 +60,8 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
+    if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
+        return 1  # which is quicker to see than to ask
     with contextlib.suppress(Exception):  # broken metadata does not make a broken picture
         if (value := image.getexif().get(0x0112)) in range(1, 9):
             return int(value or 1)
