@@ -127,7 +127,13 @@ class Annotator:
             images = self._finder.id_column(table)
         if images is None:
             return False
-        found = self._finder.find_all(table, images, file.split, posixpath.dirname(file.path))
+        try:
+            found = self._finder.find_all(table, images, file.split, posixpath.dirname(file.path))
+        except ConfigError as error:
+            if file.split or columns.find_splits(table, None)[0] or not self._is_optional(file):
+                raise
+            self.notes.warnings.append(f"{file.path} is not used: {error}")
+            return False
         rows = {row: number for row, number in enumerate(found) if number is not None}
         # A short table of numbers, such as one of class names, matches images called 0.jpg and 1.jpg by chance.
         by_chance = by_id and not file.split and str(images.values[0]).isdecimal() and self._is_sparse(rows)
@@ -149,6 +155,10 @@ class Annotator:
                 _, contents, n = self._images[number]
                 self._labels.setdefault(number, (contents.labels[n], file.path))
         return True
+
+    def _is_optional(self, file: LabelFile) -> bool:
+        """Class folders need no table, so doubt about one beside them stops nothing."""
+        return self._folders_are_classes and not file.is_metadata and not self.wanted
 
     def _apply_flags(self, file: LabelFile, table: tables.Table) -> bool:
         pairs = list(zip(*(column.values for column in table.columns)))
@@ -178,7 +188,13 @@ class Annotator:
         if self.wanted and not named and not file.is_metadata:
             return
         guess = not by_folder or not self._folders_are_classes
-        labels = columns.find_labels(table, self.wanted, self.notes, known=self._known, guess=guess)
+        try:
+            labels = columns.find_labels(table, self.wanted, self.notes, known=self._known, guess=guess)
+        except ConfigError as error:
+            if not by_folder or not self._is_optional(file):
+                raise
+            self.notes.warnings.append(f"The classes are the folders', not those of {file.path}: {error}")
+            return
         if not labels.origin:
             return
         pairs = {(before[row], labels.values[row]) for row in rows if labels.values[row]}

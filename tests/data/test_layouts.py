@@ -100,6 +100,15 @@ LAYOUTS = {
         SPLIT,
     ),
     "split by file name": (pictures("{name}/train_{n}.png", 12) | pictures("{name}/test_{n}.png", 3), SPLIT),
+    "tags beside class folders": (
+        classes_in(".", 12) | {"tags.csv": rows("path,tags", "{name}/{n}.png,photo {name}", 12)},
+        WHOLE,
+    ),
+    "namesakes in a table of sizes": (
+        {f"{name}/{n}.png": picture(k) for k, name in enumerate(ANIMALS) for n in range(4)}
+        | {"sizes.csv": rows("file,width", "{n}.png,16", 4)},
+        WHOLE,
+    ),
     "coco": (pictures("{n}.png", 12) | {"_annotations.coco.json": coco(12)}, WHOLE),
     "class names are no labels": (pictures("{n}.png", 12) | {"labels.txt": "0 cow\n1 ant\n2 bee"}, (12, 0, 0)),
     "a label beside each": (pictures("{n}.png", 12) | {f"{n}.cls": ANIMALS[n % 3] for n in range(12)}, WHOLE),

@@ -55,7 +55,7 @@ def may_be_split(folder: Path) -> bool:
         return True
     if splits.among(folders, str(folder)):
         return True
-    return any(splits.split_of(name) for name in os.listdir(folder / folders[0]) if not is_image(name))
+    return any(splits.split_of(name) for name in os.listdir(folder / folders[0]))
 
 
 def list_training(
