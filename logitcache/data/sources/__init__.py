@@ -14,7 +14,7 @@ from logitcache import console
 from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import layout, splits, tables
 from logitcache.data.listing import Found, Listing, PixelRange, Root
-from logitcache.data.source import is_clutter, is_image
+from logitcache.data.source import is_clutter
 from logitcache.data.sources.folder import Folder
 from logitcache.errors import ConfigError, some
 
