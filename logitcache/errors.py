@@ -46,3 +46,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def missing_extra(extra: str, purpose: str) -> ConfigError:
     return ConfigError(f"{purpose} needs the '{extra}' extra. In logitcache's source folder: pip install '.[{extra}]'")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough for a message of one line."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:200]

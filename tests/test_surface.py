@@ -25,7 +25,21 @@ RETURNED = [
     demo.DemoResult,
     demo.Contestant,
 ]
-INTERNAL = {"Batch": {"other_images", "records", "views", "targets", "part", "map", "main_labels"}}
+INTERNAL = {
+    "Batch": {
+        "other_images",
+        "records",
+        "views",
+        "targets",
+        "part",
+        "map",
+        "of",
+        "split",
+        "tensors",
+        "with_tensors",
+        "main_labels",
+    }
+}
 
 
 def parameters(function):

@@ -28,5 +28,11 @@ class LoaderConfig(RuntimeConfig):
     """Epochs served by one decode, up to `block_epochs`. Default: 1, but 4 in a `save` of over 4 GB of pixels."""
     decoded_mb: Changeable[Amount | None] = None
     """Decoded images are kept, once for all workers, if they fit in this many MB. Default: 40% of free memory."""
+    render: Changeable[Literal["auto", "cpu", "device"]] = "auto"
+    """Where views are augmented. `auto` takes a CUDA device if it gives the CPU's pixels; `device` insists on it."""
+    resident_mb: Changeable[Amount | None] = None
+    """Decoded images stay on the device if they fit in this many MB. Default: half its free memory, or `decoded_mb`."""
+    graphs: Changeable[Literal["auto"] | bool] = "auto"
+    """Replay the training step, or the teacher's pass in `save`, as a CUDA graph. `auto` does so where it is proved."""
     strict: Changeable[bool] = False
     """Stop at a file that cannot be decoded, instead of leaving it out."""

@@ -1,8 +1,8 @@
 """A batch of views with all that is known about them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,6 +34,13 @@ class Batch:
     views: Views
     targets: Targets | None
 
+    @classmethod
+    def of(cls, images: list[Tensor], facts: dict[str, Tensor], views: Views, targets: Targets | None) -> "Batch":
+        """`images` has a tensor for each view spec, and `facts` are laid out as by `ViewLoader.facts`."""
+        records = dict(facts)
+        own = {name: records.pop(name) for name in ("samples", "labels", "partners", "partner_labels", "mix_ratio")}
+        return cls(images[0], **own, other_images=images[1:], records=records, views=views, targets=targets)
+
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -62,9 +69,36 @@ class Batch:
     def part(self, chosen: slice) -> "Batch":
         return replace(self.map(lambda tensor: tensor[chosen]), views=self.views[chosen])
 
+    def split(self, sizes: Iterable[int]) -> list["Batch"]:
+        sizes = list(sizes)
+        ends = list(itertools.accumulate(sizes))
+        parts = zip(*(tensor.split(sizes) for tensor in self.tensors()))
+        return [
+            replace(self.with_tensors(tensors), views=self.views[end - size : end])
+            for tensors, size, end in zip(parts, sizes, ends)
+        ]
+
+    def tensors(self) -> list[Tensor]:
+        own = [self.images, self.samples, self.labels, self.partners, self.partner_labels, self.mix_ratio]
+        return [*own, *self.other_images, *self.records.values()]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
+        """The same batch with other tensors, in the order of `tensors()`."""
+        images, samples, labels, partners, partner_labels, mix_ratio, *rest = tensors
+        others = len(self.other_images)
+        records = dict(zip(self.records, rest[others:]))
+        return Batch(
+            images,
+            samples,
+            labels,
+            partners,
+            partner_labels,
+            mix_ratio,
+            rest[:others],
+            records,
+            self.views,
+            self.targets,
+        )
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        values: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
-        values.update({name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
-        values["other_images"] = [change(spec) for spec in self.other_images]
-        values["records"] = {name: change(column) for name, column in self.records.items()}
-        return Batch(**values)
+        return self.with_tensors([change(tensor) for tensor in self.tensors()])

@@ -1,7 +1,13 @@
-"""Decoded images in host memory, kept once for all workers."""
+"""Decoded images for a renderer: from their files, or from host memory where they are kept once for all workers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from logitcache.data import images
+from logitcache.data.listing import Root
 from logitcache.runtime.shared_memory import SharedBytes
 
 
@@ -9,7 +15,8 @@ class DecodedImages:
     """Each image's pixels, filled in by whichever process decodes it first. Two that race write the same bytes."""
 
     def __init__(self, count: int, size: int) -> None:
-        self.pixels, self.ready = SharedBytes(size), SharedBytes(count)
+        self.pixels = SharedBytes(size)
+        self.ready = SharedBytes(count)
         self.ready.array[:] = 0
 
     def get(self, position: int, offset: int, shape: tuple[int, int]) -> np.ndarray | None:
@@ -20,3 +27,32 @@ class DecodedImages:
     def put(self, position: int, offset: int, pixels: np.ndarray) -> None:
         self.pixels.array[offset : offset + pixels.size] = pixels.reshape(-1)
         self.ready.array[position] = 1
+
+
+class ImageRefs(NamedTuple):
+    """All that a worker needs to get some images, so that it need not hold the sample list."""
+
+    positions: np.ndarray
+    rows: np.ndarray  # of the sample list
+    shapes: np.ndarray  # [n, 2], as decoded
+    keys: dict[int, str]  # by position; left out for images that are already decoded
+    offsets: np.ndarray | None  # in `DecodedImages`; None if images are not kept
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    roots: tuple[Root, ...]
+    kept: DecodedImages | None = None
+
+    def read(self, refs: ImageRefs) -> Iterator[np.ndarray]:
+        """uint8 [height, width, 3] for each image in turn."""
+        for n, (position, (height, width)) in enumerate(zip(refs.positions.tolist(), refs.shapes.tolist())):
+            if self.kept is None or refs.offsets is None:
+                yield images.decoded(self.roots, refs.keys[position], refs.rows[n], (height, width))
+                continue
+            offset = int(refs.offsets[n])
+            pixels = self.kept.get(position, offset, (height, width))
+            if pixels is None:
+                pixels = images.decoded(self.roots, refs.keys[position], refs.rows[n], (height, width))
+                self.kept.put(position, offset, pixels)
+            yield pixels

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from logitcache.replay import order
 from logitcache.replay.batch import Batch
-from logitcache.replay.render import ViewSpec
-from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.replay.plan import ViewSpec, Window
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.processes import WorkerOptions
 
 WINDOW_VIEWS = 256

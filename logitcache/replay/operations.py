@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import cv2
 import numpy as np
@@ -101,9 +102,13 @@ def brightness(view: np.ndarray, factor: float) -> None:
     cv2.convertScaleAbs(view, view, factor)
 
 
+def blur_weight(sharpness: Any) -> Any:
+    """Pillow's smoothing kernel is 9/13 of a 3×3 mean and 4/13 of the pixel itself."""
+    return (1 - sharpness) * 9 / 13
+
+
 def sharpness(view: np.ndarray, factor: float) -> None:
-    # Pillow's smoothing kernel is 9/13 of a 3×3 mean and 4/13 of the pixel itself.
-    blurred = (1 - factor) * 9 / 13
+    blurred = blur_weight(factor)
     cv2.addWeighted(view, 1 - blurred, cv2.blur(view, (3, 3)), blurred, 0, view)
 
 

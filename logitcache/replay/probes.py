@@ -76,8 +76,13 @@ def _decoded(data: bytes, halvings: int) -> np.ndarray:
     return decode.decode(data, header, (header.height >> halvings, header.width >> halvings))
 
 
+def amount(operation: str) -> float:
+    """A strength at which the operation changes the picture clearly."""
+    return _AMOUNTS.get(operation, 0.27)
+
+
 def _applied(name: str) -> np.ndarray:
-    operations.BY_NUMBER[OPERATIONS.index(name)](view := picture(), _AMOUNTS.get(name, 0.27))
+    operations.BY_NUMBER[OPERATIONS.index(name)](view := picture(), amount(name))
     return view
 
 

@@ -1,14 +1,14 @@
 """Renders windows of views ahead of their use, in worker processes that write straight into shared buffers."""
 
 import collections
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from logitcache.replay.render import Renderer, Task, ViewSpec
+from logitcache.replay.plan import ViewSpec, view_bytes
+from logitcache.replay.render import Renderer, RenderTask
 from logitcache.runtime import processes
 from logitcache.runtime.shared_memory import SharedBytes
 
@@ -16,22 +16,18 @@ Note = TypeVar("Note")
 
 
 class Job(NamedTuple, Generic[Note]):
-    tasks: list[Task]
+    tasks: list[RenderTask]
     specs: tuple[ViewSpec, ...]
     views: int
     note: Note  # handed back with the pixels
 
 
-def view_bytes(specs: Iterable[ViewSpec]) -> int:
-    return sum(3 * math.prod(spec.size) for spec in specs)
-
-
 def _outputs(memory: np.ndarray, specs: tuple[ViewSpec, ...], count: int) -> list[np.ndarray]:
-    starts = np.cumsum([0] + [count * view_bytes([spec]) for spec in specs])
+    starts = np.cumsum([0] + [count * view_bytes((spec,)) for spec in specs])
     return [memory[a:b].reshape(count, *spec.size, 3) for spec, a, b in zip(specs, starts, starts[1:])]
 
 
-def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Iterator[tuple[Note, list[np.ndarray]]]:
+def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Generator[tuple[Note, list[np.ndarray]], None, None]:
     for job in jobs:
         outputs = [np.empty((job.views, *spec.size, 3), np.uint8) for spec in job.specs]
         for task in job.tasks:
@@ -41,7 +37,7 @@ def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Iterator[tuple
 
 def render_ahead(
     renderer: Renderer, jobs: Iterable[Job[Note]], workers: int, start_method: str | None, capacity: int, ahead: int
-) -> Iterator[tuple[Note, list[np.ndarray]]]:
+) -> Generator[tuple[Note, list[np.ndarray]], None, None]:
     """The arrays are valid until the next item is asked for. No job may need more than `capacity` bytes."""
     buffers = [SharedBytes(capacity) for _ in range(ahead + 1)]
     waiting = collections.deque[tuple[Job[Note], int, list[Future[None]]]]()
@@ -71,5 +67,5 @@ def _set_up(renderer: Renderer, buffers: list[SharedBytes]) -> None:
     _renderer, _buffers = renderer, buffers
 
 
-def _work(task: Task, specs: tuple[ViewSpec, ...], buffer: int, count: int) -> None:
+def _work(task: RenderTask, specs: tuple[ViewSpec, ...], buffer: int, count: int) -> None:
     _renderer.render(task, specs, _outputs(_buffers[buffer].array, specs, count))

@@ -82,6 +82,10 @@ def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int,
     return workers, cores if cores < 8 else max(cores - workers, cores // 2)
 
 
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else processes.spare_memory()
+
+
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 

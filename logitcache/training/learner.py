@@ -14,7 +14,7 @@ from logitcache.errors import ConfigError
 from logitcache.models import hooks
 from logitcache.models.model import Model, Normalize
 from logitcache.replay.batch import Batch
-from logitcache.replay.render import ViewSpec
+from logitcache.replay.plan import ViewSpec
 from logitcache.runtime.ranks import World
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import extras

@@ -8,8 +8,8 @@ import numpy as np
 
 from logitcache.replay import order
 from logitcache.replay.pairing import Views
-from logitcache.replay.render import ViewSpec
-from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.replay.plan import ViewSpec, Window
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.ranks import World
 
 GROWING_SHARE = 0.6  # of a run with progressive resizing

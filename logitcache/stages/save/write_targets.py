@@ -16,8 +16,9 @@ from logitcache.models.ensemble import Ensemble
 from logitcache.replay import order, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
+from logitcache.replay.plan import Window
 from logitcache.replay.prefetch import on_device
-from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.targets.store import TargetStore
 
 

@@ -1,0 +1,201 @@
+"""Replays a function of tensors as a CUDA graph, once the graph has given the same result as the function."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from logitcache import console
+from logitcache.errors import ConfigError, LogitcacheError, first_line
+from logitcache.runtime.memory import Ballast, Snapshot
+
+WARM_UP = 3  # eager calls in a row with the same shapes: cuDNN picks its kernels, and the optimiser makes its state
+PROOF_EVERY = 2000  # replays
+TOLERANCE = 0.05  # of the change that a call makes. Some of cuDNN's kernels do not give the same sums twice.
+
+Outputs = dict[str, Tensor]
+Function = Callable[[Sequence[Tensor]], Outputs]
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capture(work: Callable[[], Outputs], device: torch.device) -> tuple[Callable[[], None], Outputs]:
+    """Returns what replays the work, and the tensors that each replay fills. It may also do the work once."""
+    main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            _rehearse(work)
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog goes on in its own thread
+            try:
+                outputs = work()
+            except BaseException:
+                _abandon(graph, device)
+                raise
+            graph.capture_end()
+    finally:
+        main.wait_stream(side)
+    return graph.replay, outputs
+
+
+def _rehearse(work: Callable[[], Outputs]) -> None:
+    """Raises if the work waits for the device. Finding that out in a capture would spoil the stream."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _abandon(graph: Any, device: torch.device) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:  # the generator still thinks that it is being captured, and would refuse to draw
+        generator = torch.cuda.default_generators[device.index or 0]
+        generator.graphsafe_set_state(generator.clone_state())
+
+
+class Graphs:
+    """Whether a command replays graphs. Its graphed functions share this, and all stop when one fails."""
+
+    def __init__(self, setting: Literal["auto"] | bool, device: torch.device, what: str) -> None:
+        """`what` names the work in messages."""
+        if setting is True and not can_capture(device):
+            raise ConfigError(f"graphs=true needs a CUDA device, and this is {device.type}. Use graphs=auto.")
+        self.device = device
+        self.enabled = bool(setting) and can_capture(device)
+        self._required = setting is True
+        self._what = what
+
+    def rule_out(self, reason: str) -> None:
+        """For a reason that the settings give, and so on every rank alike."""
+        if self.enabled and self._required:
+            raise ConfigError(f"graphs=true cannot be had: {reason}. Use graphs=auto.")
+        if self.enabled:
+            console.say(f"{self._what} is not replayed as a CUDA graph: {reason}.")
+        self.enabled = False
+
+    def give_up(self, reason: str) -> None:
+        if self._required:
+            raise LogitcacheError(f"graphs=true failed: {reason}. Use graphs=auto.")
+        console.warn(f"{self._what} goes on without a CUDA graph: {reason}.", any_rank=True)
+        self.enabled = False
+
+
+@dataclass
+class _Graph:
+    key: Hashable
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    outputs: Outputs
+    replays: int = 0
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Outputs:
+        if inputs:
+            torch._foreach_copy_(self.inputs, list(inputs))
+        self.replay()
+        self.replays += 1
+        return self.outputs
+
+
+class Graphed:
+    """One function, and the graph of its latest shapes. Calls with other shapes, such as a last short batch, are eager.
+
+    `state` gives every tensor that the function changes in place, in named groups. The function must have no other
+    effect, since proving the graph runs it twice.
+    """
+
+    def __init__(
+        self, graphs: Graphs, ballast: Ballast, state: Callable[[], Mapping[str, Sequence[Tensor]]] = dict
+    ) -> None:
+        self._graphs = graphs
+        self._ballast = ballast
+        self._state = state
+        self._graph: _Graph | None = None
+        self._last_key: Hashable = None
+        self._streak = 0
+
+    def __call__(self, function: Function, inputs: Sequence[Tensor] = (), mode: Hashable = None) -> Outputs:
+        """`mode` stands for whatever else decides which operators run. Outputs are valid until the next call."""
+        if not self._graphs.enabled:
+            self._graph = None
+            return function(inputs)
+        key = (mode, *(tensor.shape for tensor in inputs))
+        self._streak = self._streak + 1 if key == self._last_key else 0
+        self._last_key = key
+        if self._graph and self._graph.key == key:
+            # The first proof is on the call after the capture, so that a value which was baked in shows.
+            due = self._graph.replays % PROOF_EVERY == 0
+            return self._prove(function, inputs) if due else self._graph(inputs)
+        if self._streak >= WARM_UP:
+            self._graph = None
+            with self._trial():
+                fixed = [tensor.clone() for tensor in inputs]
+                self._graph = _Graph(key, fixed, *capture(lambda: function(fixed), self._graphs.device))
+        return function(inputs)
+
+    def _prove(self, function: Function, inputs: Sequence[Tensor]) -> Outputs:
+        """Replays, undoes that, and runs the function. Its result is the one that stands."""
+        replayed: dict[str, list[Tensor]] = {}
+        with self._trial() as before:
+            assert self._graph
+            outputs = self._graph(inputs)
+            after = {**self._state(), **{name: [tensor] for name, tensor in outputs.items()}}
+            replayed = {name: [tensor.detach().clone() for tensor in tensors] for name, tensors in after.items()}
+        outputs = function(inputs)
+        eager = {**self._state(), **{name: [tensor] for name, tensor in outputs.items()}}
+        for name, tensors in replayed.items():
+            start = before[name].copies if name in before else None
+            if not _agree(tensors, eager[name], start):
+                self._graph = None
+                self._graphs.give_up(f"a replay gave other {name} than eager execution")
+                break
+        return outputs
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[dict[str, Snapshot]]:
+        """Leaves the state and the generators as they were, and turns a failure into eager execution."""
+        device = self._graphs.device
+        before = {name: Snapshot(tensors) for name, tensors in self._state().items()}
+        failure, lacked_memory = None, False
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            try:
+                yield before
+            except Exception as error:  # a model's own code, torch and the driver each have their own
+                failure, lacked_memory = first_line(error), isinstance(error, torch.OutOfMemoryError)
+                self._graph = None
+            finally:
+                for snapshot in before.values():
+                    snapshot.restore()
+        if lacked_memory and self._ballast.can_shrink:
+            self._ballast.shrink()  # and the next call tries again
+        elif failure:
+            self._graphs.give_up(failure)
+
+
+@torch.no_grad()
+def _agree(replayed: Sequence[Tensor], eager: Sequence[Tensor], before: Sequence[Tensor] | None) -> bool:
+    """Whether the two differ by little beside the change from `before`. What is not finite must be so in both."""
+
+    def length(these: Sequence[Tensor], those: Sequence[Tensor]) -> float:
+        squares = [
+            (a.double().nan_to_num(0, 0, 0) - b.double().nan_to_num(0, 0, 0)).square().sum()
+            for a, b in zip(these, those)
+        ]
+        return math.sqrt(float(torch.stack(squares).sum()))
+
+    if not replayed:
+        return True
+    finite = [bool(torch.stack([tensor.isfinite().all() for tensor in each]).all()) for each in (replayed, eager)]
+    start = before or [torch.zeros_like(tensor) for tensor in eager]
+    return finite[0] == finite[1] and length(replayed, eager) <= TOLERANCE * length(eager, start) + 1e-6
