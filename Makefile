@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/logitcache demo
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

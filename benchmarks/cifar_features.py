@@ -1,6 +1,6 @@
 """Features from unlabelled CIFAR-10 images, for docs/results.md. Needs the `transformers` extra. It resumes.
 
-python pipelines/cifar_features.py CIFAR [WORK]
+python benchmarks/cifar_features.py CIFAR [WORK]
 
 No run sees a label. Each model is then scored on val/ by a vote of its 20 nearest neighbours among the training images.
 """

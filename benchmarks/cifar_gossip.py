@@ -1,6 +1,6 @@
 """Gossip against all-reduce on two ranks, for docs/results.md. It uses a cache that cifar_table.py has made.
 
-python pipelines/cifar_gossip.py CIFAR [WORK]
+python benchmarks/cifar_gossip.py CIFAR [WORK]
 """
 
 import json

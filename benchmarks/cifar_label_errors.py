@@ -1,6 +1,6 @@
 """How well `inspect` finds swapped labels, for docs/results.md. It resumes.
 
-python pipelines/cifar_label_errors.py CIFAR [WORK]
+python benchmarks/cifar_label_errors.py CIFAR [WORK]
 
 The teacher is a ResNet-18, fine-tuned on other training images than those that it judges.
 """

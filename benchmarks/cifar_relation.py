@@ -1,6 +1,6 @@
 """What the relation losses add to logits alone, for docs/results.md. Needs the `transformers` extra. It resumes.
 
-python pipelines/cifar_relation.py CIFAR [WORK]
+python benchmarks/cifar_relation.py CIFAR [WORK]
 
 The teacher is a head on DINOv2 at 56 px, and the student a small ViT at 32 px. Both have 4×4 patches and a class token.
 """

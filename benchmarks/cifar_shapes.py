@@ -1,6 +1,6 @@
 """Student shapes against the plain distilled student, for docs/results.md. It shares cifar_table.py's work.
 
-python pipelines/cifar_shapes.py CIFAR [WORK]
+python benchmarks/cifar_shapes.py CIFAR [WORK]
 """
 
 import json

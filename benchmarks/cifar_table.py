@@ -1,6 +1,6 @@
 """Reproduces the CIFAR-10 table and plot of docs/results.md. Run it again to resume.
 
-python pipelines/cifar_table.py CIFAR [--work DIR] [--plot FILE] [--threads N]
+python benchmarks/cifar_table.py CIFAR [--work DIR] [--plot FILE] [--threads N]
 
 CIFAR holds train/ and val/, each with a folder per class. No run sees val/: each one's last model is scored on it
 afterwards, and the labels-only recipe is chosen on other training images.

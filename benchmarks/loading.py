@@ -13,35 +13,41 @@ import torch
 from PIL import Image
 
 import logitcache
-from logitcache.cache.store import Store
 from logitcache.config.recipe import Recipe
 from logitcache.data import sources
-from logitcache.replay import open_cache
+from logitcache.replay import open_cache, order
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
-from logitcache.training.schedule import BatchSampler, TrainData
+from logitcache.targets.store import TargetStore
+from logitcache.training.sampler import BatchSampler, TrainData
 
 ROUNDS = 5
 Row = tuple[str, str, str]  # what, ours, against
 
 
-def ours(data: Path, size: int, work: Path, per_decode: int, decoded: bool, batch: int = peers.BATCH) -> Iterator[Any]:
-    """The batches that `distill` gets: full recipe, image hashes verified, records read."""
+def sampler_on(data: Path, size: int, work: Path, per_decode: int, batch: int) -> BatchSampler:
+    """The order of an endless run on a cache of these images, with the full recipe."""
     folder = work / f"loader-{data.name}"
     cheap = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
-    recipe = Recipe().model_dump()
-    teacher = logitcache.Teacher(cheap, size)
+    settings = {"epochs": 4, "threads": 1, "device": "cpu", **Recipe().model_dump()}
     logitcache.save(
-        logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=folder, epochs=4, threads=1, **recipe)
+        logitcache.SaveConfig(teacher=logitcache.Teacher(cheap, size), unlabelled=data, cache=folder, **settings)
     )
-    store = Store(folder)
+    store = TargetStore(folder)
     loader = open_cache.view_loader(store, open_cache.find_images(store, None, ()))
-    material = TrainData(loader, range(4), store.manifest.chunk_rows, np.zeros(len(loader.samples), bool))
-    schedule = BatchSampler(material, 0, 10_000, batch, per_decode, (size, size), None, (), twins=False)
+    train_data = TrainData(loader, range(4), store.manifest.chunk_rows, np.zeros(len(loader.samples), bool))
+    window = order.WINDOW_STEPS * per_decode
+    return BatchSampler(train_data, 0, 100_000, batch, per_decode, window, (size, size), None, (), twins=False)
+
+
+def ours(data: Path, size: int, work: Path, per_decode: int, decoded: bool, batch: int = peers.BATCH) -> Iterator[Any]:
+    """The batches that `distill` gets: full recipe, image hashes verified, records read."""
+    sampler = sampler_on(data, size, work, per_decode, batch)
+    loader = sampler.data.loader
     if decoded:
         loader.keep_decoded(float("inf"))
-    batches = loader.batches(schedule.windows(0, World()), WorkerOptions())
-    for _ in range(2 * schedule.epoch_steps * decoded):
+    batches = loader.batches(sampler.windows(0, World()), WorkerOptions())
+    for _ in range(2 * sampler.epoch_steps * decoded):
         next(batches)
     return batches
 

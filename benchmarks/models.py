@@ -7,7 +7,6 @@ import contextlib
 import multiprocessing
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -24,7 +23,7 @@ from loading import Row, paths_in
 import logitcache
 from logitcache.runtime.devices import best_device
 from logitcache.stages.save import write_targets
-from logitcache.training.loop import Trainer
+from logitcache.training import loop
 
 TEACHER, STUDENT = "resnet50.a1_in1k", "mobilenetv3_small_100"
 TEACHER_FLOPS = 2 * 4.089e9
@@ -115,28 +114,23 @@ def live_rate(data: Path) -> float:
     return BATCH / statistics.mean(timed(step) for _ in range(2))
 
 
-class _Ready(Exception):
-    pass
-
-
-def _stepper(stage: Callable[[Any], Any], config: Any) -> Callable[[], None]:
+@contextlib.contextmanager
+def steps_of(stage: Callable[[Any], Any], config: Any) -> Iterator[Callable[[], None]]:
     """One step at a time of the run that the stage sets up, so that two runs can take turns."""
 
-    def hand_over(trainer: Trainer) -> None:
-        raise _Ready(trainer)
+    class Ready(Exception):
+        pass
+
+    def hand_over(*parts: Any) -> None:
+        raise Ready(*parts)
 
     try:
-        with mock.patch.object(Trainer, "run", hand_over):
+        with mock.patch.object(loop, "train", hand_over):
             stage(config)
-    except _Ready as ready:
-        trainer = ready.args[0]
-    batches = trainer._batches(threading.Event())
-
-    def step() -> None:
-        trainer._learn(next(batches))
-        trainer.step += 1
-
-    return step
+    except Ready as ready:
+        (run,), stream, sampler, options, world = ready.args
+    with contextlib.closing(stream.batches(sampler.windows(0, world), options)) as batches:
+        yield lambda: run.step(next(batches))
 
 
 def student(data: Path, work: Path) -> Iterator[Row]:
@@ -144,18 +138,10 @@ def student(data: Path, work: Path) -> Iterator[Row]:
     logitcache.save(logitcache.SaveConfig(teacher=TEACHER, data=data, cache=cache, epochs=1))
     # Images are decoded for every view, as they must be when the data is large.
     shared = {"batch_size": BATCH, "epochs": 1000, "decoded_mb": 0}
-    steps = [
-        _stepper(
-            logitcache.distill,
-            logitcache.DistillConfig(student=STUDENT, cache=cache, output=work / "distill", **shared),
-        ),
-        _stepper(logitcache.train, logitcache.TrainConfig(model=STUDENT, data=data, output=work / "train", **shared)),
-    ]
-    times, busy = [], []
-    for _ in range(20):
-        times.append([timed(step) for step in steps])
-        with contextlib.suppress(ModuleNotFoundError):  # torch asks nvidia-ml-py
-            busy += [torch.cuda.utilization()] if DEVICE.type == "cuda" else []
+    distill = logitcache.DistillConfig(student=STUDENT, cache=cache, output=work / "distill", **shared)
+    train = logitcache.TrainConfig(model=STUDENT, data=data, output=work / "train", **shared)
+    with steps_of(logitcache.distill, distill) as first, steps_of(logitcache.train, train) as second:
+        times = [[timed(first), timed(second)] for _ in range(20)]
     distilling, training = (16 * BATCH / sum(column) for column in zip(*times[4:]))
     yield (
         "`distill` time over `train` time, MobileNetV3-S",
@@ -168,5 +154,3 @@ def student(data: Path, work: Path) -> Iterator[Row]:
         f"{distilling / live:.1f}×",
         f"{distilling:.0f} images/s against {live:.1f}",
     )
-    if busy:
-        yield "GPU utilisation while training", f"{statistics.mean(busy[4:]):.0f}%", torch.cuda.get_device_name()

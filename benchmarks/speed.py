@@ -16,6 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import gpu
+import host
 import loading
 import models
 import peers
@@ -45,24 +47,30 @@ def one_core() -> Iterator[None]:
 
 
 def main() -> None:
-    single = [loading.photos, loading.small, loading.large]
-    parts = {
-        part.__name__: part
-        for part in [*single, models.teacher, models.student, storage.tails, storage.store, start_up]
+    single = [loading.photos, loading.small, loading.large, host.host]
+    tables = {
+        "On a GPU": [gpu.gpu_photos, gpu.gpu_small, gpu.nvjpeg],
+        "With no GPU": [*single, models.teacher, models.student, storage.tails, storage.store, start_up],
     }
+    names = [part.__name__ for parts in tables.values() for part in parts]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--small", type=Path, help="32 px images; without them that row is left out")
-    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    parser.add_argument("--small", type=Path, help="32 px images; without them those rows are left out")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    print("| what | result | measured |\n|---|---|---|")
+    if not torch.cuda.is_available():
+        print("There is no GPU here, so its table is left out.")
+        del tables["On a GPU"]
     with tempfile.TemporaryDirectory() as work:
-        for part in map(parts.__getitem__, arguments.only):
-            if data := arguments.small if part is loading.small else arguments.data:
-                peers.seed()
-                with one_core() if part in single else contextlib.nullcontext():
-                    for row in part(data, Path(work)):
-                        print(f"| {' | '.join(row)} |", flush=True)
+        for title, parts in tables.items():
+            print(f"\n{title}\n\n| what | result | measured |\n|---|---|---|")
+            for part in parts:
+                data = arguments.small if part in (loading.small, gpu.gpu_small) else arguments.data
+                if data and part.__name__ in arguments.only:
+                    peers.seed()
+                    with one_core() if part in single else contextlib.nullcontext():
+                        for row in part(data, Path(work)):
+                            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,14 +12,17 @@ from loading import Row
 import logitcache
 from logitcache.cache import segments
 from logitcache.cache.local import Local
-from logitcache.cache.manifest import Manifest, layout
+from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.cache.writer import ShardWriter
 from logitcache.data.samples import Keys, Samples
 from logitcache.models import ensemble, loading
 from logitcache.models.model import Normalize
-from logitcache.replay import open_cache, targets
+from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
+from logitcache.targets import Targets
+from logitcache.targets.kind import TargetSpec, TeacherOutput
+from logitcache.targets.topk_softmax import TopKSoftmax, soften
 
 IMAGENET = 1_281_167
 
@@ -54,14 +57,18 @@ def synthetic(folder: Path, real: Store, log_probs: torch.Tensor, count: int, to
     samples = Samples(
         np.tile(source.rows, repeats)[:count], Keys(np.tile(source.keys.text, repeats)[: ends[-1]], ends), []
     )
+    targets = Targets(TargetSpec(topk, classes))
     fields = dict(real.manifest) | {"samples": segments.chain("", samples), "topk": topk, "head": None}
-    fields |= {"classes": list(map(str, range(classes))), "columns": layout(topk, classes)}
+    fields |= {"classes": list(map(str, range(classes))), "columns": targets.columns()}
     del fields["chunk_rows"], fields["shard_rows"]
     segments.write(folder, 0, "", samples, {})
     Manifest.new(**fields).write(folder)
     data = Local.read(real.folder).unlabelled
     Local(unlabelled=data, roots=data).write(folder)  # as `save` leaves a cache too large to list at each opening
-    store, records = Store(folder), {name: values.numpy() for name, values in targets.compress(log_probs, topk).items()}
+    store, records = (
+        Store(folder),
+        {name: values.numpy() for name, values in targets.encode(TeacherOutput(log_probs)).items()},
+    )
     for cell in store.lacking(0):
         rows = np.arange(cell.start, cell.end)
         columns = {name: values[generator.integers(len(log_probs), size=len(rows))] for name, values in records.items()}
@@ -88,10 +95,11 @@ def worker_memory(folder: Path, method: str) -> float:
 
 def tails(data: Path, work: Path) -> Iterator[Row]:
     log_probs, head, _ = real_outputs(data, work)
-    records = targets.compress(log_probs, 10)
+    kind = TopKSoftmax(TargetSpec(10, 1000, head=head))
+    records = kind.encode(TeacherOutput(log_probs))
     for temperature in (1, 2, 4):
-        dense = targets.soften(log_probs, temperature)
-        rebuilt = [targets.soften(targets.Rebuilder(1000, (), h).log_probs(records), temperature) for h in (head, None)]
+        dense = soften(log_probs, temperature)
+        rebuilt = [soften(kind.log_probs(records, shaped), temperature) for shaped in (True, False)]
         shaped, flat = ((dense.exp() * (dense - target)).sum(1).mean() for target in rebuilt)
         yield (
             f"KL to the dense teacher at T={temperature}, shaped over flat tail",

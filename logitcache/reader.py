@@ -10,17 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from logitcache import console
 from logitcache.cache import codec
 from logitcache.config.commands import CheckConfig
 from logitcache.config.fields import parse_size
+from logitcache.config.runtime import LoaderConfig
 from logitcache.errors import CacheError, ConfigError, some
 from logitcache.replay import open_cache, probes
 from logitcache.replay.loader import Dataset, Loader
 from logitcache.replay.pairing import Views
-from logitcache.replay.render import ViewSpec
+from logitcache.replay.plan import ViewSpec
+from logitcache.replay.stream import ViewStream
 from logitcache.replay.view_loader import ViewLoader
+from logitcache.runtime.devices import pick_device
 from logitcache.runtime.processes import WorkerOptions
+from logitcache.runtime.ranks import World
 from logitcache.targets.store import TargetStore
+from logitcache.training.sampler import TrainData
 
 _STEP = 1 << 15
 
@@ -53,6 +59,7 @@ class Cache:
         self._data, *self._unlabelled = (
             s.absolute() if isinstance(s, Path) else s for s in (given.data, *given.unlabelled)
         )
+        self._streams: dict[tuple[torch.device, float | None], ViewStream] = {}
         self.complete_epochs: list[int] = self._store.complete_epochs()
         """The numbers of the epochs that can be read."""
 
@@ -95,7 +102,9 @@ class Cache:
         for start in range(0, count, _STEP):
             views = Views.of(epoch, np.arange(start, min(start + _STEP, count)))
             positions, seeds = pairing.draw(views)
-            for name, values in store.read(views.epochs, views.rows, seeds).items():
+            for name, values in (store.read_with_gaps if store.has_gaps else store.read)(
+                views.epochs, views.rows, seeds
+            ).items():
                 codec.as_items(columns[name])[positions] = codec.as_items(values)
         none = np.zeros((count, 0), np.float16)
         return Records(
@@ -117,15 +126,25 @@ class Cache:
         world_size: int = 1,
         start_method: str | None = None,
         decoded_mb: float | None = None,
+        device: str | torch.device | None = None,
     ) -> Loader:
-        """The fast path: this rank's share of an epoch, in shuffled batches of `batch_size`."""
+        """The fast path: this rank's share of an epoch, in shuffled batches of `batch_size`.
+
+        With a `device`, the batches are there, and are rendered there if it can do that.
+        """
         self._require(epoch)
         if batch_size < 1 or workers < 0 or not 0 <= rank < world_size:
             raise ConfigError("A loader needs batch_size >= 1, workers >= 0 and 0 <= rank < world_size.")
-        self._views.keep_decoded(decoded_mb)
-        worker_options = WorkerOptions(workers, start_method, pinned=torch.cuda.is_initialized())
-        spec = self._spec(img_size)
-        return Loader(self._views, self.complete_epochs, epoch, batch_size, spec, worker_options, rank, world_size)
+        views, lost = self._opened
+        renderer: ViewLoader | ViewStream = views
+        if device is None:
+            views.keep_decoded(decoded_mb)
+        else:
+            renderer = self._stream(pick_device(str(device)), decoded_mb)
+        usable = TrainData(views, (), 0, lost).usable if views.has_gaps else None
+        options = WorkerOptions(workers, start_method, pinned=torch.cuda.is_initialized())
+        spec, world = self._spec(img_size), World(rank, world_size)
+        return Loader(views, renderer, self.complete_epochs, epoch, batch_size, spec, options, world, usable)
 
     def dataset(
         self,
@@ -138,18 +157,40 @@ class Cache:
         """A map-style dataset of (image, soft target), or (image, embedding). It starts at the first complete epoch."""
         epoch = min(self.complete_epochs, default=0) if epoch is None else epoch
         self._require(epoch)
+        if self._views.has_gaps:
+            raise CacheError(
+                f"`save --skip-changed` has left views out of {self._store.folder}, and a dataset needs one for every "
+                "key. Use Cache.loader, which passes over them.",
+                "missing_image",
+            )
         return Dataset(
             self._views, self.complete_epochs, epoch, self._spec(img_size), None if embeddings else temperature
         )
 
     @functools.cached_property
-    def _views(self) -> ViewLoader:
+    def _opened(self) -> tuple[ViewLoader, np.ndarray]:
+        """The views, and a mask of the lost samples. Only a cache that has gone on without some may have any."""
         probes.verify(self._store.manifest)
         located = open_cache.find_images(self._store, self._data, self._unlabelled)
         for problem in open_cache.image_problems(located):
-            raise problem
+            if not self._store.has_gaps or len(located.lost) == len(located.samples):
+                raise problem
+            console.warn(f"{problem} The loader leaves their views out.")
         open_cache.notices(self._store, located)
-        return open_cache.view_loader(self._store, located)
+        return open_cache.view_loader(self._store, located), np.isin(np.arange(len(located.samples)), located.lost)
+
+    @property
+    def _views(self) -> ViewLoader:
+        return self._opened[0]
+
+    def _stream(self, device: torch.device, decoded_mb: float | None) -> ViewStream:
+        """One for all loaders on a device, so that its resident images last from epoch to epoch."""
+        if (device, decoded_mb) not in self._streams:
+            config = LoaderConfig(decoded_mb=decoded_mb)
+            self._streams[device, decoded_mb] = ViewStream(
+                self._views, device, config, repeats=True, interpreted_too=True
+            )
+        return self._streams[device, decoded_mb]
 
     def _spec(self, size: int | tuple[int, int] | None) -> ViewSpec:
         try:

@@ -1,12 +1,14 @@
+import os
 import shutil
 import signal
 
 import pytest
 import torch
 from hypothesis import settings
-from support import CLASSES, make_images, make_teacher
 
-import logitcache
+# With no GPU, the kernels run in Triton's interpreter. It is chosen when Triton is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,7 +22,6 @@ def one_thread():
     """Tests run side by side, and bit-equal weights need equal thread counts."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setattr("logitcache.runtime.devices._DEFAULT_THREADS", 1)
         torch.set_num_threads(1)
         yield
 
@@ -28,6 +29,10 @@ def one_thread():
 @pytest.fixture(scope="session")
 def template(tmp_path_factory, one_thread, cpu_unless_asked):
     """37 images in three classes, a teacher that tells them apart, and a cache of five epochs."""
+    from support import CLASSES, make_images, make_teacher
+
+    import logitcache
+
     root = tmp_path_factory.mktemp("template")
     make_images(root / "data", 37)
     make_images(root / "val", 12, seed=1)

@@ -83,10 +83,7 @@ def plain_timm(folder, images):
 
 def cli(*arguments, status=0):
     """Runs a command in this process. The result has `.json` and `.stderr`."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
     result = CliRunner().invoke(main, [*map(str, arguments), "--json"], catch_exceptions=False)
-    for number, handler in before.items():
-        signal.signal(number, handler)
     assert result.exit_code == status, result.output
     result.json = json.loads(result.stdout) if result.stdout else None
     return result
@@ -104,12 +101,12 @@ def views(cache, epoch, **options):
     return torch.cat([b.images for b in batches])[order], torch.cat([b.soft_targets() for b in batches])[order]
 
 
-def assert_same_cache(a, b, pixels=True):
+def assert_same_cache(a, b, pixels=True, atol=1e-3):
     a, b = logitcache.Cache(a), logitcache.Cache(b)
     assert a.complete_epochs == b.complete_epochs != []
     for epoch in a.complete_epochs:
         np.testing.assert_array_equal(a.records(epoch).seeds, b.records(epoch).seeds)
-        np.testing.assert_allclose(a.records(epoch).probs, b.records(epoch).probs, atol=1e-3)
+        np.testing.assert_allclose(a.records(epoch).probs, b.records(epoch).probs, atol=atol)
     if pixels:
         assert torch.equal(views(a, a.complete_epochs[-1])[0], views(b, a.complete_epochs[-1])[0])
 
@@ -208,3 +205,13 @@ def on_ranks(size, *arguments, status=0):
     first, *others = [command.wait(status) for command in start_ranks(size, *arguments)]
     assert not any(other.stdout or "epoch" in other.stderr for other in others), others[0].stderr
     return first
+
+
+def distill(output, student="resnet10t", **settings):
+    defaults = {"model_kwargs": TINY if student == "resnet10t" else {}, "img_size": 32, "batch_size": 8, "epochs": 2}
+    return logitcache.distill(logitcache.DistillConfig(student=student, output=output, **defaults | settings))
+
+
+def everything_in(folder):
+    """Every path below the folder, with the bytes of each file."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}

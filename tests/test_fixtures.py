@@ -18,7 +18,7 @@ import logitcache
 from logitcache.cache import manifest
 from logitcache.cache.local import Local
 from logitcache.training import checkpoints
-from logitcache.training.stepper import Stepper
+from logitcache.training.optimization import Optimization
 
 FIXTURES = Path(__file__).with_name("fixtures")
 CURRENT = FIXTURES / f"format-{max(manifest.FORMAT, checkpoints.FORMAT)}"
@@ -43,7 +43,7 @@ def replayed():
     return {"images": images, "targets": targets, "keys": list(cache.keys), **vars(cache.records(4))}
 
 
-@pytest.fixture(params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def released(request, empty):
     shutil.copytree(request.param, empty, dirs_exist_ok=True)
 
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     np.savez_compressed("expected.npz", **replayed())
     cli(*DISTILL, "--output", "calm")
     shutil.move("calm/model/model.safetensors", "expected.safetensors")
-    Command(*DISTILL, "--set", "checkpoint_seconds=0", prepare=at(Stepper, "finish", 4)).wait(-signal.SIGKILL)
+    Command(*DISTILL, "--set", "checkpoint_seconds=0", prepare=at(Optimization, "update", 4)).wait(-signal.SIGKILL)
     for folder in ("calm", "run/model"):
         shutil.rmtree(folder)
     for path in [*Path().glob("*.out"), *Path().glob("*.err")]:

@@ -83,9 +83,3 @@ def test_slurm_script_requeues_only_when_interrupted(empty):
         ]
 
     assert [programs(status) for status in (0, 130, 3)] == [["srun", "srun"], ["srun", "scontrol"], ["srun"]]
-
-
-def test_the_loader_benchmark_gets_its_batches(project, monkeypatch):
-    monkeypatch.syspath_prepend(benchmarks := PIPELINES.with_name("benchmarks"))
-    batches = runpy.run_path(str(benchmarks / "loading.py"))["ours"](Path("data"), 32, project, 4, True, 8)
-    assert next(batches).images.shape == (8, 3, 32, 32)

@@ -6,13 +6,13 @@ import json
 from pathlib import Path
 
 import logitcache
-from logitcache import plugins, reader
+from logitcache import reader
 from logitcache.cli import main
 from logitcache.config import presets
 from logitcache.config.commands import COMMANDS
 from logitcache.replay import loader
 from logitcache.stages import check, demo, plan
-from logitcache.training import outcome
+from logitcache.training import methods, outcome
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
 RETURNED = [
@@ -57,6 +57,13 @@ def keys(settings):
         )
 
 
+def objective_keys(objective):
+    """The temperature and then `objective_kwargs`, each with its number."""
+    yield "(temperature: 0)"
+    for number, (key, field) in enumerate(objective.Config.model_fields.items(), 1):
+        yield f"({key}: {number} = {field.default!r})"
+
+
 def members(thing):
     if inspect.isfunction(thing):
         yield from parameters(thing)
@@ -81,10 +88,9 @@ def surface():
     for name, command in main.commands.items():
         found[f"flags of {name}"] = [flag for option in command.params for flag in option.opts]
         found[f"keys of {name}"] = keys(COMMANDS[name])
-    for seam in ("objectives", "extras", "transforms"):
-        for name in plugins.names(package := f"logitcache.training.{seam}"):
-            module = plugins.find(package, name, seam)
-            found[f"{seam}: {name}"] = parameters(module.Objective) if seam == "objectives" else keys(module.Arguments)
+    for seam, key in {"objectives": "objective", "extras": "extra_objectives", "transforms": "transform"}.items():
+        for name, method in methods.available(key).items():
+            found[f"{seam}: {name}"] = objective_keys(method) if seam == "objectives" else keys(method.Config)
     return {name: sorted(entries) for name, entries in sorted(found.items())}
 
 

@@ -129,14 +129,15 @@ class Manifest(BaseModel):
 
 def _uses_additions(value: Any) -> bool:
     """Whether a field declared with `since_format_2`, at any depth, has left its default."""
-    if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        return any(
-            not fields[key].exclude_if(each) if fields[key].exclude_if else _uses_additions(each) for key, each in value
-        )  # type: ignore[misc]
-    return (
-        isinstance(value, list) and bool(value) and isinstance(value[0], BaseModel) and any(map(_uses_additions, value))
-    )
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], BaseModel) and any(map(_uses_additions, value))
+    if not isinstance(value, BaseModel):
+        return False
+    for key, each in value:
+        is_default = type(value).model_fields[key].exclude_if
+        if not is_default(each) if is_default else _uses_additions(each):
+            return True
+    return False
 
 
 def damaged(folder: Path, reason: object) -> CacheError:

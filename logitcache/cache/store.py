@@ -15,6 +15,7 @@ from logitcache.cache.shards import Cell, DamagedShard, Shard, cell_of
 from logitcache.errors import CacheError
 
 HEAD = "head.bin"
+GAPS = "gaps"  # an empty file among the shards, if some records are gaps
 KEPT_CHUNKS = 40  # training shuffles 8 chunks of each of 4 epochs at a time
 
 
@@ -40,6 +41,7 @@ class Store:
         self.shards: dict[Cell, list[Shard]] = {}
         self.strays: list[Path] = []  # shards that have no place in this cache's grid
         folder = self.folder / "shards"
+        self.has_gaps = (folder / GAPS).exists()
         for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
             if not (cell := cell_of(name)):
                 continue
@@ -88,6 +90,32 @@ class Store:
 
     def read(self, epochs: np.ndarray, rows: np.ndarray, seeds: np.ndarray) -> Columns:
         """`seeds` are those of the views that the caller renders. The records must have been made with the same."""
+        columns = self._records(epochs, rows)
+        if not len(wrong := np.flatnonzero(columns["seed"][:, 0] != seeds)):
+            return columns
+        first = wrong[0]
+        if columns["seed"][first, 0] == gap_seeds(seeds[first]):
+            raise CacheError(
+                f"A view in epoch {epochs[first]} of {self.folder} has no target, since `save --skip-changed` left it "
+                f"out. `distill` and `Cache.loader` pass over such views if the file shards/{GAPS} is there.",
+                "missing_image",
+            )
+        raise CacheError(
+            f"Epoch {epochs[first]} of {self.folder} holds records of other views than this installation draws. "
+            "Run `logitcache check`.",
+            "damaged_shard",
+        )
+
+    def stored(self, epochs: np.ndarray, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """Which of these records are no gaps."""
+        return self._records(epochs, rows)["seed"][:, 0] != gap_seeds(seeds)
+
+    def read_with_gaps(self, epochs: np.ndarray, rows: np.ndarray, seeds: np.ndarray) -> Columns:
+        """As `read`, but a gap is a record of zeros."""
+        columns = self.read(epochs, rows, np.where(self.stored(epochs, rows, seeds), seeds, gap_seeds(seeds)))
+        return {**columns, "seed": seeds[:, None]}
+
+    def _records(self, epochs: np.ndarray, rows: np.ndarray) -> Columns:
         step = self.manifest.chunk_rows
         within = (rows - self.starts[np.searchsorted(self.starts, rows, "right") - 1]) % step
         chunks = epochs.astype(np.int64) << 40 | rows - within
@@ -98,12 +126,6 @@ class Store:
             to, source = _sliced(chosen), _sliced(within[chosen])
             for name, values in columns.items():
                 codec.as_items(values)[to] = codec.as_items(chunk[name])[source]
-        if len(wrong := np.flatnonzero(columns["seed"][:, 0] != seeds)):
-            raise CacheError(
-                f"Epoch {epochs[wrong[0]]} of {self.folder} holds records of other views than this installation draws. "
-                "Run `logitcache check`.",
-                "damaged_shard",
-            )
         return columns
 
     def _chunk(self, epoch: int, row: int) -> Columns:
@@ -150,6 +172,11 @@ class Store:
         return np.frombuffer(data, "<f2").reshape(len(self.manifest.classes), -1)
 
 
-def _sliced(places: np.ndarray) -> Any:
+def gap_seeds(seeds: np.ndarray) -> np.ndarray:
+    """What a gap holds instead of its view's seed. A reader that knows no gaps refuses it, as another view's."""
+    return ~seeds
+
+
+def _sliced(indices: np.ndarray) -> Any:
     """A run of neighbours as a slice, which is copied in one go."""
-    return slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else places
+    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices

@@ -14,7 +14,7 @@ from logitcache import files
 from logitcache.cache import codec, shards
 from logitcache.cache.codec import Columns
 from logitcache.cache.shards import Cell
-from logitcache.cache.store import Store
+from logitcache.cache.store import GAPS, Store, gap_seeds
 
 SYNC_SECONDS = 10
 
@@ -53,6 +53,12 @@ class ShardWriter:
         if time.monotonic() - self._synced > SYNC_SECONDS:
             os.fsync(self._journal.fileno())
             self._synced = time.monotonic()
+
+    def add_gaps(self, rows: np.ndarray, seeds: np.ndarray) -> None:
+        """Fills rows whose views cannot be rendered with records that say so. They are not journalled."""
+        files.write_atomic(self.store.folder / "shards" / GAPS, overwrite=False)
+        columns = {name: np.zeros_like(values) for name, values in codec.empty(self._layout, len(rows)).items()}
+        self._keep(rows, columns | {"seed": gap_seeds(seeds)[:, None]}, self.about)
 
     def finish(self) -> None:
         assert self._filled.all()

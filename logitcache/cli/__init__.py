@@ -5,15 +5,23 @@ from typing import Any
 
 import click
 
-from logitcache import __version__
+from logitcache import __version__, console
 from logitcache.cli.running import run
 
 Decorator = Callable[[Any], Any]
 
 
-def _option(*names: str, help: str, metavar: str | None = None, **more: Any) -> Decorator:
+def _option(*names: str, help: str, metavar: str | None = None, multiple: bool = False) -> Decorator:
     """Values stay text: the settings' own validation judges flags and presets alike."""
-    return click.option(*names, help=help, metavar=metavar, default=None, is_flag=metavar is None or None, **more)
+    if metavar is None:
+        return click.option(*names, help=help, default=None, is_flag=True)
+    return click.option(*names, help=help, metavar=metavar, multiple=True, callback=None if multiple else _last)
+
+
+def _last(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(values) > 1:
+        console.warn(f"{max(option.opts, key=len)} is given {len(values)} times. The last wins: {values[-1]}.")
+    return values[-1] if values else None
 
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
@@ -95,6 +103,7 @@ _command(
     _option("--classes", metavar="data|teacher", help="Whose classes the targets cover.  [default: data]"),
     _CLASS_MAP,
     _option("--append", help="Add images that the cache does not hold yet."),
+    _option("--skip-changed", help="Carry on without changed or deleted images."),
     _option("--part", metavar="I/N", help="Do share I (from 0) of N."),
     _STRICT,
     *_COMMON,
@@ -121,7 +130,9 @@ _command(
     _option("--temperature", metavar="T", help="Softens teacher and student."),
     _option("--skip-changed", help="Leave out the views of changed or deleted images."),
     _option("--live", help="Run the teacher on every batch instead of reading records."),
-    _option("--teacher", metavar="MODEL", multiple=True, help="The teacher for --live.  [default: the cache's]"),
+    _option(
+        "--teacher", metavar="MODEL", multiple=True, help="For --live, or an unlabelled --val.  [default: the cache's]"
+    ),
     _CLASS_NAMES,
     *_FITTING,
     *_COMMON,

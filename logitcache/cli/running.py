@@ -9,7 +9,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -22,20 +22,16 @@ INTERRUPTED = 130
 def run(
     command: str, /, as_json: bool, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any
 ) -> None:
-    for name in ("SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.default_int_handler)
     given = {key: value for key, value in flags.items() if value not in (None, (), False)}
+    name = "evaluate" if command == "eval" else command
     try:
-        from logitcache.cli import summaries
-        from logitcache.config.presets import build
+        with _signals_interrupt():
+            from logitcache.cli import summaries
+            from logitcache.config.presets import build
 
-        config, name = (
-            build(command, presets or (), overrides or (), **given),
-            {"eval": "evaluate"}.get(command, command),
-        )
-        with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
-            result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
+            config = build(command, presets or (), overrides or (), **given)
+            with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
+                result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
     except (Exception, KeyboardInterrupt) as error:
         status, message = _explain(error)
         click.echo(f"error: {message}".encode(errors="backslashreplace").decode(), err=True)
@@ -43,6 +39,15 @@ def run(
         sys.exit(status)
     _print(json.dumps(_finite(dataclasses.asdict(result))) if as_json else getattr(summaries, name)(result))
     sys.exit(0 if getattr(result, "ok", True) else CacheError.status)
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Schedulers stop a job with these two. They act like Ctrl-C."""
+    with contextlib.ExitStack() as undo:
+        for number in [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]:
+            undo.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 def _print(text: str | None) -> None:

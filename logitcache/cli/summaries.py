@@ -58,6 +58,9 @@ def train(result: Any) -> str:
         return _probe(result)
     text = f"{result.model}: epoch {result.best_epoch} of {result.epochs} ({time_text(result.seconds)})"
     lines = [text] if result.top1 is None else [text, _scores(result)]
+    if result.agreement is not None:
+        images = "validation images" if result.agreement_on == "validation" else "training images, which flatters it"
+        lines.append(f"agreement with the teacher {result.agreement:.1f}, measured on {images}")
     for shape in result.shapes if len(result.shapes) > 1 else ():
         top1 = "" if shape.top1 is None else f"  top-1 {shape.top1:.2f}"
         lines.append(

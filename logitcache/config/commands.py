@@ -52,6 +52,8 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     """`--from`: a cache of embeddings. The teacher's head alone is run on them, for the same images and views."""
     append: bool = False
     """Add the images that the cache does not hold yet."""
+    skip_changed: bool = False
+    """Carry on without changed or deleted images. Their views in the new epochs get no target."""
     part: Part = (0, 1)
     """I/N: do only share I (from 0) of N, for independent jobs."""
     trust_teacher: bool = False
@@ -127,8 +129,8 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     """Run the teacher on every batch instead of reading records."""
     objective: str = "kl"
     """`kl`, `soft_ce`, `hard`, `dist` or `dkd`."""
-    objective_kwargs: dict[str, float] = Field(default_factory=dict)
-    """The objective's own weights: `beta` and `gamma` for `dist`, `alpha` and `beta` for `dkd`."""
+    objective_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The objective's own keys: `beta` and `gamma` for `dist`, `alpha` and `beta` for `dkd`."""
     temperature: Annotated[float, Field(ge=0.01, le=1000)] = 2.0
     """Softens teacher and student alike."""
     tail: Literal["shaped", "flat"] = "shaped"

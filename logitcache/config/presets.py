@@ -20,9 +20,23 @@ def shipped() -> dict[str, Path]:
 def build(command: str, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any) -> Any:
     values: dict[str, Any] = {}
     for name in presets:
-        _merge(values, _preset(name, command))
+        preset = _preset(name, command)
+        if isinstance(preset.get("transform"), str) and values.get("transform") not in (None, preset["transform"]):
+            console.warn(
+                f"The preset '{name}' replaces the transform {values['transform']}. To chain them, list both: "
+                f"--set 'transform=[{values['transform']}, {preset['transform']}]'."
+            )
+        _merge(values, preset)
+    seen = set()
     for override in overrides:
+        key = override.partition("=")[0].strip().replace("-", "_")
+        if key in flags or (key in seen and not key.startswith("extra_objectives")):
+            winner = f"--{key.replace('_', '-')}" if key in flags else f"--set {override}"
+            console.warn(f"{key} is given more than once. {winner} wins.")
+        seen.add(key)
         _merge(values, _override(override))
+    if {*flags, *seen} & {"val", "val_fraction"} == {"val"}:  # images that are named replace a preset's held-out share
+        values.pop("val_fraction", None)
     return COMMANDS[command](**{**values, **flags})
 
 
@@ -61,8 +75,9 @@ def _preset(name: str, command: str) -> dict[str, Any]:
     values = {key: value for key, value in shared.items() if key in COMMANDS[command].model_fields}
     for section in ("save", "plan") if command == "plan" else (command,):
         _merge(values, sections.get(section, {}))
-    if command in ("train", "distill") and sections and not values:
-        console.warn(f"The preset '{name}' changes nothing for `{command}`. It is for: {', '.join(sections)}.")
+    if (shared or sections) and not values:
+        meant = f" It is for: {', '.join(sections)}." if sections else ""
+        console.warn(f"The preset '{name}' changes nothing for `{command}`.{meant}")
     return values
 
 

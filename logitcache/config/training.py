@@ -52,7 +52,7 @@ class OptimizerConfig(Settings):
     lr_base: Annotated[float, Field(gt=0)] | None = None
     """Learning rate at batch 256; scaled linearly for SGD, else by the square root. Default: suits `opt`."""
     weight_decay: Amount | None = None
-    """Default: 0.05, or 1e-4 for SGD."""
+    """Default: 0.05; but 1e-4 for SGD, and for optimisers such as `adam` that add the decay to the gradient."""
     momentum: Probability = 0.9
     """For the optimisers that have one."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -80,10 +80,14 @@ class LossConfig(Settings):
     """`balanced` (inverse frequency), or weights by class name; unnamed classes get 1."""
     extra_objectives: Weighted = Field(default_factory=dict)
     """More [objectives](methods.md) by name, each with its weight or a mapping of `weight` and its arguments."""
-    transform: str | None = None
-    """A [shape](methods.md#students-that-change-shape) to train the model in: `sandwich` or `dbb`."""
+    transform: str | tuple[str, ...] | None = None
+    """A [shape](methods.md#students-that-change-shape) to train in, `sandwich` or `dbb`; or a list to chain."""
     transform_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """The transform's arguments."""
+    """The transforms' arguments. In a chain, each goes to the transforms that have such a key."""
+
+    @property
+    def transforms(self) -> list[str]:
+        return list(dict.fromkeys(several(self.transform)))
 
 
 class StepConfig(Settings):
@@ -103,9 +107,9 @@ class StepConfig(Settings):
 
 class ValidationConfig(Settings):
     val: Changeable[Source] = None
-    """Validation images. Default: the data's `val`, `validation` or `test` folder."""
+    """Validation images; in `distill` they need no labels. Default: the data's `val`, `validation` or `test` folder."""
     val_fraction: Fraction = 0.0
-    """Share of the labelled images held out for validation, by content hash."""
+    """Share of the labelled images held out for validation, by content hash; of all images, if none has a label."""
     restrict_classes: bool = False
     """Validate over the validation data's classes only, ignoring the model's other outputs."""
     recalibrate_bn: Annotated[int, Field(ge=0)] = 0

@@ -23,6 +23,11 @@ def text(model: Model, notes: dict[str, Any]) -> str:
             f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
             f"{notes['epoch']}, on the validation images that also chose that epoch"
         )
+    elif "agreement" in notes:
+        facts["accuracy"] = (
+            f"not measured; it gives the teacher's top class for {notes['agreement']:.2f}% of the unlabelled "
+            f"validation images, which also chose epoch {notes['epoch']}"
+        )
     if found := notes.get("probe"):
         facts["architecture"] = f"a linear head on the frozen {notes['backbone']}"
         facts["recipe"] = f"logistic regression, penalty {found['penalty']:g}, temperature {found['temperature']:.3g}"

@@ -15,7 +15,7 @@ from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import activations, folding, hooks, imagenet, onnx, weights
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, Normalize
-from logitcache.replay.render import ViewSpec
+from logitcache.replay.plan import ViewSpec
 from logitcache.runtime.devices import Compute
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.topk_softmax import unit_head
@@ -30,6 +30,13 @@ def micro_batch(size: tuple[int, int], device: torch.device) -> int:
     pixels = CPU_PIXELS * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_PIXELS
     count = max(1, pixels // math.prod(size))
     return max(count, CPU_SMALL_BATCH) if max(size) <= 112 else count
+
+
+def require_backend(backend: str, compute: Compute) -> None:
+    if backend == "onnx":
+        if compute.device.type != "cpu" or compute.precision != "fp32":
+            raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
+        onnx.require()
 
 
 def not_finite(name: str, precision: str) -> LogitcacheError:
@@ -105,8 +112,7 @@ class _Member:
         network = nn.Sequential(Normalize(model.mean, model.std), self.model.module).eval()
         self.run: Callable[[Tensor], Tensor]
         if settings.backend == "onnx":
-            if compute.device.type != "cpu" or compute.precision != "fp32":
-                raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
+            require_backend(settings.backend, compute)
             share = settings.micro_batch or max(1, CPU_PIXELS // 2 // math.prod(model.size))
             self.run, self.micro_batch = onnx.runner(onnx.convert(network.cpu(), model.size), share), 1 << 20
         else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from logitcache.data import images
@@ -46,6 +47,10 @@ class ImageReader:
 
     def read(self, refs: ImageRefs) -> Iterator[np.ndarray]:
         """uint8 [height, width, 3] for each image in turn."""
+        if (
+            cv2.getNumThreads() > 1
+        ):  # parallelism comes from worker processes, and a thread pool does not survive a fork
+            cv2.setNumThreads(0)
         for n, (position, (height, width)) in enumerate(zip(refs.positions.tolist(), refs.shapes.tolist())):
             if self.kept is None or refs.offsets is None:
                 yield images.decoded(self.roots, refs.keys[position], refs.rows[n], (height, width))

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from logitcache.replay import order
 from logitcache.replay.batch import Batch
+from logitcache.replay.pairing import Views
 from logitcache.replay.plan import ViewSpec, Window
+from logitcache.replay.stream import ViewStream
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.processes import WorkerOptions
+from logitcache.runtime.ranks import World
 
 WINDOW_VIEWS = 256
 _REPEATED = (
@@ -27,21 +30,30 @@ class Loader:
 
     def __init__(
         self,
-        loader: ViewLoader,
+        views: ViewLoader,
+        renderer: ViewLoader | ViewStream,
         stored: Sequence[int],
         epoch: int,
         batch_size: int,
         spec: ViewSpec,
         worker_options: WorkerOptions,
-        rank: int,
-        world_size: int,
+        world: World,
+        usable: Callable[[Views], np.ndarray] | None,
     ) -> None:
-        assert loader.store
-        self._views, self._stored, self._spec, self._worker_options = loader, stored, spec, worker_options
-        self._order = order.Order(loader.pairing, loader.store.manifest.chunk_rows, loader.pairing.seed)
-        self._share = order.share(len(loader.samples), rank, world_size)
-        self._sizes = _batch_sizes(len(loader.samples), self._share, batch_size, world_size)
-        self.epoch, self._turn, self._served = epoch, epoch, False
+        """`usable` masks the views to serve, where some cannot be."""
+        assert views.store
+        self.epoch = epoch
+        self._turn = epoch
+        self._served = False
+        self._renderer = renderer
+        self._stored = stored
+        self._batch_size = batch_size
+        self._spec = spec
+        self._worker_options = worker_options
+        self._world = world
+        self._order = order.Order(views.pairing, views.store.manifest.chunk_rows, views.pairing.seed, usable)
+        self._samples = len(views.samples)
+        self._counts: dict[int, int] = {}  # of the usable views, by epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Epochs beyond the stored ones cycle through them, in new orders."""
@@ -54,19 +66,28 @@ class Loader:
         return self
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._share()[1])
 
     def __iter__(self) -> Iterator[Batch]:
         if self._served and len(self._stored) > 1:
             warnings.warn(_REPEATED.format("loader", self.epoch), stacklevel=2)
-        stream = self._order.stream([(abs(self._turn), [self.epoch])], self._share.start)
-        step = max(1, WINDOW_VIEWS // max(self._sizes, default=1))
-        dealt = order.deal(stream, (self._sizes[n : n + step] for n in range(0, len(self._sizes), step)))
-        return self._serve(Window(batches, (self._spec,)) for batches in dealt)
+        first, sizes = self._share()
+        stream = self._order.stream([(abs(self._turn), [self.epoch])], first)
+        step = max(1, WINDOW_VIEWS // max(sizes, default=1))
+        dealt = order.deal(stream, (sizes[n : n + step] for n in range(0, len(sizes), step)))
+        return self._serve((Window(batches, (self._spec,)) for batches in dealt), len(sizes))
 
-    def _serve(self, windows: Iterator[Window]) -> Iterator[Batch]:
-        for number, batch in enumerate(self._views.batches(windows, self._worker_options)):
-            self._served = self._served or number + 1 == len(self)
+    def _share(self) -> tuple[int, list[int]]:
+        """This rank's first view in the epoch's order, and the sizes of its batches."""
+        if self._order.usable and self.epoch not in self._counts:
+            self._counts[self.epoch] = sum(map(len, self._order.stream([(0, [self.epoch])])))
+        count = self._counts.get(self.epoch, self._samples)
+        share = order.share(count, self._world.rank, self._world.size)
+        return share.start, _batch_sizes(count, share, self._batch_size, self._world.size)
+
+    def _serve(self, windows: Iterator[Window], count: int) -> Iterator[Batch]:
+        for number, batch in enumerate(self._renderer.batches(windows, self._worker_options), 1):
+            self._served = self._served or number == count
             yield batch
 
 

@@ -83,9 +83,11 @@ def solarize_add(view: np.ndarray, added: float) -> None:
     cv2.LUT(view, _tone_table(128, added), view)
 
 
-@_remembered
-def _saturation_matrix(factor: float) -> np.ndarray:
+def saturation_matrix(factor: Any) -> np.ndarray:
     return (factor * np.eye(3) + (1 - factor) * np.array(LUMA)).astype(np.float32)
+
+
+_saturation_matrix = _remembered(saturation_matrix)
 
 
 def color(view: np.ndarray, factor: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from logitcache.errors import ConfigError
 from logitcache.replay import draws
 from logitcache.replay.pairing import GROUP, Pairing, Views
 
@@ -77,3 +78,8 @@ def deal(stream: Iterator[Views], windows: Iterable[Sequence[int]]) -> Iterator[
 
 def share(count: int, rank: int, world_size: int) -> slice:
     return slice(count * rank // world_size, count * (rank + 1) // world_size)
+
+
+def require_shareable(views_per_decode: int | None, block_epochs: int) -> None:
+    if views_per_decode and views_per_decode > block_epochs:
+        raise ConfigError(f"views_per_decode={views_per_decode} is above the recipe's block_epochs={block_epochs}.")

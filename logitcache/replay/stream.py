@@ -40,11 +40,23 @@ def wants_kernels(render: str, device: torch.device) -> bool:
 
 
 class ViewStream:
-    def __init__(self, loader: ViewLoader, device: torch.device, config: LoaderConfig, *, repeats: bool) -> None:
-        """`repeats` says whether images come more than once, so that keeping them decoded pays."""
+    def __init__(
+        self,
+        loader: ViewLoader,
+        device: torch.device,
+        config: LoaderConfig,
+        *,
+        repeats: bool,
+        interpreted_too: bool = False,
+    ) -> None:
+        """`repeats` says whether images come more than once, so that keeping them decoded pays.
+
+        With `interpreted_too`, `render=auto` tries the kernels wherever they can run, even in Triton's interpreter.
+        """
+        possible = interpreted_too and not kernels.obstacle(device)
         self.loader = loader
         self.device = device
-        self.render = "device" if wants_kernels(config.render, device) else "cpu"
+        self.render = "device" if wants_kernels(config.render, device) or possible else "cpu"
         """Where the views are rendered now. With `render=auto` it may turn to "cpu"."""
         self.waited = 0.0
         """Seconds spent getting batches, while the device was not known to be busy."""

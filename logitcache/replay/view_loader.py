@@ -18,6 +18,7 @@ from logitcache.errors import ConfigError
 from logitcache.replay import choices, workers
 from logitcache.replay.batch import Batch
 from logitcache.replay.decoded import DecodedImages, ImageReader, ImageRefs
+from logitcache.replay.order import require_shareable
 from logitcache.replay.pairing import GROUP, Drawn, Pairing, Views
 from logitcache.replay.plan import Mixed, Plan, ViewSpec, Window, view_bytes
 from logitcache.replay.render import Renderer, RenderTask
@@ -71,10 +72,7 @@ class ViewLoader:
 
     def views_per_decode(self, asked: int | None) -> int:
         """The default, for `save`, depends on the data alone, so that all parts split the work alike."""
-        if asked and asked > self.recipe.block_epochs:
-            raise ConfigError(
-                f"views_per_decode={asked} is above the recipe's block_epochs={self.recipe.block_epochs}."
-            )
+        require_shareable(asked, self.recipe.block_epochs)
         return asked or (1 if self.decoded_bytes() <= SMALL_DECODED_BYTES else self.recipe.block_epochs)
 
     @property
@@ -95,6 +93,21 @@ class ViewLoader:
         mixes = choices.mixes(self.recipe, seeds, own != other)
         alone = mixes.ratio == 1
         return Mixed(Drawn(own, seeds), Drawn(np.where(alone, own, other), np.where(alone, seeds, other_seeds)), mixes)
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.store is not None and self.store.has_gaps
+
+    def stored(self, views: Views) -> np.ndarray:
+        """Which views have a target. Those that `save --skip-changed` has left out do not."""
+        if self.store is None or not self.has_gaps:
+            return np.ones(len(views), bool)
+        return self.store.stored(views.epochs, views.rows, self.pairing.draw(views).seeds)
+
+    def showing(self, views: Views, samples: np.ndarray) -> np.ndarray:
+        """Which views show one of the samples under this mask."""
+        mixed = self.mixed(views)
+        return samples[mixed.own.positions] | samples[mixed.other.positions]
 
     def reader(self) -> ImageReader:
         return ImageReader(self.roots, self._decoded)

@@ -44,6 +44,7 @@ def gather(loader: ViewLoader, epochs: list[int]) -> Evidence:
     for epoch in epochs:
         for start in range(0, count, _STEP):
             views = Views.of(epoch, np.arange(start, min(start + _STEP, count)))
+            views = views[loader.stored(views)]
             mixed = loader.mixed(views)
             records = loader.store.read(views.epochs, views.rows, mixed.own.seeds)
             indices, probs = records["indices"], records["probs"].astype(np.float32)

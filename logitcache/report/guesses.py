@@ -45,6 +45,7 @@ def gather(loader: ViewLoader, epochs: list[int]) -> Guesses:
     for epoch in epochs[: max(1, MAX_VIEWS // total)]:
         for start in range(0, total, _STEP):
             views = Views.of(epoch, np.arange(start, min(start + _STEP, total)))
+            views = views[loader.stored(views)]
             mixed = loader.mixed(views)
             records = loader.store.read(views.epochs, views.rows, mixed.own.seeds)
             # A mixed view speaks about both of its images, mostly about the one that shows more.

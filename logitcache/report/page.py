@@ -9,7 +9,8 @@ import numpy as np
 from logitcache.errors import ConfigError
 from logitcache.models import imagenet
 from logitcache.replay.pairing import Views
-from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.replay.plan import Window
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import galleries, markup
 from logitcache.report.evidence import Evidence
 from logitcache.report.guesses import Guesses
@@ -51,7 +52,7 @@ def build(
 
 def _intact(loader: ViewLoader, epoch: int, rows: np.ndarray, lost: np.ndarray) -> Views:
     mixed = loader.mixed(views := Views.of(epoch, rows))
-    return views[~np.isin([mixed.own.positions, mixed.other.positions], lost).any(0)]
+    return views[~np.isin([mixed.own.positions, mixed.other.positions], lost).any(0) & loader.stored(views)]
 
 
 def _views(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[str]) -> list[Html]:

@@ -13,7 +13,8 @@ from logitcache.errors import ConfigError
 from logitcache.runtime import processes
 from logitcache.runtime.processes import WorkerOptions
 
-MAX_AUTOMATIC_WORKERS = 16
+MAX_CPU_WORKERS = 16
+MAX_ACCELERATOR_WORKERS = 32  # a worker decodes some 500 photos a second, and a GPU can take tens of thousands
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -25,18 +26,19 @@ class Compute:
 
     @classmethod
     def set_up(cls, runtime: RuntimeConfig) -> Self:
-        """Also sets torch's thread count and the allocator, for the whole process."""
+        """Also changes settings of the whole process. A stage has `puts_back_settings` for that."""
         processes.adopt_slurm()
         device = pick_device(runtime.device)
         precision = runtime.precision
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.backends.cudnn.benchmark = True
+            torch.backends.cuda.preferred_linalg_library("cusolver")  # MAGMA cannot be captured in a graph
             if precision == "auto":
                 precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         workers, threads = split_cores(processes.cores(), device.type, runtime.workers)
         if "LOCAL_WORLD_SIZE" not in os.environ:  # torchrun's OMP_NUM_THREADS=1 is not the user's wish
-            threads = min(threads, _DEFAULT_THREADS)
+            threads = min(threads, torch.get_num_threads())
         torch.set_num_threads(runtime.threads or threads)
         processes.keep_freed_memory()
         worker_options = WorkerOptions(workers, runtime.start_method, pinned=device.type == "cuda")
@@ -53,9 +55,6 @@ class Compute:
         return torch.autocast(self.device.type, _DTYPES.get(self.precision), enabled=self.precision in _DTYPES)
 
 
-_DEFAULT_THREADS = torch.get_num_threads()
-
-
 def without_thin_strides(module: nn.Module) -> nn.Module:
     """On the CPU, torch corrupts memory in the channels-last backward pass of a strided 1×1 convolution with fewer
     input channels than a vector register holds. Such a layer gets its input subsampled instead, which is the same.
@@ -69,6 +68,15 @@ def without_thin_strides(module: nn.Module) -> nn.Module:
     return module
 
 
+def restore_strides(module: nn.Module) -> None:
+    """Undoes `without_thin_strides`."""
+    for layer in module.modules():
+        for key, hook in list(layer._forward_pre_hooks.items()):
+            if isinstance(hook, functools.partial) and hook.func is _subsampled:
+                (layer.stride,) = hook.args
+                del layer._forward_pre_hooks[key]
+
+
 def _subsampled(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0][..., :: stride[0], :: stride[1]]
 
@@ -76,9 +84,9 @@ def _subsampled(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...
 def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int, int]:
     """(loader workers, torch threads)"""
     if device_type != "cpu":
-        return min(max(cores - 1, 1), MAX_AUTOMATIC_WORKERS) if workers is None else workers, min(cores, 4)
+        return min(max(cores - 1, 1), MAX_ACCELERATOR_WORKERS) if workers is None else workers, min(cores, 4)
     # On a CPU the model costs far more than the views. A worker pays only where it need not take a large share.
-    workers = min(cores // 8, MAX_AUTOMATIC_WORKERS) if workers is None else workers
+    workers = min(cores // 8, MAX_CPU_WORKERS) if workers is None else workers
     return workers, cores if cores < 8 else max(cores - workers, cores // 2)
 
 

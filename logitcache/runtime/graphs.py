@@ -155,6 +155,8 @@ class Graphed:
         outputs = function(inputs)
         eager = {**self._state(), **{name: [tensor] for name, tensor in outputs.items()}}
         for name, tensors in replayed.items():
+            if name not in before and not tensors[0].is_floating_point():
+                continue  # such as the indices of a top k, which near-ties may swap
             start = before[name].copies if name in before else None
             if not _agree(tensors, eager[name], start):
                 self._graph = None

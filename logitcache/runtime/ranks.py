@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
-import itertools
+import json
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,6 @@ from logitcache.errors import LogitcacheError
 
 # Ranks wait for each other through days of saving. One that dies closes its sockets, which the others notice at once.
 PATIENCE = datetime.timedelta(days=20)
-_joins = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class World:
             dist.all_reduce(total, group=self.group)
         return total.numpy()
 
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has set it."""
+        return (self.sum(flags) > 0).tolist() if self.size > 1 else list(flags)
+
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
@@ -42,7 +47,7 @@ class World:
         return values
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's."""
+        """Returns rank 0's value on every rank."""
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values, group=self.group, src=0)
@@ -60,8 +65,7 @@ def joined(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-        # torchrun's store outlives a restart, and still holds the addresses of the dead ranks and of earlier stages.
-        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}", store)
+        store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     try:
@@ -72,3 +76,23 @@ def joined(device: torch.device) -> Iterator[World]:
         raise
     if ours:
         dist.destroy_process_group()
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A name that the living ranks agree on, and that no earlier group has used.
+
+    torchrun's store outlives a restart, and still holds the addresses of dead ranks. Its count of restarts is no such
+    name, since each node counts for itself. So each rank announces a new token, and accepts only an answer that has it.
+    """
+    token = uuid.uuid4().hex
+    store.set(f"logitcache/token/{rank}", token)
+    while True:
+        if rank == 0:
+            tokens = store.multi_get([f"logitcache/token/{other}" for other in range(size)])
+            store.set("logitcache/tokens", json.dumps([each.decode() for each in tokens]))
+            if store.check([f"{token}/accepted/{other}" for other in range(1, size)]):
+                return token
+        elif (answer := json.loads(store.get("logitcache/tokens")))[rank : rank + 1] == [token]:
+            store.set(f"{answer[0]}/accepted/{rank}", "")
+            return answer[0]
+        time.sleep(0.02)

@@ -11,11 +11,14 @@ STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") i
 @contextlib.contextmanager
 def deferred() -> Iterator[threading.Event]:
     """The event is set by a signal. A third Ctrl-C does not wait; launchers forward one of their own."""
-    asked, interrupts = threading.Event(), []
+    asked = threading.Event()
+    interrupts = 0
 
     def handle(number: int, _: object) -> None:
-        interrupts.extend([number] * (number == signal.SIGINT))
-        if len(interrupts) > 2:
+        nonlocal interrupts
+        if number == signal.SIGINT:
+            interrupts += 1
+        if interrupts > 2:
             raise KeyboardInterrupt
         asked.set()
 

@@ -38,7 +38,9 @@ class Uploader:
         for array in arrays.values():
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             pieces += [data, np.zeros(-len(data) % _ALIGNMENT, np.uint8)]
-        packed = np.concatenate(pieces)
+        if len(arrays) == 1:  # it needs no padding, and so no copy
+            pieces.pop()
+        packed = np.concatenate(pieces) if len(arrays) > 1 else pieces[0]
         self.copy(packed, placed := self.empty(len(packed)))
         parts = placed.split([len(piece) for piece in pieces])[::2]
         tensors = {}
@@ -46,6 +48,12 @@ class Uploader:
             typed = part if array.dtype == np.uint8 else part.view(getattr(torch, array.dtype.name))
             tensors[name] = typed if array.ndim == 1 else typed.view(array.shape)
         return tensors
+
+    def images(self, images: Tensor) -> Tensor:
+        """uint8 [B, 3, H, W] in channels-last memory, on the device."""
+        if not self._stream:
+            return images.to(self.device)
+        return self.arrays({"images": images.permute(0, 2, 3, 1).numpy()})["images"].permute(0, 3, 1, 2)
 
     def _beside(self) -> Any:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()

@@ -18,6 +18,7 @@ from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Normalize
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.text import write_rows
 from logitcache.training import class_shares, order_check
 from logitcache.training.neighbours import NEIGHBOURS, Neighbours
@@ -39,6 +40,7 @@ class EvalResult:
     """How many nearest neighbours voted. None if the model's own head was scored."""
 
 
+@puts_back_settings
 @leaves_untouched("model")
 def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))

@@ -13,6 +13,7 @@ from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import ensemble, loading, onnx
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Normalize
+from logitcache.runtime.process_settings import puts_back_settings
 
 TOLERANCE = 1e-3  # relative to the largest logit
 
@@ -25,6 +26,7 @@ class ExportResult:
     """The largest difference between a logit from ONNX Runtime and torch's."""
 
 
+@puts_back_settings
 @leaves_untouched("model")
 def export(config: ExportConfig) -> ExportResult:
     if config.output.suffix.lower() != ".onnx":

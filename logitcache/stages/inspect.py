@@ -13,6 +13,7 @@ from logitcache.replay import open_cache, probes
 from logitcache.report import evidence as evidences
 from logitcache.report import guesses as guessing
 from logitcache.report import page
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.targets.store import TargetStore
 from logitcache.text import write_rows
 
@@ -44,6 +45,7 @@ class InspectResult:
     """The page and the lists of images, if asked for."""
 
 
+@puts_back_settings
 def inspect(config: InspectConfig) -> InspectResult:
     if config.run and not config.html:
         raise ConfigError("--run adds to the page, so it needs --html FILE.")

@@ -20,8 +20,9 @@ from logitcache.models.teachers import (
     load_teachers,
 )
 from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.save import DEFAULT_EPOCHS, create_cache, pilot, sample_lists
-from logitcache.training import fitting
+from logitcache.training import setup
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
 
@@ -53,6 +54,7 @@ class PlanResult:
     command: str
 
 
+@puts_back_settings
 @leaves_untouched("teacher", "student")
 def plan(config: PlanConfig) -> PlanResult:
     if not config.teacher:
@@ -76,7 +78,7 @@ def plan(config: PlanConfig) -> PlanResult:
     saving, epoch, speedup, break_even = with_loader(trial.teacher_seconds), None, None, None
     if config.student is not None:
         settings = TrainConfig(model=config.student, data=".", model_kwargs=config.model_kwargs)
-        student = fitting.new_student(
+        student = setup.new_student(
             config.student, classes.classes, settings, trial.image_side, teachers.models[0].size
         )
         step = _student_seconds(student, config.batch_size or pilot.BATCH, compute)

@@ -22,6 +22,7 @@ from logitcache.models import activations, ensemble, hooks, imagenet, loading, z
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.text import write_rows
 from logitcache.training import class_shares, embedding, neighbours
 
@@ -52,6 +53,7 @@ class PredictResult:
     """English names for the WordNet ids among the predicted classes."""
 
 
+@puts_back_settings
 @leaves_untouched("model")
 def predict(config: PredictConfig) -> PredictResult:
     """Holds one batch of images at a time, and writes `output` as it goes."""

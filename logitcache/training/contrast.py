@@ -40,11 +40,17 @@ class _Summed(torch.autograd.Function):
 
 
 def gathered(rows: Tensor, world: World) -> tuple[Tensor, Tensor]:
-    """The rows of all ranks, which may have different numbers of them; and the places of this rank's."""
-    counts = world.sum([len(rows) * (rank == world.rank) for rank in range(world.size)]).astype(int).tolist()
+    """The rows of all ranks, which may have different numbers of them; and the indices of this rank's."""
+    if world.size == 1:
+        return rows, torch.arange(len(rows), device=rows.device)
+    counts = world.gather(len(rows))
     before, after = sum(counts[: world.rank]), sum(counts[world.rank + 1 :])
-    places = torch.arange(before, before + len(rows), device=rows.device)
-    return _Summed.apply(nn.functional.pad(rows, (0, 0, before, after))) if world.size > 1 else rows, places
+    own = torch.arange(before, before + len(rows), device=rows.device)
+    return _Summed.apply(nn.functional.pad(rows, (0, 0, before, after))), own
+
+
+def graph_obstacle(world: World) -> str | None:
+    return "its negatives are gathered from all ranks within the step" if world.size > 1 else None
 
 
 class Queue(nn.Module):
@@ -56,6 +62,7 @@ class Queue(nn.Module):
         super().__init__()
         self.register_buffer("keys", unit(torch.randn(length, width)))
 
+    @torch.no_grad()
     def push(self, keys: Tensor) -> None:
         # A step that is not finite is skipped, and must not spoil the ones after it.
-        self.keys = torch.cat([keys.nan_to_num(0), self.keys])[: len(self.keys)].clone()
+        self.keys.copy_(torch.cat([keys.nan_to_num(0), self.keys])[: len(self.keys)])

@@ -29,6 +29,9 @@ class Gossip:
     def accumulating(self) -> Any:
         return contextlib.nullcontext()
 
+    def after_backward(self) -> None:
+        pass
+
     def after_step(self, step: int) -> None:
         half = (self._held() + self._arrived()) / 2
         rank, size, distance = self._world.rank, self._world.size, self._distances[step % len(self._distances)]

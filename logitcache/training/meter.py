@@ -7,50 +7,80 @@ import psutil
 import torch
 from torch import Tensor
 
-from logitcache.replay.batch import Batch
 from logitcache.runtime.ranks import World
+from logitcache.training.training_task import StepOutput
+
+PERCENTAGES = ("student_acc", "teacher_acc", "agreement")  # in every line of the log; None where they do not apply
+MAX_FIGURES = 64
 
 
 class Meter:
-    def __init__(self, device: torch.device, world: World, classifies: bool) -> None:
-        self.device, self.world, self._classifies, self._taught = device, world, classifies, False
-        self.reset()
+    """Each figure is a ratio of two sums. `add_part` and `add_step` touch tensors only."""
 
-    def reset(self) -> None:
-        self._parts, self._steps = torch.zeros(6, device=self.device), torch.zeros(2, device=self.device)
-        self.steps = self.views = 0
-        self.waited, self._since = 0.0, time.monotonic()
+    def __init__(self, device: torch.device, world: World) -> None:
+        self.sums = torch.zeros(MAX_FIGURES, 2, device=device)
+        self.steps = 0
+        self.views = 0
+        self._device = device
+        self._world = world
+        self._rows: dict[str, int] = {}
+        self._since = time.monotonic()
+        self._waited_before = 0.0
 
     @torch.no_grad()
-    def add_part(self, batch: Batch, loss: Tensor, logits: Tensor, teacher: Tensor | None) -> None:
-        labels, chosen, self._taught = batch.main_labels, logits.argmax(1), teacher is not None
-        taught = chosen if teacher is None else teacher.argmax(1)
-        counts = torch.stack([labels >= 0, chosen == labels, taught == labels, chosen == taught]).sum(1)
-        finite = loss.isfinite()
-        self._parts += torch.cat([torch.stack([torch.where(finite, loss, 0), finite]) * len(batch), counts])
-        self.views += len(batch)
+    def add_part(self, views: int, output: StepOutput, hits: dict[str, tuple[Tensor, Tensor]]) -> None:
+        losses = {"loss": output.loss, **{f"losses.{name}": value for name, value in output.parts.items()}}
+        finite = output.loss.isfinite()
+        values = torch.where(finite, torch.stack(list(losses.values())), 0)
+        self._add(list(losses), torch.stack([values, finite.expand_as(values)], 1) * views)
+        if hits:
+            self._add(list(hits), torch.stack([mask for pair in hits.values() for mask in pair]).sum(1).view(-1, 2))
 
     def add_step(self, norm: Tensor) -> None:
         finite = norm.isfinite()
-        self._steps += torch.stack([torch.where(finite, norm, 0), finite])
-        self.steps += 1
+        self._add(["grad_norm"], torch.stack([torch.where(finite, norm, 0), finite])[None])
 
-    def read(self) -> dict[str, Any]:
-        """Means since the last reading, over all ranks."""
-        sums = self.world.sum([*self._parts.tolist(), *self._steps.tolist(), self.views, self.waited]).tolist()
-        loss, finite, labelled, student, teacher, agreeing, norm, applied, views, waited = sums
+    def _add(self, names: list[str], pairs: Tensor) -> None:
+        rows = [self._rows.setdefault(name, len(self._rows)) for name in names]
+        if rows == list(range(rows[0], rows[0] + len(rows))):
+            self.sums[rows[0] : rows[-1] + 1] += pairs
+            return
+        for row, pair in zip(rows, pairs):  # a method names other losses than in earlier steps
+            self.sums[row] += pair
+
+    def loss_so_far(self) -> float | None:
+        """This rank's mean since the last reading. It waits for the device."""
+        total, count = self.sums[self._rows["loss"]].tolist()
+        return total / count if count else None
+
+    def restart_clock(self) -> None:
+        """After a pause between two readings, such as a validation."""
+        self._since = time.monotonic()
+
+    def read(self, waited: float) -> dict[str, Any]:
+        """Means since the last reading, over all ranks. `waited` is the stream's running total."""
+        totals = self._world.sum([*self.sums.view(-1).tolist(), self.views, waited - self._waited_before])
+        *_, views, waiting = totals.tolist()
+        sums = {name: totals[2 * row : 2 * row + 2].tolist() for name, row in self._rows.items()}
+        means = {name: total / count if count else None for name, (total, count) in sums.items()}
         seconds = time.monotonic() - self._since
-        memory = torch.cuda.max_memory_allocated() if self.device.type == "cuda" else psutil.Process().memory_info().rss
+        on_gpu = self._device.type == "cuda"
         figures = {
-            "loss": loss / finite if finite else None,
-            "grad_norm": norm / applied if applied else None,
-            "skipped_steps": round(self.steps - applied / self.world.size),
-            "student_acc": 100 * student / labelled if labelled and self._classifies else None,
-            "teacher_acc": 100 * teacher / labelled if labelled and self._taught else None,
-            "agreement": 100 * agreeing / views if self._taught and self._classifies else None,
-            "data_wait": waited / self.world.size / seconds,
+            "loss": means["loss"],
+            "losses": {name.partition(".")[2]: mean for name, mean in means.items() if name.startswith("losses.")},
+            "grad_norm": means["grad_norm"],
+            "skipped_steps": round(self.steps - sums["grad_norm"][1] / self._world.size),
+            **dict.fromkeys(PERCENTAGES),
+            **{
+                name: 100 * mean
+                for name, mean in means.items()
+                if mean is not None and not name.startswith(("loss", "grad_norm"))
+            },
+            "data_wait": waiting / self._world.size / seconds,
             "images_per_s": views / seconds,
-            "memory_mb": memory / 1e6,
+            "memory_mb": (torch.cuda.max_memory_allocated() if on_gpu else psutil.Process().memory_info().rss) / 1e6,
         }
-        self.reset()
+        self.sums.zero_()
+        self.steps = self.views = 0
+        self._since, self._waited_before = time.monotonic(), waited
         return figures

@@ -15,7 +15,7 @@ from logitcache.errors import ConfigError
 from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
 from logitcache.training.pictures import Pictures
-from logitcache.training.validation import Validation
+from logitcache.training.validation import Validation, image_hashes
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07  # a vote weighs exp(cosine / this)
@@ -51,15 +51,12 @@ class Neighbours(Validation):
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
     ) -> Callable[[Tensor, range], Tensor]:
         def features(images: Tensor) -> Tensor:
-            return nn.functional.normalize(network(images.to(device)).float(), dim=1)
+            return nn.functional.normalize(network(images).float(), dim=1)
 
-        def hashes(samples: Samples) -> Tensor:
-            return torch.from_numpy(samples.rows["hash"].astype(np.int64)).to(device)
-
-        mine = [features(images).cpu() for _, images in self._voters.share(world, batch_size, "embedding")]
+        mine = [features(images).cpu() for _, images in self._voters.share(world, batch_size, "embedding", device)]
         bank = torch.cat([part for parts in world.gather(mine) for part in parts]).to(device)
         labels = torch.from_numpy(self._voters.samples.rows["label"].astype(np.int64)).to(device)
-        voters, scored = hashes(self._voters.samples), hashes(self.samples)
+        voters, scored = image_hashes(self._voters.samples).to(device), image_hashes(self.samples).to(device)
 
         def classify(images: Tensor, part: range) -> Tensor:
             queries = features(images)

@@ -1,11 +1,13 @@
 """How a run ends: its best epoch exported, in every shape that it was trained in."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 from logitcache.models import students
 from logitcache.models.model import Model
-from logitcache.training.finishing import Finisher
-from logitcache.training.run_folder import RunFolder
+from logitcache.training import methods
+from logitcache.training.evaluator import Evaluator
+from logitcache.training.run_folder import MODEL, RunFolder
 
 
 @dataclass(frozen=True)
@@ -37,26 +39,40 @@ class TrainResult:
     seconds: float
     shapes: list[Shape]
     """Every exported model, `model` first."""
+    agreement: float | None = None
+    """How often its top class is the teacher's. None with no teacher's classes."""
+    agreement_on: str | None = None
+    """`validation` for unlabelled validation images; `training` for the training views of `best_epoch`."""
 
 
-def conclude(model: Model, finisher: Finisher, folder: RunFolder, steps: int) -> TrainResult:
-    weights, best = folder.export_best(), folder.ranking[0]
-    scores = best["scores"] or dict.fromkeys(("top1", "top5", "balanced", "loss", "recall"))
-    shapes = [Shape(str(folder.path / "model"), scores["top1"], *students.cost(model))]
-    for name, other in finisher.transform.others(weights).items():
-        other.module = finisher.recalibrated(other.module)
-        own, (parameters, macs) = finisher.scores(other.module), students.cost(other)
-        folder.export_other(name, other, own, {"parameters": parameters, "macs": macs})
-        shapes.append(Shape(str(folder.path / name), own.top1 if own else None, parameters, macs))
+def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int) -> TrainResult:
+    """Exports from the best checkpoint, so that the folder is right whatever an earlier start left in it."""
+    weights, exported_weights = folder.best_weights()
+    trained = replace(student, module=copy.deepcopy(student.module))
+    trained.module.load_state_dict(weights)
+    model = methods.exported(evaluator.transforms, trained)
+    best, (parameters, macs) = folder.ranking[0], students.cost(model)
+    folder.export(model, exported_weights or weights, parameters=parameters, macs=macs)
+    scores = best["scores"] or {}
+    shapes = [Shape(str(folder.path / MODEL), scores.get("top1"), parameters, macs)]
+    for name, variant in evaluator.variants(trained).items():
+        own, (parameters, macs) = evaluator.scores(variant), students.cost(variant)
+        folder.export(variant, variant.module.state_dict(), name, scores=own, parameters=parameters, macs=macs)
+        shapes.append(Shape(str(folder.path / name), (own or {}).get("top1"), parameters, macs))
+    agreement, agreement_on = best.get("agreement"), "training"
+    if "agreement" in scores:
+        agreement, agreement_on = scores["agreement"], "validation"
     return TrainResult(
         model=shapes[0].model,
-        **scores,
-        neighbours=finisher.validation.neighbours if finisher.validation else None,
+        **{key: scores.get(key) for key in ("top1", "top5", "balanced", "loss", "recall")},
+        neighbours=evaluator.validation.neighbours if evaluator.validation else None,
         best_epoch=best["epoch"],
-        epochs=steps // finisher.schedule.epoch_steps,
+        epochs=steps // evaluator.sampler.epoch_steps,
         steps=steps,
         parameters=shapes[0].parameters,
         macs=shapes[0].macs,
         seconds=folder.seconds,
         shapes=shapes,
+        agreement=agreement,
+        agreement_on=None if agreement is None else agreement_on,
     )

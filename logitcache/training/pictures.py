@@ -1,12 +1,11 @@
 """Whole images as a model's inputs, prepared exactly as timm would prepare them."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
-from timm.data import create_transform
 from torch import Tensor
 
 from logitcache import console
@@ -18,8 +17,10 @@ from logitcache.models.model import Model
 from logitcache.replay import order
 from logitcache.runtime import processes
 from logitcache.runtime.ranks import World
+from logitcache.runtime.transfers import Pacer, Uploader
 
-KEPT_BYTES = 2 * 10**9
+KEPT_BYTES = 2 * 10**9  # for a CPU, which takes far longer over the pictures than preparing them does
+MAX_THREADS = 32
 MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin one would grow without bound
 
 
@@ -30,30 +31,36 @@ class Pictures:
         self.samples, self.roots = samples, roots
         self._crops = model.crop_mode == "center"
         self._size, self._kept = model.size, list[Tensor]()
-        self._transform = create_transform(
-            (3, *model.size), interpolation=model.interpolation, crop_pct=model.crop_pct, crop_mode=model.crop_mode,
-            use_prefetcher=True,
-        )  # fmt: skip
+        self._transform = model.image_transform()
+        self._kept_for: tuple[int, ...] = ()
 
-    def share(self, world: World, batch_size: int, doing: str) -> Iterator[tuple[range, Tensor]]:
-        """This rank's positions and pictures. They are kept for the next time, if they fit."""
+    def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
+        """This rank's positions, and their pictures on the device. They are kept for the next time, if they fit."""
         mine = range(len(self.samples))[order.share(len(self.samples), world.rank, world.size)]
-        parts, kept = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)], []
-        keep = len(mine) * 3 * np.prod(self._size) <= min(KEPT_BYTES, processes.spare_memory() / 4)
+        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+        room = processes.spare_memory() / 4
+        keep = len(mine) * 3 * np.prod(self._size) <= (min(KEPT_BYTES, room) if device.type == "cpu" else room)
+        layout, kept = (world.rank, world.size, batch_size), []
+        uploader, pacer = Uploader(device), Pacer(device, ahead=4)
         with console.Progress(doing, len(mine)) as progress:
-            for part, pictures in zip(parts, self._kept or self.batches(parts)):
-                kept += [pictures] * bool(keep)
-                yield part, pictures
+            for part, pictures in zip(parts, self._kept if layout == self._kept_for else self.batches(parts)):
+                if keep:
+                    kept.append(pictures)
+                yield part, uploader.images(pictures)
+                pacer.step()
                 progress.advance(len(part))
-        self._kept = self._kept or kept
+        if keep:
+            self._kept, self._kept_for = kept, layout
 
     def batches(self, parts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        # Pillow releases the interpreter lock, so threads are enough.
-        with ThreadPoolExecutor(min(processes.cores(), 16)) as threads:
-            ahead: Any = threads.map(self._one, parts[0]) if parts else None
-            for following in [*parts[1:], []] if parts else ():
-                current, ahead = ahead, threads.map(self._one, following)
-                yield torch.from_numpy(np.stack(list(current))).contiguous(memory_format=torch.channels_last)
+        """uint8 in channels-last memory. Threads prepare the next one; Pillow releases the interpreter lock."""
+        with ThreadPoolExecutor(min(processes.cores(), MAX_THREADS)) as threads:
+            waiting = collections.deque[Iterator[np.ndarray]]()
+            for part in parts:
+                waiting.append(threads.map(self._one, part))
+                if len(waiting) > 1:
+                    yield _stacked(waiting.popleft())
+            yield from map(_stacked, waiting)
 
     def _one(self, position: int) -> np.ndarray:
         try:
@@ -66,3 +73,10 @@ class Pictures:
             left, top = (image.width - width) // 2, (image.height - height) // 2
             image = image.crop((left, top, left + width, top + height))
         return np.asarray(self._transform(image))
+
+
+def _stacked(pictures: Iterator[np.ndarray]) -> Tensor:
+    """From [3, H, W] each. numpy copies on this thread, where torch would wake its pool."""
+    return torch.from_numpy(
+        np.stack([picture.transpose(1, 2, 0) for picture in pictures]).astype(np.uint8, "C", copy=False)
+    ).permute(0, 3, 1, 2)

@@ -1,71 +1,104 @@
 """A run's folder and its state: log, checkpoints and the best model. Only rank 0 writes."""
 
+import contextlib
 import json
 import math
 import os
+import shutil
 import time
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from logitcache import console, files
-from logitcache.config.training import TrainerConfig
+from logitcache.config.training import OutputConfig
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import folder as model_folder
+from logitcache.models import loading
 from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
-from logitcache.text import yaml_text
+from logitcache.text import read_yaml, yaml_text
+from logitcache.training import output_lock
 from logitcache.training.checkpoints import Checkpoints
+from logitcache.training.divergence import Diverged
 from logitcache.training.trackers import Trackers
-from logitcache.training.validation import Scores
 
 LOG = "log.jsonl"
+SETTINGS = "config.yaml"
+MODEL = "model"
+
+
+def output_folder(command: str, spec: Any, config: OutputConfig) -> Path:
+    return config.output or Path("runs", f"{command}-{loading.short_name(spec)}")
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: TrainerConfig, world: World) -> None:
-        self.path, self.config, self.world = path, config, world
+    def __init__(self, path: Path, config: OutputConfig, world: World) -> None:
+        self.path = path
+        self.config = config
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.resumed = self.checkpoints.newest()
+        """The checkpoint to go on from, until the run has loaded it."""
         state = self.resumed or {}
         self.serial: int = state.get("serial", 0)
         self.ranking: list[dict[str, Any]] = state.get("ranking", [])  # the best epochs, best first
-        self._log_bytes: int = state.get("log_bytes", 0)
-        self._started = time.monotonic() - state.get("seconds", 0.0)
-        self.saved_at = time.monotonic()
+        self.has_begun = False
+        self._world = world
+        self._was_complete = bool(state) and (
+            state.get("was_complete", False) or state["step"] >= state["epochs"] * state["epoch_steps"]
+        )
+        self._earlier_seconds: float = state.get("seconds", 0.0)
+        self._started = self._saved_at = time.monotonic()
         self._trackers: Trackers | None = None
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, path: Path, config: OutputConfig, world: World) -> Iterator[Self]:
+        """Holds the folder for this job alone."""
+        folder = None
+        with output_lock.claimed(path, world, lambda: bool(folder and folder.has_begun)):
+            folder = cls(path, config, world)
+            folder._refuse_foreign_files()
+            try:
+                yield folder
+            except Diverged:
+                if world.leads and not folder._was_complete:  # the best epoch so far stays in its checkpoint
+                    shutil.rmtree(path / MODEL, ignore_errors=True)
+                raise
+            finally:
+                if folder._trackers:
+                    folder._trackers.close()
 
     @property
     def seconds(self) -> float:
         """Spent on this run, over all its starts."""
-        return time.monotonic() - self._started
+        return self._earlier_seconds + time.monotonic() - self._started
 
-    def start(self, identity: dict[str, Any], settings: dict[str, Any], model: Model, notes: dict[str, Any]) -> None:
-        """`identity` is what must not change while a run is resumed."""
-        self._identity, self._model, self._notes = identity, model, notes
-        saved = self.resumed["identity"] if self.resumed else identity
-        if changes := [f"\n  {k}: was {saved[k]}, now {v}" for k, v in identity.items() if saved.get(k, v) != v]:
-            raise ConfigError(
-                f"{self.path} holds a run with other settings or data:{''.join(changes)}\n"
-                "Give the same ones to resume it, or another --output for a new run."
-            )
-        for path in (self.path / "model", self.path / "config.yaml"):
-            if not self.resumed and path.exists() and not (self.path / LOG).exists():
-                raise ConfigError(f"{path} exists and is not part of a run. Give another --output.")
-        self.world.wait()  # every rank has read what rank 0 is about to change
-        if self.world.leads:
-            self.path.mkdir(parents=True, exist_ok=True)
+    @property
+    def checkpoint_is_due(self) -> bool:
+        return time.monotonic() - self._saved_at > self.config.checkpoint_seconds
+
+    def last_settings(self) -> dict[str, Any]:
+        """Those of the run's last start, if they are still there."""
+        path = self.path / SETTINGS
+        sections = read_yaml(path) if path.is_file() else None
+        return next(iter(sections.values())) if isinstance(sections, dict) and sections else {}
+
+    def start(self, own: dict[str, Any], settings: dict[str, Any], notes: dict[str, Any]) -> None:
+        """`own` goes into every checkpoint, and `notes` beside every model."""
+        self._own, self._notes = own, notes
+        self._world.wait()  # every rank has read what rank 0 is about to change
+        if self._world.leads:
+            resumed = self.resumed or {}
+            self._trackers = Trackers(self.config.trackers, self.path, settings, resumed.get("step", 0))
             files.sweep_partials(self.path, time.time())
             with open(self.path / LOG, "ab") as log:  # lines after the checkpoint will be written again
-                log.truncate(min(self._log_bytes, log.tell()))
-            files.write_atomic(self.path / "config.yaml", yaml_text(settings).encode())
-            self._trackers = Trackers(self.config.trackers, self.path, settings, (self.resumed or {}).get("step", 0))
-
-    def close(self) -> None:
-        if self._trackers:
-            self._trackers.close()
+                log.truncate(min(resumed.get("log_bytes", 0), log.tell()))
+            files.write_atomic(self.path / SETTINGS, yaml_text(settings).encode())
+        self.has_begun = True
+        self._started = self._saved_at = time.monotonic()
 
     def log(self, line: dict[str, Any]) -> None:
         if self._trackers:  # rank 0 alone has them
@@ -74,13 +107,18 @@ class RunFolder:
             with open(self.path / LOG, "a") as log:
                 print(json.dumps(finite | {"seconds": round(self.seconds, 2)}), file=log)
 
-    def rank_epoch(self, epoch: int, scores: Scores | None) -> bool:
-        """Enters the epoch that the next checkpoint ends. Is it the best? With no scores, the last one is."""
-        entry = {"epoch": epoch, "serial": self.serial + 1, "scores": asdict(scores) if scores else None}
-        metric = self.config.eval_metric
+    def rank_epoch(self, epoch: int, scores: dict[str, Any] | None, agreement: float | None) -> bool:
+        """Enters the epoch that the next checkpoint ends, and says if it is the best. With no scores, the last one is.
+
+        `agreement` is that on the training views.
+        """
+        entry = {"epoch": epoch, "serial": self.serial + 1, "scores": scores, "agreement": agreement}
 
         def badness(entry: dict[str, Any]) -> float:
-            value = entry["scores"][metric] * (1 if metric == "loss" else -1) if entry["scores"] else math.inf
+            if not entry["scores"]:
+                return math.inf
+            metric = "agreement" if "agreement" in entry["scores"] else self.config.eval_metric
+            value = entry["scores"][metric] * (1 if metric == "loss" else -1)
             return math.inf if math.isnan(value) else value
 
         self.ranking = sorted([entry, *self.ranking], key=badness)[: self.config.keep_best if scores else 1]
@@ -88,39 +126,45 @@ class RunFolder:
 
     def save(self, state: dict[str, Any]) -> None:
         self.serial += 1
-        if self.world.leads:
-            own = {"serial": self.serial, "identity": self._identity, "ranking": self.ranking, "seconds": self.seconds}
-            own["log_bytes"] = os.path.getsize(self.path / LOG)
+        if self._world.leads:
+            own = {**self._own, "serial": self.serial, "ranking": self.ranking, "seconds": self.seconds}
+            own |= {"log_bytes": os.path.getsize(self.path / LOG), "was_complete": self._was_complete}
             self.checkpoints.write(self.serial, state | own, [entry["serial"] for entry in self.ranking])
-        self.saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
 
-    def export(self, weights: dict[str, Tensor]) -> None:
-        if self.world.leads:
-            best = self.ranking[0]
-            notes = {**self._notes, "epoch": best["epoch"], "scores": best["scores"]}
-            model_folder.write(self._model, weights, self.path / "model", notes)
+    def export(self, model: Model, weights: dict[str, Tensor], name: str = MODEL, **notes: Any) -> None:
+        """As the best epoch's model. `notes` replace those of the run."""
+        if self._world.leads:
+            notes = {**self._notes, "epoch": self.ranking[0]["epoch"], "scores": self.ranking[0]["scores"], **notes}
+            if "agreement" in (notes["scores"] or {}):
+                notes |= {"agreement": notes["scores"]["agreement"], "scores": None}
+            model_folder.write(model, weights, self.path / name, notes)
 
-    def export_other(self, name: str, model: Model, scores: Scores | None, notes: dict[str, Any]) -> None:
-        if self.world.leads:
-            notes = {**self._notes, **notes, "epoch": self.ranking[0]["epoch"], "scores": scores and asdict(scores)}
-            model_folder.write(model, model.module.state_dict(), self.path / name, notes)
+    def best_weights(self) -> tuple[dict[str, Tensor], dict[str, Tensor] | None]:
+        """The best epoch's, on every rank: as they were trained, and as they were exported if that differs."""
+        found = self._read_best() if self._world.leads else None
+        self.ranking, found = self._world.broadcast((self.ranking, found))
+        if found is None:
+            raise LogitcacheError(f"The best checkpoints in {self.path} are damaged. Train for one more epoch.")
+        return found
 
-    def export_best(self) -> dict[str, Tensor]:
-        """From its checkpoint, so that the folder is right whatever an earlier start left in it.
-
-        Returns its weights as they were trained.
-        """
-        trained = self._export_best() if self.world.leads else {}
-        self.ranking, trained = self.world.broadcast((self.ranking, trained))
-        return trained
-
-    def _export_best(self) -> dict[str, Tensor]:
+    def _read_best(self) -> tuple[dict[str, Tensor], dict[str, Tensor] | None] | None:
         while self.ranking:
             if state := self.checkpoints.read(self.ranking[0]["serial"]):
-                trained = state.get("model_ema") or state["model"]
-                self.export(state.get("exported", trained))
-                return trained
-            console.warn(
-                f"The checkpoint of the best epoch ({self.ranking.pop(0)['epoch']}) is damaged. Using the next best."
+                return state.get("model_ema") or state["model"], state.get("exported")
+            epoch = self.ranking.pop(0)["epoch"]
+            console.warn(f"The checkpoint of the best epoch ({epoch}) is damaged. Using the next best.")
+        return None
+
+    def _refuse_foreign_files(self) -> None:
+        if self.resumed:
+            return
+        is_run = (self.path / LOG).exists()
+        if is_run and (self.path / MODEL).exists():
+            raise ConfigError(
+                f"{self.path} holds a finished model and no checkpoint to go on from, so a run there would overwrite "
+                f"it. Give another --output, or delete {self.path / MODEL}."
             )
-        raise LogitcacheError(f"The best checkpoints in {self.path} are damaged. Train for one more epoch.")
+        for path in (self.path / MODEL, self.path / SETTINGS):
+            if path.exists() and not is_run:
+                raise ConfigError(f"{path} exists and is not part of a run. Give another --output.")

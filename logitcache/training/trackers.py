@@ -37,6 +37,7 @@ class Trackers:
                 raise LogitcacheError(f"wandb cannot start: {error} Log in, or set WANDB_MODE=offline.") from error
 
     def log(self, line: dict[str, Any]) -> None:
+        line = line | {f"losses/{name}": value for name, value in line.get("losses", {}).items()}
         figures = {f"{line['event']}/{k}": v for k, v in line.items() if isinstance(v, int | float) and k != "step"}
         for name, value in figures.items() if self._board else ():
             self._board.add_scalar(name, value, line["step"])

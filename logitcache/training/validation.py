@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,10 @@ class Scores:
     balanced: float
     loss: float
     recall: dict[str, float]
+
+
+def image_hashes(samples: Samples) -> Tensor:
+    return torch.from_numpy(samples.rows["hash"].astype(np.int64))
 
 
 class Validation:
@@ -57,21 +62,27 @@ class Validation:
     def digest(self) -> str:
         return files.checksum(self.samples.digest().encode() + self.labels.numpy().tobytes())
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation_images": image_hashes(self.samples)}
+
     def _classifier(
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
     ) -> Callable[[Tensor, range], Tensor]:
         """Gives logits for the pictures at some positions."""
-        return lambda images, _: network(images.to(device)).float()
+        return lambda images, _: network(images).float()
 
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> Scores:
         """`network` takes uint8. Each image is scored once, by one rank."""
         classify, count = self._classifier(network, device, world, batch_size), len(self.classes)
         mine, rows = list[int](), [torch.zeros(0, 4, device=device)]
-        for part, images in self._pictures.share(world, batch_size, "validating"):
-            logits, labels = classify(images, part), self.labels[part.start : part.stop].to(device)
-            if self._others is not None:
-                logits = logits.masked_fill(self._others.to(device), -torch.inf)
+        # These go to the device once, since every copy from the host would wait for it.
+        all_labels = self.labels.to(device)
+        others = None if self._others is None else self._others.to(device)
+        for part, images in self._pictures.share(world, batch_size, "validating", device):
+            logits, labels = classify(images, part), all_labels[part.start : part.stop]
+            if others is not None:
+                logits = logits.masked_fill(others, -torch.inf)
             log_probs = logits.log_softmax(1)
             in_top5 = (log_probs.topk(min(5, count)).indices == labels[:, None]).any(1)
             loss = -log_probs.gather(1, labels[:, None])[:, 0]

@@ -6,7 +6,6 @@ from support import STUDENT, assert_same_cache, cli, views
 
 import logitcache
 from logitcache.replay.prefetch import on_device
-from logitcache.training.loop import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -30,16 +29,14 @@ def test_a_cache_from_either_device_passes_on_the_other(project):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_step_does_not_wait_for_the_device(project, monkeypatch, precision):
-    learn = Trainer._learn
-
-    def strict(self, batch):
-        torch.cuda.set_sync_debug_mode("error" if self.step > 8 else "default")
-        try:
-            learn(self, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Trainer, "_learn", strict)
+def test_a_step_is_rendered_and_replayed_on_the_device(project, precision):
+    """A capture fails if the step waits for the device, and `graphs=true` does not fall back."""
     options = ["--epochs", "12", "--val", "val", "--device", "cuda", "--set", f"precision={precision}"]
+    options += ["--set", "graphs=true", "--set", "render=device", "--set", "model_ema_decay=0.5"]
     assert cli("distill", "--student", "resnet10t", *STUDENT, *options).json["top1"] > 80
+
+
+def test_the_teacher_is_replayed_on_the_device(project):
+    save = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--cache", "new", "-b", "8"]
+    cli(*save, "--device", "cuda", "--set", "graphs=true", "--set", "render=device")
+    assert cli("check", "--cache", "new", "--all", "--device", "cpu").json["ok"]

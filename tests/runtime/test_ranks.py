@@ -27,7 +27,7 @@ from support import (
 
 from logitcache.runtime import processes, ranks
 from logitcache.training.gossip import Gossip
-from logitcache.training.stepper import Stepper
+from logitcache.training.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2"]
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "3", "-b", "9"]
@@ -72,10 +72,10 @@ def test_two_ranks_learn_what_one_does(project):
 
 def test_a_failing_rank_stops_the_others_and_the_run_resumes_on_other_ranks(project):
     cli(*PLAIN, "--output", "one")
-    survivor, victim = start_ranks(2, *PLAIN, "--output", "run", prepare={1: at(Stepper, "finish", 8)})
+    survivor, victim = start_ranks(2, *PLAIN, "--output", "run", prepare={1: at(Optimization, "update", 8)})
     victim.wait(-signal.SIGKILL)
     assert "Another rank has failed" in survivor.wait(1).stderr
-    stopped = start_ranks(3, *PLAIN, "--output", "run", prepare={2: at(Stepper, "finish", 3, signal.SIGUSR1)})
+    stopped = start_ranks(3, *PLAIN, "--output", "run", prepare={2: at(Optimization, "update", 3, signal.SIGUSR1)})
     assert "at step 5" in [command.wait(130) for command in stopped][0].stderr  # noqa: RUF015
     assert "at step 8" in cli(*PLAIN, "--output", "run").stderr
     assert_same_weights("one", "run", 1e-5)
@@ -100,13 +100,12 @@ def gossip_alone(overlap):
         layer = torch.nn.Linear(3, 2)
         gossip = Gossip(layer, world, overlap)
         layer.weight.data += world.rank**2
-        start, sums, gaps = world.sum(gossip._held()), [], []
+        mean, gaps = world.sum(layer.weight.detach()) / world.size, []
         for step in range(24):
             gossip.after_step(step)
-            sums.append(world.sum(gossip._held() + (gossip._travelling[0] if overlap else 0)))
-            gaps.append(abs(layer.weight[0, 0].item() - start[0] / world.size))
+            gaps.append(abs(layer.weight[0, 0].item() - mean[0, 0]))
         gossip.settle([])
-        assert all(abs(total - start).max() < 1e-4 for total in sums) and gaps[-1] < 1e-2
+        assert abs(layer.weight.detach().numpy() - mean).max() < 1e-4 and gaps[-1] < 1e-2
         assert max(world.gather(gaps[0])) > 0.1 or (world.size, overlap) == (2, False)
         assert len(set(world.gather(layer.weight.sum().item()))) == 1 and gossip.weight.item() == pytest.approx(1)
         settled = layer.bias[0].item()
@@ -149,15 +148,15 @@ def test_gossip_learns_and_exports_the_average(project, sync):
 KILLED_ONCE = """
 import os, signal
 from logitcache.cli import main
-from logitcache.training.stepper import Stepper
+from logitcache.training.optimization import Optimization
 
-def finish(self, step, finish=Stepper.finish):
+def begin(self, step, begin=Optimization.begin):
     if step == 7 and os.environ["RANK"] == "1" and not os.path.exists("killed"):
         open("killed", "w")
         os.kill(os.getpid(), signal.SIGKILL)
-    return finish(self, step)
+    return begin(self, step)
 
-Stepper.finish = finish
+Optimization.begin = begin
 main()
 """
 
@@ -205,6 +204,36 @@ def test_two_torchrun_agents_are_two_nodes(project):
     (first, said), (second, _) = (agent.communicate(timeout=200) for agent in agents)
     assert [agent.returncode for agent in agents] == [0, 0] and not second, said
     assert json.loads(first)["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_two_agents_that_count_their_restarts_differently_go_on(project):
+    """The agent whose rank died counts a restart. The other one restarts for the new membership, and counts none."""
+    cli(*PLAIN, "--output", "one")
+    Path("killed_once.py").write_text(KILLED_ONCE)
+    options = ["--nnodes", "2", "--max-restarts", "3", "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d"]
+    options += ["--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-id", "job"]
+    agents = [torchrun(*options, "killed_once.py", *PLAIN, "--output", "run") for _ in range(2)]
+    try:
+        said = "".join(agent.communicate(timeout=400)[1] for agent in agents)
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert [agent.returncode for agent in agents] == [0, 0] and Path("killed").exists() and "Resuming" in said, said
+    assert_same_weights("one", "run", 1e-5)
+
+
+def test_ranks_meet_in_a_store_that_dead_ones_have_used_whatever_their_restart_counts(project):
+    port = free_port()
+    store = torch.distributed.TCPStore("127.0.0.1", int(port), is_master=True, wait_for_workers=False)
+    agent = {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    for counts in ("00", "10", "10"):
+        both = [
+            Command("check", "--no-teacher", RANK=str(rank), TORCHELASTIC_RESTART_COUNT=count, **agent)
+            for rank, count in enumerate(counts)
+        ]
+        assert both[0].wait().json["ok"] and not both[1].wait().stdout
+    assert store.num_keys() > 2
 
 
 def test_slurm_variables(project, monkeypatch):

@@ -26,7 +26,7 @@ import logitcache
 from logitcache.cache.writer import ShardWriter
 from logitcache.models.ensemble import Ensemble
 from logitcache.replay.render import Renderer
-from logitcache.training.stepper import Stepper
+from logitcache.training.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--cache", "new", "--epochs", "5", "--topk", "2", "-b", "8"]
 EVERYTHING = ["--set", "drop_path=0.2", "--set", "model_ema_decay=0.9", "--set", "model_kwargs.drop_rate=0.1"]
@@ -137,7 +137,7 @@ def assert_same_end(undisturbed):
 
 def test_distill_stopped_after_every_step(project, undisturbed):
     for step, number in zip(range(1, 15), [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1] * 5):
-        stop = at(Stepper, "finish", 1, number, group=True)
+        stop = at(Optimization, "update", 1, number, group=True)
         stopped = Command(*DISTILL, "--output", "run", "-j", step % 2, prepare=stop).wait(130)
         assert step == 1 or f"at step {step - 1}" in stopped.stderr
     cli(*DISTILL, "--output", "run")
@@ -145,7 +145,9 @@ def test_distill_stopped_after_every_step(project, undisturbed):
 
 
 def test_a_kill_resumes_from_the_timer_and_renders_nothing_twice(project, undisturbed, monkeypatch):
-    Command(*DISTILL, "--output", "run", "--set", "checkpoint_seconds=0", prepare=at(Stepper, "finish", 8)).wait(-9)
+    Command(*DISTILL, "--output", "run", "--set", "checkpoint_seconds=0", prepare=at(Optimization, "update", 8)).wait(
+        -9
+    )
     rendered, render = [], Renderer.render
     monkeypatch.setattr(
         Renderer, "render", lambda self, task, *rest: (rendered.append(len(task.slots)), render(self, task, *rest))
@@ -156,7 +158,7 @@ def test_a_kill_resumes_from_the_timer_and_renders_nothing_twice(project, undist
 
 
 def test_a_damaged_checkpoint_falls_back_and_says_so(project, undisturbed):
-    Command(*DISTILL, "--output", "run", prepare=at(Stepper, "finish", 12)).wait(-9)
+    Command(*DISTILL, "--output", "run", prepare=at(Optimization, "update", 12)).wait(-9)
     flip_bit(newest := max(Path("run/checkpoints").iterdir()))
     said = cli(*DISTILL, "--output", "run").stderr
     assert f"{newest.name} is damaged" in said and "at step 5" in said
@@ -171,7 +173,7 @@ def test_train_resumes_exactly_with_shared_decodes_and_growing_size(project):
     train = ["train", "--model", "resnet10t", "--data", "data", *STUDENT, "--epochs", "7", "--set", "opt=sgd"]
     train += ["--set", "views_per_decode=4", "--set", "start_size=16", "--set", "freeze_epochs=1"]
     cli(*train, "--output", "whole")
-    Command(*train, "--output", "run", prepare=at(Stepper, "finish", 18, signal.SIGTERM)).wait(130)
+    Command(*train, "--output", "run", prepare=at(Optimization, "update", 18, signal.SIGTERM)).wait(130)
     cli(*train, "--output", "run")
     assert_same_weights("run", "whole")
 
@@ -179,7 +181,7 @@ def test_train_resumes_exactly_with_shared_decodes_and_growing_size(project):
 def test_a_resumed_run_keeps_its_plan_and_its_optimisers_count(project):
     command = ["distill", "--student", "resnet10t", *STUDENT, "--set", "opt=lamb"]
     cli(*command, "--output", "whole")
-    Command(*command, "--output", "run", prepare=at(Stepper, "finish", 8, signal.SIGTERM)).wait(130)
+    Command(*command, "--output", "run", prepare=at(Optimization, "update", 8, signal.SIGTERM)).wait(130)
     cli("save", "--epochs", "7")
     assert cli(*command, "--output", "run").json["epochs"] == 5
     assert_same_weights("run", "whole")

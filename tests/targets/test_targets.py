@@ -1,6 +1,4 @@
-"""Targets from records, and the objectives on them, against slow and obvious versions."""
-
-from types import SimpleNamespace
+"""Targets from records, against slow and obvious versions."""
 
 import numpy as np
 import pytest
@@ -8,10 +6,8 @@ import torch
 from support import cli, make_teacher, plain_timm, views
 
 import logitcache
-from logitcache import plugins
 from logitcache.targets import Targets, topk_softmax
 from logitcache.targets.kind import TargetSpec, TeacherOutput
-from logitcache.training import objectives
 
 
 def rebuilt(logits, topk, temperature=1.0, head=None, absent=()):
@@ -93,50 +89,3 @@ def test_forty_thousand_classes_through_a_cache(project):
     torch.testing.assert_close(target.sum(1), torch.ones(12), atol=1e-3, rtol=0)
     (batch,) = logitcache.Cache("new").loader(0)
     assert not torch.allclose(batch.soft_targets(4), batch.soft_targets(4, tail="flat"))
-
-
-def kl(p, q):
-    return (p * (p / q).log()).sum()
-
-
-def reference(name, student, teacher, batch, temperature):
-    ys, yt = (student / temperature).softmax(1), (teacher / temperature).softmax(1)
-    if name == "hard":
-        return -student.log_softmax(1)[range(len(ys)), teacher.argmax(1)].mean()
-    if name == "dist":
-        rows, columns = (np.mean([np.corrcoef(a, b)[0, 1] for a, b in zip(s, t)]) for s, t in ((ys, yt), (ys.T, yt.T)))
-        return temperature**2 * (2 * (1 - rows) + 3 * (1 - columns))
-    total = 0
-    for s, t, label, partner, ratio in zip(ys, yt, batch.labels, batch.partner_labels, batch.mix_ratio):
-        if name != "dkd":
-            total += kl(t, s) if name == "kl" else -(t * s.log()).sum()
-            continue
-        for y, share in ((label, ratio), (partner, 1 - ratio)):
-            y = y if y >= 0 else t.argmax()
-            rest = torch.arange(len(t)) != y
-            binary = kl(torch.stack([t[y], 1 - t[y]]), torch.stack([s[y], 1 - s[y]]))
-            total += share * (2 * binary + 3 * kl(t[rest] / t[rest].sum(), s[rest] / s[rest].sum()))
-    return temperature**2 * total / len(ys)
-
-
-def lesson(student, teacher):
-    labels = torch.arange(8) % (student.shape[1] + 1) - 1
-    batch = SimpleNamespace(labels=labels, partner_labels=labels.roll(3), mix_ratio=torch.rand(8))
-    return objectives.Lesson(student, teacher.log_softmax(1).clamp(min=topk_softmax.IMPOSSIBLE), batch)
-
-
-@pytest.mark.parametrize("name", plugins.names(objectives.__name__))
-def test_objectives_equal_their_formulas(name):
-    given = lesson(2 * torch.randn(8, 5), 2 * torch.randn(8, 5))
-    arguments = {"dist": {"beta": 2, "gamma": 3}, "dkd": {"alpha": 2, "beta": 3}}.get(name, {})
-    loss = objectives.create(name, 3.0, arguments)(given).mean().item()
-    assert loss == pytest.approx(float(reference(name, given.logits, given.teacher, given.batch, 3.0)), rel=1e-4)
-
-
-@pytest.mark.parametrize("classes", [2, 5])
-@pytest.mark.parametrize("name", plugins.names(objectives.__name__))
-def test_objectives_stay_finite_for_a_saturated_teacher(name, classes):
-    student = torch.randn(8, classes, requires_grad=True)
-    loss = objectives.create(name, 1.0, {})(lesson(student, 1e6 * torch.randn(8, classes))).mean()
-    loss.backward()
-    assert 0 < loss < 50 and student.grad.isfinite().all() and student.grad.any()

@@ -15,10 +15,10 @@ from torch import cosine_similarity
 import logitcache
 from logitcache.models import hooks
 from logitcache.models.model import Model
-from logitcache.runtime.ranks import World
 from logitcache.targets.kind import TeacherOutput
-from logitcache.training import extras
-from logitcache.training.learner import Learner
+from logitcache.training import methods
+from logitcache.training.method import Setup
+from logitcache.training.training_task import TrainingTask
 
 
 def wrapped(module, size=32, **more):
@@ -26,14 +26,22 @@ def wrapped(module, size=32, **more):
 
 
 def made(name, **arguments):
-    """An objective, and a scene of six views for it."""
+    """An objective, and a context of six views for it."""
     torch.manual_seed(0)
     module = timm.create_model("resnet10t", num_classes=0, **TINY)
-    objective = extras.create(name, arguments, extras.Setting(wrapped(module, headless=True), 10, None, World()))
+    objective = methods.create(
+        "extra_objectives", name, arguments, Setup(wrapped(module, headless=True), embedding_size=10)
+    )
     images, twins = torch.randn(2, 6, 3, 32, 32)
-    scene = SimpleNamespace(student=module, images=images, twins=twins, teacher=TeacherOutput(None, torch.randn(6, 10)))
-    scene.features = lambda others: module(images if others is None else others)
-    return objective, scene
+    context = SimpleNamespace(
+        student=module, images=images, twins=twins, teacher=TeacherOutput(None, torch.randn(6, 10))
+    )
+    context.features = lambda others: module(images if others is None else others)
+    return objective, context
+
+
+def total(method, context):
+    return sum(method.losses(context).values())
 
 
 def info_nce(query, positive, negatives, temperature):
@@ -46,41 +54,41 @@ def test_embedding():
         ("cosine", lambda s, t: 1 - s @ t / s.norm() / t.norm()),
         ("mse", lambda s, t: sum((s - t) ** 2) / 10),
     ]:
-        objective, scene = made("embeddings", loss=loss)
-        pairs = zip(objective.projection(scene.features(None)), scene.teacher.embeddings)
-        assert objective(scene).tolist() == pytest.approx([slow(s, t).item() for s, t in pairs], rel=1e-4)
+        objective, context = made("embeddings", loss=loss)
+        pairs = zip(objective.projection(context.features(None)), context.teacher.embeddings)
+        assert total(objective, context).tolist() == pytest.approx([slow(s, t).item() for s, t in pairs], rel=1e-4)
 
 
 @pytest.mark.parametrize("length", [0, 8])
 def test_contrastive(length):
-    objective, scene = made("contrastive", queue=length, temperature=0.3)
+    objective, context = made("contrastive", queue=length, temperature=0.3)
     queue = list(objective.queue.keys)
     for _ in range(3):
         keys = list(torch.randn(6, 10))
-        scene.teacher, queries = TeacherOutput(None, torch.stack(keys)), objective.projection(scene.features(None))
+        context.teacher, queries = TeacherOutput(None, torch.stack(keys)), objective.projection(context.features(None))
         slow = [info_nce(q, keys[n], keys[:n] + keys[n + 1 :] + queue, 0.3) for n, q in enumerate(queries)]
-        assert objective(scene).tolist() == pytest.approx(slow, rel=1e-4)
+        assert total(objective, context).tolist() == pytest.approx(slow, rel=1e-4)
         queue = (keys + queue)[:length]
 
 
 def test_simclr():
-    objective, scene = made("simclr", temperature=0.3)
-    z = [*objective.projection(scene.features(None)), *objective.projection(scene.features(scene.twins))]
+    objective, context = made("simclr", temperature=0.3)
+    z = [*objective.projection(context.features(None)), *objective.projection(context.features(context.twins))]
     slow = [info_nce(z[n], z[(n + 6) % 12], [z[m] for m in range(12) if m % 6 != n % 6], 0.3) for n in range(12)]
-    assert objective(scene).mean().item() == pytest.approx(sum(slow) / 12, rel=1e-4)
+    assert total(objective, context).mean().item() == pytest.approx(sum(slow) / 12, rel=1e-4)
 
 
 def test_moco():
-    objective, scene = made("moco", momentum=0.75, queue=9)
-    fast = torch.nn.Sequential(scene.student, objective.projection)
+    objective, context = made("moco", momentum=0.75, queue=9)
+    fast = torch.nn.Sequential(context.student, objective.projection)
     slow, queue = copy.deepcopy(fast).eval(), list(objective.queue.keys)
     for _ in range(3):
         for ours, theirs in zip(slow.state_dict().values(), fast.state_dict().values()):
             ours.copy_(0.75 * ours + 0.25 * theirs)
-        objective.train().begin(scene.student)
-        keys = list(slow(scene.twins))
-        expected = [info_nce(query, key, queue, 0.07) for query, key in zip(fast(scene.images), keys)]
-        assert objective(scene).tolist() == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        objective.train().update(context.student)
+        keys = list(slow(context.twins))
+        expected = [info_nce(query, key, queue, 0.07) for query, key in zip(fast(context.images), keys)]
+        assert total(objective, context).tolist() == pytest.approx(expected, rel=1e-3, abs=1e-5)
         queue = (keys + queue)[:9]
         for parameter in fast.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
@@ -103,7 +111,7 @@ def hugging_face_vit():
 
 
 def relation(student, teacher, **arguments):
-    return extras.create("relation", arguments, extras.Setting(wrapped(student), 0, wrapped(teacher), World()))
+    return methods.create("extra_objectives", "relation", arguments, Setup(wrapped(student), teacher=wrapped(teacher)))
 
 
 def by_hand(network, images):
@@ -146,10 +154,10 @@ def test_relation(pair):
             hooks.watching(networks[1], objective.teacher_layers) as said,
         ):
             [network(images) for network in networks]
-        scene = SimpleNamespace(
+        context = SimpleNamespace(
             images=images, layers=seen, teacher=TeacherOutput(None, None, {n: x[1] for n, x in said.items()})
         )
-        assert objective(scene).item() == pytest.approx(slow.item(), rel=1e-4)
+        assert total(objective, context).item() == pytest.approx(slow.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -178,11 +186,14 @@ def test_relation_is_live_and_the_same_in_micro_batches(project):
         cli(*live, "--output", name, "--set", setting)
     a, b, c = (log_lines(name)[0]["loss"] for name in "abc")
     assert a == pytest.approx(b, rel=1e-4) and a > c + 2
+    assert list(log_lines("a")[0]["losses"]) == ["kl", "relation.attention", "relation.hidden"]
 
 
 def test_twins_show_the_same_images_otherwise_augmented(project, monkeypatch):
-    batches, forward = [], Learner.forward
-    monkeypatch.setattr(Learner, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t))
+    batches, forward = [], TrainingTask.forward
+    monkeypatch.setattr(
+        TrainingTask, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t)
+    )
     for n, path in enumerate(Path("val").rglob("*.*")):
         path.rename(f"data/loose{n}{path.suffix}")
     cli(
@@ -207,11 +218,11 @@ def test_twins_show_the_same_images_otherwise_augmented(project, monkeypatch):
 
 def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(project, monkeypatch):
     cli("save", "-c", "embeddings", "--teacher", "teacher", "--data", "data", "--cache", "new", "--epochs", "1")
-    checked, forward = [], Learner.forward
+    checked, forward = [], TrainingTask.forward
 
     def watched(self, batch, teacher):
         with hooks.watching(self.student, ["layer3", "fc"]) as seen:
-            loss, logits = forward(self, batch, teacher)
+            loss, parts, logits = output = forward(self, batch, teacher)
         aux = self.extras["auxiliary"]
         inner = aux.head(aux.hidden(seen["layer3"][1].flatten(2).mT).mean(1))
         kl = [
@@ -220,11 +231,16 @@ def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(proje
         ]
         cosine = cosine_similarity(self.extras["embeddings"].projection(seen["fc"][0]), batch.embeddings()).mean()
         checked.append(loss.item() == pytest.approx((kl[0] + 0.4 * kl[1] + 3 * (1 - cosine)).item(), rel=1e-4))
-        return loss, logits
+        named = {"kl": kl[0], "auxiliary": 0.4 * kl[1], "embeddings": 3 * (1 - cosine)}
+        torch.testing.assert_close(parts, named, rtol=1e-3, atol=1e-5)
+        return output
 
-    monkeypatch.setattr(Learner, "forward", watched)
+    monkeypatch.setattr(TrainingTask, "forward", watched)
     options = ["-c", "auxiliary", "--set", "extra_objectives.embeddings=3", "--temperature", "1", "--cache", "new"]
     cli("distill", "--student", "resnet10t", *STUDENT, *options, "--output", "run")
+    (line,) = log_lines("run")
+    assert list(line["losses"]) == ["kl", "auxiliary", "embeddings"]
+    assert sum(line["losses"].values()) == pytest.approx(line["loss"], rel=1e-5)
     assert checked == [True] * 5 and timm.create_model("local-dir:run/model", pretrained=True).num_classes == 3
 
 
@@ -233,10 +249,10 @@ def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(proje
 )
 def test_the_auxiliary_head_finds_a_layer(network):
     module, images = network(), torch.randn(2, 3, 32, 32)
-    objective = extras.create("auxiliary", {}, extras.Setting(wrapped(module, classes=list("abc")), 0, None, World()))
+    objective = methods.create("extra_objectives", "auxiliary", {}, Setup(wrapped(module, classes=list("abc"))))
     with hooks.watching(module, objective.student_layers) as seen:
         module(images)
-    assert objective(SimpleNamespace(layers=seen, judge=lambda logits, _: logits)).shape == (2, 3)
+    assert total(objective, SimpleNamespace(layers=seen, logit_loss=lambda logits, _: logits)).shape == (2, 3)
 
 
 def test_bad_extra_objectives_name_the_cause(project):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import STUDENT, Command, assert_same_weights, at, cli, make_transformer, on_ranks
 
-from logitcache.training.stepper import Stepper
+from logitcache.training.optimization import Optimization
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT]
 TRAIN = ["train", "--model", "resnet10t", *STUDENT, "--data", "data"]
@@ -32,9 +32,9 @@ def command(request, project):
 
 
 def test_a_killed_run_resumes_exactly(command):
-    Command(*command, "--output", "killed", "--set", "checkpoint_seconds=0", prepare=at(Stepper, "finish", 4)).wait(
-        -signal.SIGKILL
-    )
+    Command(
+        *command, "--output", "killed", "--set", "checkpoint_seconds=0", prepare=at(Optimization, "update", 4)
+    ).wait(-signal.SIGKILL)
     assert "Resuming" in cli(*command, "--output", "killed").stderr
     cli(*command, "--output", "calm")
     assert_same_weights("killed", "calm")

@@ -13,8 +13,9 @@ from support import CLASSES, STUDENT, TINY, cli, log_lines
 import logitcache
 from logitcache.models import students
 from logitcache.models.model import Normalize
-from logitcache.training import transforms
-from logitcache.training.learner import Learner
+from logitcache.training import methods
+from logitcache.training.method import Setup
+from logitcache.training.training_task import TrainingTask
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "2", "--output", "run"]
 WIDE = {"channels": [16, 32, 32, 32]}
@@ -26,7 +27,7 @@ def transformed(spec, name, arguments=None, **settings):
         model=spec, data=".", transform=name, img_size=32, model_kwargs=arguments or {}, **settings
     )
     model = students.build(spec, CLASSES, config, 32)
-    return model, transforms.create(model, config)
+    return model, methods.apply_transforms(config.transforms, config.transform_kwargs, Setup(model, config))
 
 
 def disturb(module):
@@ -42,18 +43,18 @@ def disturb(module):
     [("resnet10t", TINY), ("resnext26ts", {}), ("test_efficientnet", {}), ("test_resnet", {"output_stride": 16})],
 )
 def test_folded_blocks_give_their_training_time_outputs(name, arguments):
-    model, transform = transformed(name, "dbb", arguments)
+    model, setup = transformed(name, "dbb", arguments)
     with torch.no_grad():
-        disturb(transform.module)
-    model.module.load_state_dict(transform.fold(transform.module).state_dict())
+        disturb(setup.student.module)
+    model.module.load_state_dict(methods.exported(setup.transforms, setup.student).module.state_dict())
     images = torch.randn(4, 3, 33, 38)
-    torch.testing.assert_close(model.module.eval()(images), transform.module.eval()(images), atol=1e-4, rtol=0)
-    assert len(list(transform.module.parameters())) > len(list(model.module.parameters())) + 30
+    torch.testing.assert_close(model.module.eval()(images), setup.student.module.eval()(images), atol=1e-4, rtol=0)
+    assert len(list(setup.student.module.parameters())) > len(list(model.module.parameters())) + 30
 
 
 def test_blocks_start_as_a_trained_students_own_convolutions(project):
-    (model, transform), images = transformed("teacher", "dbb"), torch.randn(4, 3, 32, 32)
-    torch.testing.assert_close(transform.module.eval()(images), model.module.eval()(images), atol=1e-4, rtol=0)
+    (model, setup), images = transformed("teacher", "dbb"), torch.randn(4, 3, 32, 32)
+    torch.testing.assert_close(setup.student.module.eval()(images), model.module.eval()(images), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -66,35 +67,37 @@ def test_blocks_start_as_a_trained_students_own_convolutions(project):
     ],
 )
 def test_extracted_widths_give_their_training_time_outputs(name, arguments):
-    (model, transform), images = transformed(name, "sandwich", arguments), torch.randn(8, 3, 32, 32)
-    disturb(transform.module)
-    others, sizes = transform.others(transform.module.state_dict()), [students.cost(model)[1]]
+    (model, setup), images = transformed(name, "sandwich", arguments), torch.randn(8, 3, 32, 32)
+    disturb(setup.student.module)
+    others, sizes = methods.variants(setup.transforms, setup.student), [students.cost(model)[1]]
     for width in (0.75, 0.5, 0.25):
         other = others[f"width-{width}"]
         plain = timm.create_model(name, num_classes=3, **other.arguments)
         plain.load_state_dict(other.module.state_dict())
-        torch.testing.assert_close(plain(images), transform.run(transform.module, width, images), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            plain(images), setup.transforms[-1].run(setup.student.module, width, images), atol=1e-4, rtol=0
+        )
         sizes.append(students.cost(other)[1])
     assert sizes == sorted(set(sizes), reverse=True)
 
 
 @pytest.mark.parametrize("teacher", ["cache", "widest"])
 def test_a_step_adds_the_widest_the_narrowest_and_two_random_widths(project, monkeypatch, teacher):
-    drawn, forward = set(), Learner.forward
+    drawn, forward = set(), TrainingTask.forward
 
     def watched(self, batch, answer):
-        loss, logits = forward(self, batch, answer)
-        widths, target = self.transform._widths, answer.log_probs.softmax(1)
+        loss, _, logits = output = forward(self, batch, answer)
+        widths, target = self.transforms["sandwich"].widths, answer.log_probs.softmax(1)
         pairs = [(logits, target)]
         for width in widths:
-            narrow = self.transform.run(self.student, width, self.normalize(batch.images))
+            narrow = self.transforms["sandwich"].run(self.student, width, self.normalize(batch.images))
             pairs.append((narrow, target if teacher == "cache" else logits.softmax(1)))
         slow = sum(torch.nn.functional.kl_div(z.log_softmax(1), p, reduction="batchmean") for z, p in pairs)
         assert loss.item() == pytest.approx(slow.item(), rel=1e-4) and widths[0] == 0.25 and len(set(widths)) == 3
         drawn.update(widths)
-        return loss, logits
+        return output
 
-    monkeypatch.setattr(Learner, "forward", watched)
+    monkeypatch.setattr(TrainingTask, "forward", watched)
     cli(
         *DISTILL, "-c", "sandwich", "--temperature", "1", "--set", f"transform_kwargs.from_widest={teacher == 'widest'}"
     )
@@ -121,6 +124,18 @@ def test_every_width_is_a_timm_model_that_scores_what_was_reported(project):
         assert cli("eval", "--model", shape["model"], "--data", "val").json["top1"] == shape["top1"]
 
 
+def test_chained_transforms_train_branches_at_every_width_and_export_plain_models(project):
+    chain = ["--set", "transform=[dbb, sandwich]", "--set", "transform_kwargs={widths: [0.5], random_widths: 0}"]
+    shapes = cli(*DISTILL, *chain).json["shapes"]
+    trained = torch.load(max(Path("run/checkpoints").iterdir()))["model"]
+    assert any(".chain." in name for name in trained) and not any(name.startswith("narrow_only") for name in trained)
+    assert [Path(shape["model"]).name for shape in shapes] == ["model", "width-0.5"]
+    for shape in shapes:
+        plain = timm.create_model(f"local-dir:{shape['model']}", pretrained=True)
+        assert sum(parameter.numel() for parameter in plain.parameters()) == shape["parameters"]
+        assert cli("eval", "--model", shape["model"], "--data", "val").json["top1"] == shape["top1"]
+
+
 def test_a_folded_run_scores_what_it_reported(project):
     result = cli(*DISTILL, "-c", "dbb").json
     assert cli("eval", "--model", "run", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-4)
@@ -128,8 +143,10 @@ def test_a_folded_run_scores_what_it_reported(project):
 
 
 def test_recalibration_averages_the_first_batches_and_leaves_training_alone(project, monkeypatch):
-    batches, forward = [], Learner.forward
-    monkeypatch.setattr(Learner, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t))
+    batches, forward = [], TrainingTask.forward
+    monkeypatch.setattr(
+        TrainingTask, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t)
+    )
     result = cli(*DISTILL, "--set", "recalibrate_bn=3").json
     model = timm.create_model("local-dir:run/model", pretrained=True)
     normalize = Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
@@ -158,6 +175,8 @@ class Leaky(torch.nn.Module):
         ("seresnext26t_32x4d", "sandwich", {}, "groups"),
         ("resnet10t", "sandwich", {"freeze_bn": True}, "freeze_bn"),
         ("resnet10t", "sandwich", {"transform_kwargs": {"widths": [2]}}, "Bad value for 'widths'"),
+        ("resnet10t", ["sandwich", "dbb"], {}, r"must come last: write transform=\[dbb, sandwich\]"),
+        ("resnet10t", ["dbb", "sandwich"], {"transform_kwargs": {"width": [1]}}, "Unknown key 'width'"),
         ("resnet10t", "sandwhich", {}, "Did you mean 'sandwich'"),
     ],
 )

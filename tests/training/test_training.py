@@ -7,23 +7,19 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CLASSES, STUDENT, TINY, assert_same_weights, cli, log_lines, make_images, make_teacher
-from timm.layers import DropPath
+from support import CLASSES, STUDENT, TINY, assert_same_weights, cli, distill, log_lines, make_images, make_teacher
 
 import logitcache
-from logitcache import plugins
 from logitcache.models import students
 from logitcache.runtime import devices
 from logitcache.targets.kind import TeacherOutput
-from logitcache.training import objectives
-from logitcache.training.learner import Learner, class_weights
+from logitcache.training import methods
+from logitcache.training.drop_path import RampedDropPath
+from logitcache.training.method import LossInput
+from logitcache.training.tasks.classification import class_weights
+from logitcache.training.training_task import TrainingTask
 
 NO_BATCHNORM = {**TINY, "norm_layer": "groupnorm1"}
-
-
-def distill(output, student="resnet10t", **settings):
-    defaults = {"model_kwargs": TINY, "img_size": 32, "batch_size": 8, "epochs": 2}
-    return logitcache.distill(logitcache.DistillConfig(student=student, output=output, **defaults | settings))
 
 
 def weights(run):
@@ -33,13 +29,19 @@ def weights(run):
 @pytest.fixture
 def seen(monkeypatch):
     """(learner, batch, drop path rates) at each forward pass."""
-    calls, forward = [], Learner.forward
+    calls, forward = [], TrainingTask.forward
 
     def watched(self, batch, teacher):
-        calls.append((self, batch, [m.drop_prob for m in self.student.modules() if isinstance(m, DropPath)]))
+        calls.append(
+            (
+                self,
+                batch,
+                [float(m.share * m.full_rate) for m in self.student.modules() if isinstance(m, RampedDropPath)],
+            )
+        )
         return forward(self, batch, teacher)
 
-    monkeypatch.setattr(Learner, "forward", watched)
+    monkeypatch.setattr(TrainingTask, "forward", watched)
     return calls
 
 
@@ -62,7 +64,7 @@ def test_the_live_teacher_is_the_reference_for_the_cache(project):
     assert (weights("cached")["fc.weight"] - weights("other")["fc.weight"]).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("name", plugins.names(objectives.__name__))
+@pytest.mark.parametrize("name", list(methods.available("objective")))
 def test_each_objective_learns(project, name):
     assert distill("run", objective=name, epochs=12, val="val", val_every=6, lr=0.02, label_weight=0.1).top1 > 90
 
@@ -100,14 +102,14 @@ def test_clipping_bounds_the_update(project):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_non_finite_step_is_skipped_and_spoils_nothing(project, monkeypatch, precision):
-    calls, forward = [], Learner.forward
+    calls, forward = [], TrainingTask.forward
 
     def poisoned(self, batch, teacher):
         calls.append(self.normalize.shift.clone())
         self.normalize.shift.copy_(calls[0] * (torch.nan if len(calls) == 3 else 1))
         return forward(self, batch, teacher)
 
-    monkeypatch.setattr(Learner, "forward", poisoned)
+    monkeypatch.setattr(TrainingTask, "forward", poisoned)
     distill("run", precision=precision, epochs=4 if precision == "fp16" else 1, log_every=1)
     skipped = [line["skipped_steps"] for line in log_lines("run")]
     assert skipped[2] == 1 and skipped[-1] == 0 and all(tensor.isfinite().all() for tensor in weights("run").values())
@@ -178,8 +180,8 @@ def test_class_weights_reach_the_teachers_loss(project, seen):
     learner, batch, _ = seen[0]
     teacher = batch.soft_targets().log()
     blue = batch.mix_ratio * (batch.labels == 0) + (1 - batch.mix_ratio) * (batch.partner_labels == 0)
-    loss, logits = learner.eval()(batch, TeacherOutput(teacher))
-    taught = learner.objective(objectives.Lesson(logits, teacher, batch))
+    loss, _, logits = learner.eval()(batch, TeacherOutput(teacher))
+    taught = learner.objective.logit_loss(LossInput(logits, teacher, batch))
     labelled = torch.nn.functional.cross_entropy(logits, torch.zeros(8).long(), reduction="none", label_smoothing=0.1)
     assert blue.any() and loss.item() == pytest.approx((37 / 13 * blue * (taught + labelled)).mean().item(), rel=1e-4)
 
@@ -237,7 +239,7 @@ def test_workers_and_threads_suit_the_machine():
         (2, 14),
         (16, 112),
     ]
-    assert [devices.split_cores(cores, "cuda", None)[0] for cores in (1, 2, 16, 128)] == [1, 1, 15, 16]
+    assert [devices.split_cores(cores, "cuda", None)[0] for cores in (1, 2, 16, 128)] == [1, 1, 15, 32]
 
 
 class Unusual(torch.nn.Module):

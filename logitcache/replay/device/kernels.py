@@ -148,17 +148,14 @@ def look_up(
 
 @kernel
 def saturate(work, table, first, count, H: tl.constexpr, W: tl.constexpr, JOBS: tl.constexpr, PIXELS: tl.constexpr):
-    """Row: view offset, output offset, factor."""
-    row, exists, pixel = _tile(table, first, count, 3, JOBS, PIXELS)
-    inside, factor = exists & (pixel < H * W), _float(row + 2)
+    """Row: view offset, output offset, a 3×3 colour matrix in 1024ths."""
+    row, exists, pixel = _tile(table, first, count, 11, JOBS, PIXELS)
+    inside = exists & (pixel < H * W)
     view, out = work + tl.load(row) + pixel * 3, work + tl.load(row + 1) + pixel * 3
-    red = _read(view, inside).to(tl.float32)
-    green = _read(view + 1, inside).to(tl.float32)
-    blue = _read(view + 2, inside).to(tl.float32)
-    grey = (1 - factor) * (_RED * red + _GREEN * green + _BLUE * blue)
-    tl.store(out, _level(factor * red + grey), inside)
-    tl.store(out + 1, _level(factor * green + grey), inside)
-    tl.store(out + 2, _level(factor * blue + grey), inside)
+    red, green, blue = _read(view, inside), _read(view + 1, inside), _read(view + 2, inside)
+    for c in tl.static_range(3):
+        total = _int(row + 2 + 3 * c) * red + _int(row + 3 + 3 * c) * green + _int(row + 4 + 3 * c) * blue
+        tl.store(out + c, tl.minimum(tl.maximum((total + 512) >> 10, 0), 255).to(tl.uint8), inside)
 
 
 @kernel

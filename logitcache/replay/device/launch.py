@@ -30,10 +30,11 @@ def render(program: Program, buffers: dict[str, Tensor]) -> Tensor:
     out = torch.empty(shape, dtype=torch.uint8, device=device, memory_format=torch.channels_last)
     scratch = {"work": room(program.work_bytes), "measured_curves": room(program.measured_curves * CURVE_BYTES)}
     buffers = {**buffers, **scratch, "out": out}
-    for launch in program.launches:
-        grid, fixed = geometry(launch, program.size)
-        arguments = [buffers[name] for name in (*launch.buffers, "table")]
-        getattr(kernels, launch.kernel)[grid](*arguments, launch.first, launch.jobs, **fixed)
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # Triton launches on the current one
+        for launch in program.launches:
+            grid, fixed = geometry(launch, program.size)
+            arguments = [buffers[name] for name in (*launch.buffers, "table")]
+            getattr(kernels, launch.kernel)[grid](*arguments, launch.first, launch.jobs, **fixed)
     return out
 
 

@@ -110,7 +110,8 @@ class Program:
         self._launch("look_up", ("work", "measured_curves"), views, results, curves)
 
     def _saturate(self, views: np.ndarray, results: np.ndarray, numbers: np.ndarray, amounts: np.ndarray) -> None:
-        self._launch("saturate", ("work",), views, results, _bits(amounts))
+        matrices = np.rint(1024 * operations.saturation_matrix(amounts[:, None, None])).astype(np.int64)
+        self._launch("saturate", ("work",), views, results, matrices.reshape(-1, 9))
 
     def _sharpen(self, views: np.ndarray, results: np.ndarray, numbers: np.ndarray, amounts: np.ndarray) -> None:
         self._launch("sharpen", ("work",), views, results, _bits(operations.blur_weight(amounts)))

@@ -18,6 +18,7 @@ from logitcache.models.teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.check import verify
 from logitcache.stages.save.teacher_classes import refuse_old_order
@@ -75,6 +76,7 @@ class _Findings:
             self.add(error, culprit)
 
 
+@puts_back_settings
 @leaves_untouched("teacher")
 def check(config: CheckConfig) -> CheckResult:
     """Problems with the cache are returned, not raised."""

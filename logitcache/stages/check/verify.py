@@ -10,6 +10,7 @@ import torch
 
 from logitcache import console
 from logitcache.cache.shards import Cell, DamagedShard, Shard
+from logitcache.cache.store import gap_seeds
 from logitcache.config.commands import CheckConfig
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
@@ -17,12 +18,12 @@ from logitcache.models.ensemble import Ensemble
 from logitcache.replay import draws, open_cache
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Pairing, Views
-from logitcache.replay.view_loader import Window
+from logitcache.replay.plan import Window
 from logitcache.runtime.devices import Compute
 from logitcache.targets import Targets
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.store import TargetStore
-from logitcache.training.schedule import TrainData
+from logitcache.training.sampler import TrainData
 
 # Each kind of target gives a view's distance: 0 if it is equal, near 1 for another picture.
 # These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.
@@ -90,7 +91,10 @@ def read_whole(store: TargetStore, pairing: Pairing | None, cell: Cell, shard: S
     for start in range(cell.start, cell.end, store.manifest.chunk_rows):
         seeds = store.decode(shard, cell, start)["seed"][:, 0]
         rows = np.arange(len(seeds)) + start + store.starts[cell.segment]
-        if pairing and not np.array_equal(seeds, pairing.draw(Views.of(cell.epoch, rows)).seeds):
+        if pairing is None:
+            continue
+        drawn = pairing.draw(Views.of(cell.epoch, rows)).seeds
+        if not ((seeds == drawn) | (seeds == gap_seeds(drawn))).all():
             raise DamagedShard(shard.path, "its seeds are not those of its views")
 
 
@@ -124,14 +128,14 @@ def rerun(
 ) -> None:  # fmt: skip
     """With no teacher the views are only rendered, which verifies their images."""
     loader = replace(open_cache.view_loader(store, located, records=False), store=store)
-    material = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
+    data = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
     specs, size = teacher.specs if teacher else (loader.spec(),), config.batch_size or 32
     comparison.tolerance = tolerance(store, compute, pixels)
     count = None if config.all and teacher else config.views
 
     def windows() -> Iterator[Window]:
         for views in _chosen(store, count):
-            usable = views[material.usable(views)]
+            usable = views[data.usable(views)]
             for start in range(part[0] * size, len(usable), part[1] * size):
                 yield Window([usable[start : start + size]], specs)
 

@@ -8,6 +8,7 @@ from logitcache import console
 from logitcache.config.commands import CheckConfig, DemoConfig, DistillConfig, EvalConfig, SaveConfig, TrainConfig
 from logitcache.config.runtime import RuntimeConfig
 from logitcache.errors import CacheError
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.check import check
 from logitcache.stages.demo import cases
 from logitcache.stages.distill import distill
@@ -31,6 +32,7 @@ class DemoResult:
     test_images: int
 
 
+@puts_back_settings
 def demo(config: DemoConfig) -> DemoResult:
     case = cases.built_in(config) if config.data is None else cases.own(config)
     work, batch = config.output / f"{case.name}-seed-{config.seed}", config.batch_size or 64

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +14,11 @@ from logitcache.cache import codec, writer
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local, Place
 from logitcache.cache.manifest import Manifest
-from logitcache.cache.shards import Cell
 from logitcache.config.commands import SaveConfig
 from logitcache.data import sources
 from logitcache.data.index import MEMO
 from logitcache.data.locate import Located, locate
-from logitcache.errors import CacheError, ConfigError, counted, some
+from logitcache.errors import ConfigError, LogitcacheError, counted, some
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.teachers import (
     Teachers,
@@ -29,12 +29,15 @@ from logitcache.models.teachers import (
     verify_teachers,
 )
 from logitcache.replay import cache_data, open_cache, probes
+from logitcache.replay.order import require_shareable
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.save import create_cache, from_embeddings, identity, sample_lists, teacher_classes, write_targets
 from logitcache.targets.store import TargetStore
 
 DEFAULT_EPOCHS = 20
+WORTH_KEEPING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,14 @@ class SaveResult:
     seconds: float
 
 
+@puts_back_settings
 @leaves_untouched("teacher")
 def save(config: SaveConfig) -> SaveResult:
     """Creates the cache or carries on with it, until it holds the epochs asked for."""
     if config.cache.exists() and not config.cache.is_dir():
         raise ConfigError(f"{config.cache} is a file. A cache is a folder: give another --cache.")
     started, compute = time.monotonic(), Compute.set_up(config)
+    write_targets.require_settings(config, compute)
     with ranks.joined(compute.device) as world:
         part = (config.part[0] * world.size + world.rank, config.part[1] * world.size)
         skipped: dict[str, str] = {}
@@ -95,16 +100,16 @@ def _run_teacher(
     world.wait()
     loader = open_cache.view_loader(store, located, records=False)
     units = write_targets.work(store, local.epochs, loader.views_per_decode(config.views_per_decode), part)
-    _require_images(store, located, units)
     if world.size > 1 and 0 < (busy := int(world.sum([bool(units)])[0])) < world.size:
         console.warn(f"Only {busy} of the {world.size} ranks have work: they share out whole shards.")
     tally = write_targets.Tally()
     if units:
         _announce(store, local.epochs, teachers)
-        if len({cell.epoch // loader.views_per_decode(config.views_per_decode) for unit in units for cell in unit}) > 1:
-            loader.keep_decoded(config.decoded_mb)
-        batch_size = -(-config.batch_size // world.size) if config.batch_size else _batch_size(store, compute)
-        tally = write_targets.fill(store, loader, teachers.ensemble(store.manifest, config, compute), units, batch_size)
+        batch_size = write_targets.batch_size_for(store.manifest, compute.device)
+        if config.batch_size:
+            batch_size = -(-config.batch_size // world.size)
+        teacher = teachers.ensemble(store.manifest, config, compute)
+        tally = write_targets.fill(store, loader, teacher, units, batch_size, config, located.lost)
     return store, local, tally, skipped
 
 
@@ -118,7 +123,8 @@ def _open(
     teachers = None
     if not (folder / manifests.NAME).exists():
         teachers = load_teachers(config, folder, local, [config.img_size], config.topk)
-        create_cache.create(config, listings, teachers, compute, start)
+        with _no_trace_if_refused(folder):
+            create_cache.create(config, listings, teachers, compute, start)
     manifest = Manifest.read(folder)  # perhaps another writer's
     settings = cache_data.settings_for(folder, local, manifest, config)
     listings = sources.with_pixel_range(listings, settings.pixel_range)
@@ -134,22 +140,25 @@ def _open(
     teacher_classes.hold_to_class_map(config, store, teachers)
     create_cache.restore_head(store, teachers)
 
-    located, skipped, finished = locate(open_cache.stored_samples(store), listings), {}, local.finished
-    problems = open_cache.image_problems(located)
-    if problems and (not config.append or len(located.lost) == len(located.samples)):
-        raise _lost(problems[0])
+    located = locate(open_cache.stored_samples(store), listings)
+    stored = max([local.epochs, *(epoch + 1 for epoch in store.started_epochs())])
+    epochs = (stored or DEFAULT_EPOCHS) if config.epochs is None else config.epochs
+    if config.append and epochs:  # an epoch is whole only when it covers the appended images too
+        epochs = max(epochs, stored)
+    _require_images(config, store, located, epochs)
+    require_shareable(config.views_per_decode, manifest.recipe.block_epochs)
     teacher_classes.refuse_old_order(manifest, teachers, located, compute.device)
+    skipped: dict[str, str] = {}
+    finished = local.finished
     if config.append:
-        skipped, before = sample_lists.append(config, store, located, start), len(store.segments)
+        segments = len(store.segments)
+        skipped = sample_lists.append(config, store, located, start)
         store = TargetStore(folder)
-        located, finished = (
-            locate(open_cache.stored_samples(store), listings),
-            finished * (len(store.segments) == before),
-        )
+        located = locate(open_cache.stored_samples(store), listings)
+        if len(store.segments) > segments:
+            finished = 0
     open_cache.notices(store, located)
     cache_data.warn_of_held_out(manifest, located, [data, *unlabelled], settings)
-    stored = max([local.epochs, *(epoch + 1 for epoch in store.started_epochs())])
-    asked = (stored or DEFAULT_EPOCHS) if config.epochs is None else config.epochs
     local = Local(
         data=Place.of(data, folder) if isinstance(data, Path) else None,
         unlabelled=[Place.of(path, folder) for path in unlabelled if isinstance(path, Path)],
@@ -158,31 +167,39 @@ def _open(
         image_root=Place.of(settings.image_root, folder) if settings.image_root else None,
         teachers=teachers_to_remember(config, folder, local),
         teacher_settings=teacher_settings(config, local),
-        # An epoch is whole only when it covers the appended images too.
-        epochs=max(asked, stored) if config.append and asked else asked,
+        epochs=epochs,
         finished=finished,
     )
     local.write(folder)
     return store, teachers, located, local, skipped
 
 
-def _lost(problem: CacheError) -> CacheError:
-    note = "`save` needs them all to fill an epoch; without them it can only --append, or start another --cache."
-    return CacheError(f"{problem} {note}", problem.kind)
+@contextlib.contextmanager
+def _no_trace_if_refused(folder: Path) -> Iterator[None]:
+    """A first `save` that is refused takes its new folder away again, unless indexing has put real work into it."""
+    new_folders, started = [path for path in (folder, *folder.parents) if not path.exists()], time.monotonic()
+    try:
+        yield
+    except LogitcacheError:
+        if new_folders and time.monotonic() - started < WORTH_KEEPING_SECONDS:
+            shutil.rmtree(folder / MEMO, ignore_errors=True)
+            with contextlib.suppress(OSError):  # it was never made, or another job is using it
+                for path in new_folders:
+                    path.rmdir()
+        raise
 
 
-def _require_images(store: TargetStore, located: Located, units: list[list[Cell]]) -> None:
-    touched = np.searchsorted(store.starts, located.lost, "right") - 1
-    if {cell.segment for unit in units for cell in unit} & set(touched.tolist()):
-        raise _lost(open_cache.image_problems(located)[0])
-    for problem in open_cache.image_problems(located):
-        console.warn(str(problem))
-
-
-def _batch_size(store: TargetStore, compute: Compute) -> int:
-    """Also the most work that a kill can lose."""
-    pixels = max(np.prod(info.size) for info in store.manifest.teachers)
-    return int(np.clip((256 if compute.device.type == "cuda" else 32) * 224 * 224 // pixels // 8 * 8, 8, 512))
+def _require_images(config: SaveConfig, store: TargetStore, located: Located, epochs: int) -> None:
+    """Lost images stop it, unless it is told to go on without them, or appends and needs none of them."""
+    if not (problems := open_cache.image_problems(located)):
+        return
+    damaged = set((np.searchsorted(store.starts, located.lost, "right") - 1).tolist())
+    needed = any(cell.segment in damaged for epoch in range(epochs) for cell in store.lacking(epoch))
+    may_go_on = config.skip_changed or (config.append and not needed)
+    if not may_go_on or len(located.lost) == len(located.samples):
+        raise problems[0]
+    names = some(located.changed + located.missing)
+    console.warn(f"Going on without {len(located.lost):,} changed or missing image(s): {names}")
 
 
 def _announce(store: TargetStore, epochs: int, teachers: Teachers) -> None:

@@ -16,6 +16,7 @@ from logitcache.errors import CacheError, ConfigError
 from logitcache.models import class_map, classes, hooks, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.replay import open_cache, probes
+from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
 from logitcache.stages.save import pilot, teacher_classes
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
@@ -86,6 +87,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     recipe = config.resolve_recipe(
         found.samples.short_side(), max(m.size for m in teachers.models), notes.get("recipe")
     )
+    require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
         for model in shared:
             class_shares.fit(model, found.samples, sources.roots_of(listings), config, compute)

@@ -11,6 +11,7 @@ from torch import Tensor
 from logitcache import console
 from logitcache.cache import manifest as manifests
 from logitcache.cache import segments
+from logitcache.cache.codec import Columns
 from logitcache.cache.local import Local, Place, RememberedModel
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.shards import Cell
@@ -27,7 +28,7 @@ from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.stages.check.verify import TOLERANCES
 from logitcache.stages.save import create_cache, identity, pilot, same_backbone, teacher_classes
-from logitcache.stages.save.write_targets import Tally
+from logitcache.stages.save.write_targets import Tally, hits
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
 from logitcache.training import class_shares
@@ -162,7 +163,7 @@ def _new_manifest(
         eager = config.model_copy(update={"backend": "eager"})
         count = max(pilot.VIEWS, class_shares.sample_size(len(model.classes or ())))
         views = Views.of(0, np.arange(min(count, sum(source.sizes))))
-        seeds, embeddings = _read(source, views)
+        seeds, embeddings = _read(source, views[open_cache.view_loader(source, located).stored(views)])
 
         def on_sample(projections: list[list[int] | None], classes: int) -> Ensemble:
             teacher = Ensemble(teachers.models, projections, classes, True, eager, compute)
@@ -231,11 +232,15 @@ def _fill(store: TargetStore, source: TargetStore, located: Located, teacher: En
             try:
                 for rows in _steps(writer.missing(), len(store.manifest.classes)):
                     views = Views.of(cell.epoch, rows + cell.start + store.starts[cell.segment])
-                    seeds, embeddings = _read(source, views)
-                    output = teacher.on_embeddings(embeddings)
-                    columns = {"seed": seeds} | store.layout.encode(output)
-                    writer.add(rows, {name: values.numpy() for name, values in columns.items()})
-                    tally.add(_without_pixels(loader, views), output.log_probs, columns)
+                    if source.has_gaps:
+                        seeds = loader.pairing.draw(views).seeds
+                        stored = source.stored(views.epochs, views.rows, seeds)
+                        writer.add_gaps(rows[~stored], seeds[~stored])
+                        rows, views = rows[stored], views[stored]
+                    if len(rows):
+                        columns = _columns(store, source, loader, teacher, views)
+                        writer.add(rows, columns)
+                        tally.add(columns)
                     progress.advance(len(rows))
                 writer.finish()
             finally:
@@ -243,12 +248,14 @@ def _fill(store: TargetStore, source: TargetStore, located: Located, teacher: En
     return tally
 
 
-def _without_pixels(loader: ViewLoader, views: Views) -> Batch:
-    mixed, table = loader.mixed(views), loader.samples.label_table(loader.label_index)
-    own, other = mixed.own.positions, mixed.other.positions
-    labels = loader.samples.rows["label"]
-    facts = map(torch.from_numpy, (own, table[labels[own]], other, table[labels[other]], mixed.mixes.ratio))
-    return Batch(torch.empty(0), *facts, [], {}, views, None)  # type: ignore[call-arg, arg-type]
+def _columns(store: TargetStore, source: TargetStore, loader: ViewLoader, teacher: Ensemble, views: Views) -> Columns:
+    seeds, embeddings = _read(source, views)
+    output = teacher.on_embeddings(embeddings)
+    assert output.log_probs is not None
+    facts = {name: torch.from_numpy(values) for name, values in loader.facts(views, loader.mixed(views)).items()}
+    labels = Batch.of([torch.empty(0)], facts, views, None).main_labels
+    columns = {"seed": seeds, **store.layout.encode(output), "hits": hits(labels, output.log_probs)}
+    return {name: values.numpy() for name, values in columns.items()}
 
 
 def _steps(rows: np.ndarray, classes: int) -> Iterator[np.ndarray]:

@@ -18,7 +18,8 @@ from logitcache.models.classes import ClassPlan
 from logitcache.models.teachers import Teachers
 from logitcache.replay import draws
 from logitcache.replay.pairing import Pairing, Views
-from logitcache.replay.view_loader import ViewLoader, Window
+from logitcache.replay.plan import Window
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.targets import Targets

@@ -7,7 +7,7 @@ from logitcache.errors import CacheError
 from logitcache.models.ensemble import Ensemble
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
-from logitcache.replay.view_loader import Window
+from logitcache.replay.plan import Window
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.stages.check import verify

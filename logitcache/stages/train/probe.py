@@ -28,8 +28,8 @@ from logitcache.models.model import Model
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.training import embedding, logistic
-from logitcache.training.learner import class_weights
 from logitcache.training.outcome import Shape, TrainResult
+from logitcache.training.tasks.classification import class_weights
 from logitcache.training.validation import Scores, Validation
 
 CONFUSIONS = 10  # reported

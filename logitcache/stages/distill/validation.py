@@ -1,0 +1,108 @@
+"""The validation images of `distill`, with labels or without."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from logitcache import console
+from logitcache.cache.local import Local
+from logitcache.config.commands import DistillConfig
+from logitcache.data import holdout
+from logitcache.data.holdout import HeldOut
+from logitcache.data.index import index
+from logitcache.data.locate import Located
+from logitcache.data.samples import Samples, in_share
+from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models.model import Model
+from logitcache.models.teachers import teachers_of
+from logitcache.replay import open_cache
+from logitcache.replay.pairing import Views
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.ranks import World
+from logitcache.targets.store import TargetStore
+from logitcache.training import agreement
+from logitcache.training.agreement import Agreement, StoredViews
+from logitcache.training.pictures import Pictures
+from logitcache.training.sampler import TrainData
+from logitcache.training.validation import image_hashes
+
+MAX_STORED_VIEWS = 10_000
+
+
+def held_out(
+    config: DistillConfig, store: TargetStore, located: Located, fraction: float, lost: np.ndarray
+) -> tuple[HeldOut | None, np.ndarray]:
+    """The validation images, and a mask of the cache's samples that are among them."""
+    if config.val is not None or not fraction:
+        return open_cache.validation(store, config.val, config), np.zeros_like(lost)
+    outside = index(located.unknown, config, strict=config.strict).samples
+    outside = outside.take(outside.held_out(fraction))
+    inside = located.samples.held_out(fraction) & ~lost
+    if inside.any():
+        console.warn(
+            f"{inside.sum():,} validation image(s) are in the cache, so every view that shows one is left out. "
+            "`save --val-fraction` holds them out from the start."
+        )
+    elif not len(outside) and not (located.samples.rows["label"] >= 0).any():
+        inside = in_share(located.samples.rows["hash"], fraction) & ~lost
+        console.say(f"Holding out {inside.sum():,} unlabelled image(s), with every view that shows one.")
+    samples = Samples.join([outside, located.samples.take(inside)])
+    holdout.require_both(len(samples), int((~lost & ~inside).sum()), fraction)
+    return (samples, located.roots), inside
+
+
+@dataclass(frozen=True)
+class ByAgreement:
+    """Gets the teacher's answers for unlabelled validation images. The teacher runs on them once for the whole run."""
+
+    config: DistillConfig
+    store: TargetStore
+    data: TrainData
+    lost: np.ndarray
+    withheld: np.ndarray
+    resumed: dict[str, Any] | None
+    compute: Compute
+    world: World
+
+    def __call__(self, images: HeldOut, student: Model) -> Agreement:
+        samples, roots = images
+        resumed = self.resumed or {}
+        if "teacher_answers" in resumed and resumed["validation_images"].equal(image_hashes(samples)):
+            return Agreement(samples, Pictures(samples, roots, student), resumed["teacher_answers"])
+        has_stored_views = self.withheld.any() and not self.config.live
+        if has_stored_views and resumed and "teacher_answers" not in resumed:
+            return self._on_stored_views(samples, student)
+        folder, manifest = self.store.folder, self.store.manifest
+        try:
+            teachers = teachers_of(manifest, self.config, folder, Local.read(folder))
+        except LogitcacheError as error:
+            if self.config.teacher or not has_stored_views:
+                raise type(error)(
+                    f"The validation images have no labels, so the teacher must see them once. {error}"
+                ) from error
+            console.say(f"Agreement is measured on stored, augmented views, since the teacher is not at hand. {error}")
+            return self._on_stored_views(samples, student)
+        console.say(
+            f"The {len(samples):,} validation images have no labels. The best epoch agrees most with the teacher."
+        )
+        answers = agreement.ask_teacher(
+            teachers.ensemble(manifest, self.config, self.compute), samples, roots, self.world
+        )
+        return Agreement(samples, Pictures(samples, roots, student), answers)
+
+    def _on_stored_views(self, samples: Samples, student: Model) -> Agreement:
+        """Those in which a held-out image shows more than its partner."""
+        loader, parts = self.data.loader, []
+        positions = np.flatnonzero(self.withheld)[:MAX_STORED_VIEWS]
+        for epoch in self.data.epochs[: max(1, min(4, MAX_STORED_VIEWS // len(positions)))]:
+            views = loader.pairing.views_of(epoch, positions)
+            parts.append(
+                views[
+                    (loader.mixed(views).mixes.ratio >= 0.5) & ~loader.showing(views, self.lost) & loader.stored(views)
+                ]
+            )
+        inputs = StoredViews(loader, Views.join(parts), loader.spec(student.size))
+        if not len(inputs.views):
+            raise ConfigError("No stored view shows mostly a held-out image. Raise --val-fraction, or give --teacher.")
+        return Agreement(samples, inputs, inputs.answers())

@@ -1,0 +1,98 @@
+"""From the module in training to models that can be scored and shipped."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcache.models.model import Model, Normalize
+from logitcache.replay.plan import ViewSpec, view_bytes
+from logitcache.runtime import memory, processes
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.memory import Ballast
+from logitcache.runtime.ranks import World
+from logitcache.training import methods, sync
+from logitcache.training.agreement import Agreement
+from logitcache.training.method import Transform
+from logitcache.training.optimizers import BatchNorm
+from logitcache.training.sampler import BatchSampler
+from logitcache.training.step import MEMORY_ADVICE
+from logitcache.training.validation import Validation
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    transforms: Sequence[Transform]
+    validation: Validation | Agreement | None
+    recalibration: int  # batches; 0 leaves it to the transforms
+    parts: int  # in which a batch goes through the model
+    sampler: BatchSampler
+    compute: Compute
+    world: World
+    ballast: Ballast
+    _kept_views: list[Tensor] = field(default_factory=list)
+
+    def exported(self, trained: Model) -> Model:
+        """`trained` itself, if there is nothing to fold or recalibrate."""
+        return self._with_room(lambda: self._recalibrated(methods.exported(self.transforms, trained)))
+
+    def variants(self, trained: Model) -> dict[str, Model]:
+        return {name: self._recalibrated(model) for name, model in methods.variants(self.transforms, trained).items()}
+
+    def scores(self, model: Model) -> dict[str, Any] | None:
+        """The fields of `Scores` for labelled validation images, and `agreement` for unlabelled ones."""
+        validation, device = self.validation, self.compute.device
+        if validation is None:
+            return None
+        size = max(-(-self.sampler.batch_size // self.world.size // self.parts), 8)
+        if device.type == "cuda":
+            size *= 2  # with no gradients to keep, fp32 at twice the batch needs less memory than a step
+        network = nn.Sequential(Normalize(model.mean, model.std), model.module).to(device).eval()
+        if isinstance(validation, Agreement):
+            return {"agreement": self._with_room(lambda: validation.score(network, device, self.world, size))}
+        return asdict(self._with_room(lambda: validation.score(network, device, self.world, size)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Which images validate the run, so that it keeps to them as the data grows."""
+        return self.validation.state_dict() if self.validation else {}
+
+    def _with_room(self, work: Any) -> Any:
+        return memory.with_room(work, self.ballast, MEMORY_ADVICE)
+
+    @torch.no_grad()
+    def _recalibrated(self, model: Model) -> Model:
+        """A copy with BatchNorm's statistics averaged over the run's first batches, at the final size."""
+        batches = self.recalibration or max((transform.recalibration for transform in self.transforms), default=0)
+        if not batches or not any(isinstance(layer, BatchNorm) for layer in model.module.modules()):
+            return model
+        module = self.compute.place(copy.deepcopy(model.module)).eval()
+        normalize = Normalize(model.mean, model.std).to(self.compute.device)
+        for layer in module.modules():
+            if isinstance(layer, BatchNorm):
+                layer.train().reset_running_stats()
+                layer.momentum = None
+        for images in self._first_views(batches):
+            for part in images.tensor_split(self.parts):
+                module(normalize(part.to(self.compute.device)))
+        sync.average(list(module.buffers()), self.world)
+        return replace(model, module=module)
+
+    def _first_views(self, batches: int) -> Iterator[Tensor]:
+        """They are rendered on the CPU, and kept for the next validation if they fit."""
+        if self._kept_views:
+            yield from self._kept_views
+            return
+        sampler = replace(self.sampler, start_size=None, other_specs=(), twins=False)
+        size = batches * sampler.batch_size / self.world.size * view_bytes((ViewSpec(sampler.size),))
+        keep, kept = size <= processes.spare_memory() / 8, []
+        options = replace(self.compute.worker_options, pinned=False)
+        rendered = sampler.data.loader.batches(sampler.windows(0, self.world), options)
+        for batch in itertools.islice(rendered, batches):
+            if keep:
+                kept.append(batch.images)
+            yield batch.images
+        self._kept_views.extend(kept)

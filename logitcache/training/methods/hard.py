@@ -1,0 +1,12 @@
+"""The teacher's top class as a label (DeiT; Touvron et al., 2021). The temperature plays no part."""
+
+from torch import Tensor, nn
+
+from logitcache.training.method import LossInput, Objective
+
+
+class Hard(Objective):
+    uses_distillation_head = True
+
+    def logit_loss(self, given: LossInput) -> Tensor:
+        return nn.functional.cross_entropy(given.logits, given.teacher.argmax(1), reduction="none")

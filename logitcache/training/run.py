@@ -1,0 +1,131 @@
+"""One student in training, with its losses, optimiser, validation and folder. It knows nothing of the loader."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from logitcache import console
+from logitcache.models.model import Model
+from logitcache.replay.batch import Batch
+from logitcache.replay.stream import ViewStream
+from logitcache.training import run_identity
+from logitcache.training.divergence import DivergenceWatch
+from logitcache.training.evaluator import Evaluator
+from logitcache.training.run_folder import RunFolder
+from logitcache.training.sampler import BatchSampler
+from logitcache.training.step import TrainingStep
+
+
+@dataclass
+class Run:
+    student: Model  # as its transforms have prepared it
+    sampler: BatchSampler
+    training_step: TrainingStep
+    evaluator: Evaluator
+    divergence: DivergenceWatch
+    folder: RunFolder
+    steps: int = 0  # done
+
+    def __post_init__(self) -> None:
+        self._optimization = self.training_step.optimization
+        self._loss: float | None = None
+        self._agreements: list[tuple[int, float]] = []  # in this epoch: steps, and the agreement over them
+
+    def step(self, batch: Batch) -> None:
+        self.training_step(batch, self.steps)
+        self.steps += 1
+        if self.steps == 1:
+            self.divergence.first_loss = self.training_step.world.broadcast(self.training_step.meter.loss_so_far())
+
+    def log_if_due(self, stream: ViewStream) -> dict[str, Any] | None:
+        """Returns the line, if it has written one."""
+        epoch_steps, meter = self.sampler.epoch_steps, self.training_step.meter
+        if self.steps % epoch_steps and self.steps % self.folder.config.log_every:
+            return None
+        steps, figures = meter.steps, meter.read(stream.waited)
+        line = {"event": "train", "step": self.steps, "epoch": self.steps / epoch_steps}
+        line |= {"lr": self._optimization.current_lr, **figures, "render": stream.render}
+        self.folder.log(line)
+        self._loss = figures["loss"]
+        if figures["agreement"] is not None:
+            self._agreements.append((steps, figures["agreement"]))
+        self.divergence.add(steps, figures)
+        return line
+
+    def validate_or_save(self, checkpoint: bool) -> None:
+        """Validates where the settings call for it, which ends with a checkpoint. Otherwise writes one if asked."""
+        epoch, within = divmod(self.steps, self.sampler.epoch_steps)
+        if not within and (epoch % self.folder.config.val_every == 0 or self.steps == self.sampler.steps):
+            self._validate(epoch)
+        elif checkpoint:
+            self._settle()
+            self.folder.save(self.state_dict())
+        if not within:
+            self._agreements = []
+
+    def _validate(self, epoch: int) -> None:
+        self._settle()
+        ema = self._optimization.ema
+        trained = replace(self.student, module=ema.module) if ema else self.student
+        model = self.evaluator.exported(trained)
+        if self.steps == self.sampler.steps:
+            self.divergence.check_end()
+        self.divergence.check_model(model)
+        scores = self.evaluator.scores(model)
+        if scores:
+            self.folder.log({"event": "validation", "step": self.steps, "epoch": epoch, **scores})
+        is_best = self.folder.rank_epoch(epoch, scores, self._agreement())
+        state = self.state_dict()
+        if model.module is not trained.module:
+            state["exported"] = model.module.state_dict()
+        self.folder.save(state)  # first, so that a model is never there without a checkpoint
+        if is_best and scores:
+            self.folder.export(model, model.module.state_dict())
+        console.say(
+            f"epoch {epoch}/{self.sampler.epochs}  {self._summary(scores)}{console.time_text(self.folder.seconds)}"
+        )
+        self.training_step.meter.restart_clock()
+
+    def _agreement(self) -> float | None:
+        """With the teacher, on this epoch's training views."""
+        total = sum(steps for steps, _ in self._agreements)
+        return sum(steps * agreement for steps, agreement in self._agreements) / total if total else None
+
+    def _summary(self, scores: dict[str, Any] | None) -> str:
+        text = "" if self._loss is None else f"loss {self._loss:.3f}  "
+        if not scores:
+            return text
+        if "agreement" in scores:
+            return text + "agreement with the teacher {agreement:.2f}  ".format(**scores)
+        return text + "top-1 {top1:.2f}  top-5 {top5:.2f}  balanced {balanced:.2f}  val loss {loss:.3f}  ".format(
+            **scores
+        )
+
+    def _settle(self) -> None:
+        ema = self._optimization.ema
+        self.training_step.sync.settle([ema] if ema else [])
+
+    def state_dict(self) -> dict[str, Any]:
+        sampler = self.sampler
+        return {
+            "step": self.steps,
+            "epoch_steps": sampler.epoch_steps,
+            "batch_size": sampler.batch_size,
+            "views_per_decode": sampler.views_per_decode,
+            "window_steps": sampler.window_steps,
+            "lr": self._optimization.config.lr,
+            "epochs": sampler.epochs,
+            "view_epochs": list(sampler.data.epochs),
+            "first_loss": self.divergence.first_loss,
+            "model": self.student.module.state_dict(),
+            "response": run_identity.response(self.student),
+            "aids": self.training_step.task.auxiliary_modules().state_dict(),
+            **self._optimization.state_dict(),
+            **self.evaluator.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["step"] * self.sampler.epoch_steps // state["epoch_steps"]
+        self.divergence.first_loss = state.get("first_loss")
+        self.student.module.load_state_dict(state["model"])
+        self.training_step.task.auxiliary_modules().load_state_dict(state["aids"])
+        self._optimization.load_state_dict(state)

@@ -1,0 +1,102 @@
+"""What happens at which step: which views, at which size."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitcache.replay import order
+from logitcache.replay.pairing import Views
+from logitcache.replay.plan import ViewSpec, Window
+from logitcache.replay.view_loader import ViewLoader
+from logitcache.runtime.ranks import World
+
+GROWING_SHARE = 0.6  # of a run with progressive resizing
+
+
+@dataclass(frozen=True)
+class TrainData:
+    """What a run learns from."""
+
+    loader: ViewLoader
+    epochs: Sequence[int]  # those that it cycles through
+    chunk_rows: int
+    excluded: np.ndarray  # a mask over the samples
+
+    @functools.cached_property
+    def count(self) -> int:
+        return int(np.count_nonzero(~self.excluded))
+
+    def labels(self) -> np.ndarray:
+        """Of the samples that it learns from; -1 where there is none."""
+        return self.loader.samples.labels(self.loader.label_index)[~self.excluded]
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self.excluded.any()) or self.loader.has_gaps
+
+    def usable(self, views: Views) -> np.ndarray:
+        return ~self.loader.showing(views, self.excluded) & self.loader.stored(views)
+
+
+@dataclass(frozen=True)
+class BatchSampler:
+    data: TrainData
+    seed: int
+    epochs: int
+    batch_size: int  # over all ranks
+    views_per_decode: int
+    window_steps: int  # batches that are dealt together; with `views_per_decode` and the seed, it fixes the order
+    size: tuple[int, int]
+    start_size: int | None
+    other_specs: tuple[ViewSpec, ...]
+    twins: bool  # whether a second augmentation is rendered, as the last spec
+
+    @property
+    def epoch_steps(self) -> int:
+        return -(-self.data.count // self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.epoch_steps
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """The input sizes in turn, up to four smaller ones before the model's own."""
+        height, width = self.size
+        if not self.start_size or self.start_size >= height:
+            return [self.size]
+        unit = 32 if height >= 128 else 8
+        between = np.linspace(self.start_size, height, 5)[1:-1] // unit * unit
+        heights = sorted({self.start_size, *(int(h) for h in between if h > self.start_size)})
+        return [*((h, round(h * width / height)) for h in heights), self.size]
+
+    def windows(self, first_step: int, world: World) -> Iterator[Window]:
+        """This rank's part of each batch. Nothing before `first_step` is rendered or read."""
+        data, span, steps = self.data, self.window_steps, self.steps
+        shuffled = order.Order(
+            data.loader.pairing,
+            data.chunk_rows,
+            self.seed,
+            data.usable if data.has_gaps else None,
+        )
+        runs = order.passes(data.epochs, data.loader.recipe.block_epochs, self.views_per_decode)
+        start = first_step // span * span
+        mine = order.share(self.batch_size, world.rank, world.size)
+        sizes = self.sizes()
+        stream = shuffled.stream(enumerate(order.cycle(runs, self.epochs)), start * self.batch_size)
+        # The last window is as short as the run needs, so that no sample's turn falls after the end.
+        starts = range(start, steps, span)
+        dealt = order.deal(stream, ([self.batch_size] * min(span, steps - step) for step in starts))
+        for step, batches in zip(starts, dealt):
+            stage = min(int(step / (GROWING_SHARE * steps) * (len(sizes) - 1)), len(sizes) - 1)
+            if kept := [batch[mine] for batch in batches[max(0, first_step - step) :]]:
+                yield Window(kept, self._specs(sizes[stage]))
+
+    def largest_window(self, world: World) -> Window:
+        batch = Views.of(0, np.zeros(-(-self.batch_size // world.size), np.int64))
+        return Window([batch] * self.window_steps, self._specs(self.size))
+
+    def _specs(self, size: tuple[int, int]) -> tuple[ViewSpec, ...]:
+        specs = (ViewSpec(size), *self.other_specs)
+        return (*specs, ViewSpec(size, twin=True)) if self.twins else specs

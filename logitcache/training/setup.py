@@ -1,0 +1,225 @@
+"""Puts a run together from its settings, resumes it if it has begun, and trains it."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.layers import convert_sync_batchnorm
+
+from logitcache import console
+from logitcache.config.training import TrainerConfig
+from logitcache.data.holdout import HeldOut
+from logitcache.errors import ConfigError, counted
+from logitcache.models import loading, students, weights
+from logitcache.models.model import Model
+from logitcache.replay.stream import ViewStream
+from logitcache.runtime.devices import Compute, restore_strides
+from logitcache.runtime.graphs import Graphs
+from logitcache.runtime.ranks import World
+from logitcache.training import (
+    drop_path,
+    holdout,
+    idle_keys,
+    loop,
+    methods,
+    optimizers,
+    order_check,
+    outcome,
+    run_identity,
+    sampling,
+)
+from logitcache.training.agreement import Agreement
+from logitcache.training.divergence import DivergenceWatch
+from logitcache.training.evaluator import Evaluator
+from logitcache.training.method import Setup
+from logitcache.training.optimization import Optimization
+from logitcache.training.outcome import TrainResult
+from logitcache.training.run import Run
+from logitcache.training.run_folder import RunFolder
+from logitcache.training.sampler import BatchSampler, TrainData
+from logitcache.training.step import TrainingStep, reseed
+from logitcache.training.tasks import task_of
+from logitcache.training.training_task import TargetSource, TrainingTask
+
+_VALIDATION = "validation images and labels"
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What a stage brings to a run."""
+
+    command: str
+    student: Any  # as the user named it
+    model: Model
+    data: TrainData
+    epochs: int  # the default
+    held_out: HeldOut | None
+    val_fraction: float
+    identity: dict[str, Any]
+    source: TargetSource = field(default_factory=TargetSource)
+    by_agreement: holdout.AgreementMaker | None = None  # validates on images with no labels
+    lost_images_allowed: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def new_student(
+    spec: Any, names: list[str], config: TrainerConfig, side: int, size: tuple[int, int] | None = None
+) -> Model:
+    reseed(torch.device("cpu"), config.seed)
+    return students.build(spec, names, config, side, size)
+
+
+def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Compute, world: World) -> TrainResult:
+    loader = spec.data.loader
+    # Training crops that keep most of the frame call for the whole frame at test time.
+    crop_pct = 1.0 if loader.recipe.scale[0] >= 0.5 else 0.875
+    spec = replace(spec, model=replace(spec.model, interpolation="bilinear", crop_pct=crop_pct, crop_mode="center"))
+    twins = "twins" in methods.needs(config.extra_objectives, config.transforms)
+    sampler = sampling.sampler_for(
+        spec.data, spec.model, spec.epochs, spec.source.specs, twins, config, config, folder, compute.device, world
+    )
+    resolved = _resolved(config, spec, sampler, folder.resumed)
+    stream = ViewStream(loader, compute.device, config, repeats=sampler.epochs > 1)
+    parameters, macs = students.cost(spec.model)
+    student_identity = run_identity.of_student(spec.model, spec.student)
+    if not folder.resumed:
+        order_check.align_head(spec.model, loader.samples, loader.roots, loader.label_index, compute.device)
+    with contextlib.ExitStack() as undo:  # a module of the caller's is trained in place, and changed in no other way
+        undo.callback(restore_strides, spec.model.module)
+        run = _run(spec, resolved, sampler, stream, folder, compute, world)
+        if config.drop_path_ramp:
+            undo.enter_context(drop_path.ramped(run.student.module, run.training_step.drop_path_share))
+        idle_keys.warn(config, spec.student, run, stream.render)
+        _start(run, spec, config, resolved, student_identity, {"parameters": parameters, "macs": macs})
+        console.say(
+            f"{spec.model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
+            f"at {'x'.join(map(str, spec.model.size))}. "
+            f"{spec.data.count:,} images, {counted(sampler.epochs, 'epoch')} of {sampler.epoch_steps:,} steps, "
+            f"batch {sampler.batch_size}, lr {resolved.lr:.3g}, {compute.device}, {compute.precision}."
+        )
+        if folder.resumed:
+            _resume(run, folder)
+        loop.train([run], stream, sampler, compute.worker_options, world)
+        return outcome.conclude(run.student, run.evaluator, folder, run.steps)
+
+
+def _resolved(
+    config: TrainerConfig, spec: RunSpec, sampler: BatchSampler, resumed: dict[str, Any] | None
+) -> TrainerConfig:
+    """The settings with their automatic values filled in."""
+    if resumed and config.weight_decay is None:
+        weight_decay = resumed["identity"]["weight_decay"]
+    else:
+        weight_decay = optimizers.weight_decay(config)
+    if not resumed:
+        optimizers.require_exact_resume(config)
+    automatic = {
+        "lr": optimizers.learning_rate(config, spec.model.module, spec.model.trained, sampler.batch_size),
+        "weight_decay": weight_decay,
+        "epochs": sampler.epochs,
+        "batch_size": sampler.batch_size,
+        "img_size": sampler.size,
+        "views_per_decode": sampler.views_per_decode,
+        "val_fraction": spec.val_fraction,
+    }
+    return config.model_copy(update={**dict(spec.data.loader.recipe), **automatic})
+
+
+def _run(
+    spec: RunSpec,
+    config: TrainerConfig,
+    sampler: BatchSampler,
+    stream: ViewStream,
+    folder: RunFolder,
+    compute: Compute,
+    world: World,
+) -> Run:
+    """Builds each part of the run, and hands it its own settings."""
+    model, source = spec.model, spec.source
+    if config.label_weight and not (spec.data.labels() >= 0).any():
+        raise ConfigError("label_weight is above 0, but no image has a label.")
+    task = task_of(model, config, spec.data)
+    if config.freeze_epochs and not (task.learns_from_outputs and students.head_names(model.module)):
+        raise ConfigError(f"freeze_epochs trains the head alone, but {model.name} has no linear head. Set it to 0.")
+    validation = holdout.validation_for(
+        spec.held_out, spec.by_agreement, task, model, spec.data, config, folder.resumed
+    )
+    if isinstance(validation, Agreement) and (config.eval_metric != "top1" or config.restrict_classes):
+        raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
+
+    setup = Setup(model, config, config.seed, source.temperature, source.embedding_size, source.live, world)
+    setup = methods.apply_transforms(config.transforms, config.transform_kwargs, setup)
+    if config.sync_bn and world.size > 1:
+        if compute.device.type != "cuda":
+            raise ConfigError("sync_bn needs CUDA: torch has no synchronised BatchNorm for other devices.")
+        setup = replace(setup, student=replace(setup.student, module=convert_sync_batchnorm(setup.student.module)))
+    if folder.resumed:
+        run_identity.require_same_module(folder.path, setup.student, folder.resumed)
+    training_task = TrainingTask(setup, task, source, config)
+    compute.place(training_task)
+    if config.compile:
+        training_task.forward_student = torch.compile(training_task.student.__call__)
+
+    optimization = Optimization(training_task, config, sampler, compute)
+    graphs = Graphs(config.graphs, compute.device, "The step")
+    step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, stream)
+    evaluator = Evaluator(
+        setup.transforms, validation, config.recalibrate_bn, config.grad_accum_steps, sampler, compute, world, stream
+    )
+    assert config.lr
+    divergence = DivergenceWatch(config.lr, sampler.steps, scales_loss=compute.precision == "fp16")
+    return Run(setup.student, sampler, step, evaluator, divergence, folder)
+
+
+def _start(
+    run: Run,
+    spec: RunSpec,
+    given: TrainerConfig,
+    resolved: TrainerConfig,
+    student: dict[str, Any],
+    cost: dict[str, int],
+) -> None:
+    """Holds a resumed run to its identity, and only then writes to its folder."""
+    folder, validation = run.folder, run.evaluator.validation
+    settings = _plain(resolved)
+    identity = {key: value for key, value in settings.items() if key not in given.changeable_keys()}
+    identity |= {"command": spec.command, "lr": given.lr, **spec.identity, **student}
+    identity[_VALIDATION] = validation.digest() if validation else None
+    own: dict[str, Any] = {"identity": identity}
+    if folder.resumed:
+        saved = folder.resumed["identity"]
+        if given.lr == folder.resumed["lr"]:  # the automatic rate, as config.yaml spells it out
+            identity["lr"] = saved["lr"]
+        if spec.lost_images_allowed and validation and saved[_VALIDATION] not in (None, identity[_VALIDATION]):
+            console.warn(
+                "Validation images have gone or changed, so later scores are on other images than earlier ones."
+            )
+            saved = saved | {_VALIDATION: identity[_VALIDATION]}
+        run_identity.require_same(folder.path, saved, identity)
+    if not run.student.architecture:
+        own["first_weights"] = (folder.resumed or {}).get("first_weights") or weights.fingerprint(run.student.module)
+    notes = {"command": spec.command, "recipe": spec.data.loader.recipe.model_dump(mode="json"), **spec.notes, **cost}
+    notes |= {"val_fraction": spec.val_fraction, "images": spec.data.count}
+    folder.start(own, {spec.command: settings}, notes)
+
+
+def _resume(run: Run, folder: RunFolder) -> None:
+    assert folder.resumed
+    run.load_state_dict(folder.resumed)
+    folder.resumed = None
+    if run.steps >= run.sampler.steps:
+        console.say(f"{folder.path} is complete; a larger --epochs goes on.")
+    else:
+        console.say(f"Resuming {folder.path} at step {run.steps:,}.")
+
+
+def _plain(config: TrainerConfig) -> dict[str, Any]:
+    """The settings as plain data, which works as a preset."""
+
+    def plain(value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else loading.short_name(value)
+
+    return json.loads(json.dumps(dict(config), default=plain))
