@@ -14,7 +14,7 @@ from logitcache.errors import CacheError
 NAME = "local.msgpack"
 
 
-class Place(BaseModel):
+class RememberedPath(BaseModel):
     """A path kept in two ways, so that it is found after the cache moves alone or together with it."""
 
     absolute: str
@@ -33,18 +33,18 @@ class Place(BaseModel):
 
 class RememberedModel(BaseModel):
     prefix: str  # the whole MODEL if it holds no path
-    place: Place | None = None
+    place: RememberedPath | None = None
 
     def find(self, folder: Path) -> str:
         return self.prefix + (str(self.place.find(folder)) if self.place else "")
 
 
 class Local(BaseModel):
-    data: Place | None = None
-    unlabelled: list[Place] = []
-    roots: list[Place] = []  # the origins of a huge sample list whose names were all right at the last `save`
+    data: RememberedPath | None = None
+    unlabelled: list[RememberedPath] = []
+    roots: list[RememberedPath] = []  # the origins of a huge sample list whose names were all right at the last `save`
     label_column: str | None = None
-    image_root: Place | None = None
+    image_root: RememberedPath | None = None
     teachers: list[RememberedModel] = []
     teacher_settings: dict[str, Any] = {}  # teacher_kwargs, teacher_mean and teacher_std
     epochs: Annotated[int, Field(ge=0, le=99_999)] = 0  # how many were asked for
@@ -68,7 +68,7 @@ class Local(BaseModel):
 
     def sources(self, folder: Path, data: Any, unlabelled: Sequence[Any]) -> tuple[Any, list[Any]]:
         """What was given, and the remembered paths for the rest."""
-        remembered = [place.find(folder) for place in self.unlabelled]
+        remembered = [path.find(folder) for path in self.unlabelled]
         if data is not None or unlabelled:
             remembered = [path for path in remembered if patterns.exists(path)]
         extra = {os.path.abspath(s) if isinstance(s, Path) else id(s): s for s in (*remembered, *unlabelled)}

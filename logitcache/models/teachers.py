@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from logitcache.cache.local import Local, Place, RememberedModel
+from logitcache.cache.local import Local, RememberedModel, RememberedPath
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
@@ -132,7 +132,10 @@ def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> l
     named = config.teacher and all(isinstance(spec, str | os.PathLike) for spec in config.teacher)
     specs = map(os.fspath, config.teacher) if named else [teacher.find(folder) for teacher in local.teachers]
     parts = [loading.split_path(spec) for spec in specs]
-    return [RememberedModel(prefix=prefix, place=Place.of(path, folder) if path else None) for prefix, path in parts]
+    return [
+        RememberedModel(prefix=prefix, place=RememberedPath.of(path, folder) if path else None)
+        for prefix, path in parts
+    ]
 
 
 def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Path, local: Local) -> Teachers:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitcache import console
-from logitcache.cache.local import Local, Place
+from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.data import DataConfig
@@ -89,7 +89,7 @@ def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range:
     return tuple(roots)
 
 
-def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[Place]:
+def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[RememberedPath]:
     """What lets `find_images` skip the listing. Labels in a table can change unseen, so those never qualify."""
     if len(located.samples) <= LIST_UP_TO or not all(isinstance(data, Path) for data in given):
         return []
@@ -98,7 +98,7 @@ def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[
         return []
     stored = stored_samples(store)
     same = not len(located.lost) and not located.moved and np.array_equal(stored.rows, located.samples.rows)
-    return [Place.of(root.name, store.folder) for root in located.roots] if same else []
+    return [RememberedPath.of(root.name, store.folder) for root in located.roots] if same else []
 
 
 def validation(store: Store, val: Any, config: Any) -> holdout.HeldOut | None:

@@ -12,7 +12,7 @@ import numpy as np
 from logitcache import console, files
 from logitcache.cache import codec, writer
 from logitcache.cache import manifest as manifests
-from logitcache.cache.local import Local, Place
+from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
 from logitcache.config.commands import SaveConfig
 from logitcache.data import sources
@@ -160,11 +160,11 @@ def _open(
     open_cache.notices(store, located)
     cache_data.warn_of_held_out(manifest, located, [data, *unlabelled], settings)
     local = Local(
-        data=Place.of(data, folder) if isinstance(data, Path) else None,
-        unlabelled=[Place.of(path, folder) for path in unlabelled if isinstance(path, Path)],
+        data=RememberedPath.of(data, folder) if isinstance(data, Path) else None,
+        unlabelled=[RememberedPath.of(path, folder) for path in unlabelled if isinstance(path, Path)],
         roots=open_cache.settled_roots(store, located, [data] * (data is not None) + unlabelled),
         label_column=settings.label_column,
-        image_root=Place.of(settings.image_root, folder) if settings.image_root else None,
+        image_root=RememberedPath.of(settings.image_root, folder) if settings.image_root else None,
         teachers=teachers_to_remember(config, folder, local),
         teacher_settings=teacher_settings(config, local),
         epochs=epochs,

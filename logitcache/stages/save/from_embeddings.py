@@ -12,7 +12,7 @@ from logitcache import console
 from logitcache.cache import manifest as manifests
 from logitcache.cache import segments
 from logitcache.cache.codec import Columns
-from logitcache.cache.local import Local, Place, RememberedModel
+from logitcache.cache.local import Local, RememberedModel, RememberedPath
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.shards import Cell
 from logitcache.cache.writer import ShardWriter
@@ -113,17 +113,19 @@ def _local(config: SaveConfig, source: TargetStore) -> Local:
     data, unlabelled = theirs.sources(source.folder, config.data, config.unlabelled)
     settings = cache_data.settings_for(source.folder, theirs, source.manifest, config)
     remembered = [
-        RememberedModel(prefix=t.prefix, place=t.place and Place.of(t.place.find(source.folder), config.cache))
+        RememberedModel(prefix=t.prefix, place=t.place and RememberedPath.of(t.place.find(source.folder), config.cache))
         for t in theirs.teachers
     ]
     inherits = not config.teacher and not own.teachers
     return theirs.model_copy(
         update={
-            "data": Place.of(data, config.cache) if isinstance(data, os.PathLike) else None,
-            "unlabelled": [Place.of(path, config.cache) for path in unlabelled if isinstance(path, os.PathLike)],
+            "data": RememberedPath.of(data, config.cache) if isinstance(data, os.PathLike) else None,
+            "unlabelled": [
+                RememberedPath.of(path, config.cache) for path in unlabelled if isinstance(path, os.PathLike)
+            ],
             "roots": [],
             "label_column": settings.label_column,
-            "image_root": settings.image_root and Place.of(settings.image_root, config.cache),
+            "image_root": settings.image_root and RememberedPath.of(settings.image_root, config.cache),
             "teachers": remembered if inherits else own.teachers,
             "teacher_settings": theirs.teacher_settings if inherits else own.teacher_settings,
             "finished": own.finished,
