@@ -2,7 +2,7 @@
 
 python benchmarks/clothing_teachers.py CLOTHING [WORK] [FLAGS FOR EVERY COMMAND...]
 
-CLOTHING has train/, val/ and test/, each with the ten class folders. Every step is a typed command. It resumes, but the
+CLOTHING has train/ and test/, each with the ten class folders. Every step is a typed command. It resumes, but the
 times are those of the steps that do the work.
 """
 
@@ -55,7 +55,7 @@ def main(clothing: Path, work: Path, flags: list[str]) -> None:
     probe = run("train", "-c", "probe", "--model", SIGLIP, "--img-size", SIZE, "--data", "few", "--output", "probe")
     probed = run("save", "--from", "names", "--teacher", "probe", "--cache", "probed")
     run("check", "--cache", "probed")
-    student = ["distill", "-c", "from-names", "--student", "resnet18.a1_in1k", "--val", clothing / "val"]
+    student = ["distill", "-c", "from-names", "--student", "resnet18.a1_in1k"]
 
     print("| model | top-1 | time |\n|---|---|---|")
     row("names and descriptions", None, *zero_shot)

@@ -13,3 +13,5 @@ save:
   embeddings: fp16
 distill:
   epochs: 6
+  start_size: 96
+  lr_base: 0.014

@@ -37,12 +37,13 @@ def build(
         (imagenet.description(name) or name).split(",")[0] if imagenet.is_wordnet_id(name) else name
         for name in loader.store.manifest.classes
     ]
-    names.append("no label")
-    sections = [tag("h1", title), tag("p", summary), *_views(loader, epoch, lost, names)]
-    if evidence:
-        sections += _teacher(evidence, names)
+    names.append("no label" if loader.samples.classes else "")
+    sections = [tag("h1", title), tag("p", summary)]
     if guesses:
         sections += galleries.sections(loader, lost, guesses, names)
+    sections += _views(loader, epoch, lost, names)
+    if evidence:
+        sections += _teacher(evidence, names)
     if evidence and (evidence.labels >= 0).any():
         sections += _suspects(loader, lost, evidence, names)
     if loader.store.manifest.embeddings:
@@ -63,13 +64,17 @@ def _views(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[str]) -
             shares = sorted(
                 [(ratio, names[batch.labels[n]]), (1 - ratio, names[batch.partner_labels[n]])], reverse=True
             )
-            mix = [tag("div", tag("b", f"{share:.0%} {name}"), title=name) for share, name in shares if share > 0]
+            mix = [
+                tag("div", tag("b", f"{share:.0%} {name}"), title=name) for share, name in shares if share > 0 and name
+            ]
             top = zip(*(batch.records[key][n, :3].tolist() for key in ("indices", "probs") if key in batch.records))
             lines = [*mix, *(f"{prob:.2f} {names[index]}" for index, prob in top)]
             figures.append(markup.figure(batch.images[n].permute(1, 2, 0).numpy(), *lines))
-    note = "What the teacher saw. Bold: the labels in the mix." + " Below: its likeliest classes." * bool(
-        loader.store and loader.store.manifest.topk
-    )
+    note = "What the teacher saw."
+    if loader.samples.classes:
+        note += " Bold: the labels in the mix."
+    if loader.store and loader.store.manifest.topk:
+        note += " Below: its likeliest classes."
     return [tag("h2", "Views"), tag("p", note), tag("div", *figures, class_="row")]
 
 
