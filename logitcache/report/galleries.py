@@ -29,7 +29,7 @@ def whole_image(loader: ViewLoader, position: int, *lines: Any) -> Html:
     return Html()
 
 
-def sections(loader: ViewLoader, lost: np.ndarray, guesses: Guesses, names: list[str]) -> list[Html]:
+def sections(loader: ViewLoader, guesses: Guesses, names: list[str]) -> list[Html]:
     def row(positions: Iterable[int]) -> Html:
         figures = []
         for n in positions:
@@ -39,7 +39,7 @@ def sections(loader: ViewLoader, lost: np.ndarray, guesses: Guesses, names: list
             figures.append(whole_image(loader, n, best, other))
         return tag("div", *figures, class_="row")
 
-    counts = np.bincount(guesses.classes[:, 0], minlength=len(names) - 1)
+    counts = np.bincount(guesses.classes[guesses.shown, 0], minlength=len(names) - 1)
     largest = [place for place in np.argsort(-counts, kind="stable")[:CLASSES].tolist() if counts[place]]
     note = "Each row runs from the surest image to the least sure, by the teacher's mean over the stored views."
     if len(guesses.labels) < len(loader.samples):
@@ -50,10 +50,10 @@ def sections(loader: ViewLoader, lost: np.ndarray, guesses: Guesses, names: list
         note += f" No image is given {some(empty, 10)}."
     parts = [tag("h2", "What the teacher gives each class"), tag("p", note)]
     for place in largest:
-        members = np.setdiff1d(guesses.given(place), lost, assume_unique=True)
+        members = guesses.given(place)
         spread = np.unique(np.linspace(0, len(members) - 1, min(PER_CLASS, len(members))).round().astype(int))
         share = f"{counted(int(counts[place]), 'image')}, {counts[place] / counts.sum():.0%}"
         parts += [tag("h3", f"{names[place]} ", tag("small", share)), row(members[spread].tolist())]
-    doubtful = np.setdiff1d(guesses.least_sure(), lost, assume_unique=True)[:LEAST_SURE]
+    doubtful = guesses.least_sure()[:LEAST_SURE]
     note = "The teacher is least sure of these. The CSV file beside this page lists them all, with a column to fill in."
     return [*parts, tag("h2", "Images to label next"), tag("p", note), row(doubtful.tolist())]

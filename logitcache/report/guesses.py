@@ -25,19 +25,21 @@ class Guesses:
     classes: np.ndarray  # [images, 2]
     probabilities: np.ndarray  # [images, 2]
     labels: np.ndarray
+    shown: np.ndarray  # false for an image that is lost, or has no stored view
 
     def least_sure(self) -> np.ndarray:
         """The unlabelled samples, or all if there are none, from the lowest probability up."""
-        chosen = np.flatnonzero(self.labels < 0) if (self.labels < 0).any() else np.arange(len(self.labels))
+        unlabelled = self.shown & (self.labels < 0)
+        chosen = np.flatnonzero(unlabelled if unlabelled.any() else self.shown)
         return chosen[np.argsort(self.probabilities[chosen, 0], kind="stable")]
 
     def given(self, place: int) -> np.ndarray:
         """The samples that get this class, from the highest probability down."""
-        chosen = np.flatnonzero(self.classes[:, 0] == place)
+        chosen = np.flatnonzero(self.shown & (self.classes[:, 0] == place))
         return chosen[np.argsort(-self.probabilities[chosen, 0], kind="stable")]
 
 
-def gather(loader: ViewLoader, epochs: list[int]) -> Guesses:
+def gather(loader: ViewLoader, epochs: list[int], lost: np.ndarray) -> Guesses:
     assert loader.store
     total, classes = len(loader.samples), len(loader.store.manifest.classes)
     count = min(total, MAX_CELLS // classes)
@@ -56,7 +58,8 @@ def gather(loader: ViewLoader, epochs: list[int]) -> Guesses:
                 np.add.at(weights, shown, weight)
     best = np.argpartition(-sums, (0, 1), axis=1)[:, :2]
     probabilities = np.take_along_axis(sums, best, 1) / weights.clip(min=1e-30)[:, None]
-    return Guesses(best, probabilities, loader.samples.labels(loader.label_index)[:count])
+    labels = loader.samples.labels(loader.label_index)[:count]
+    return Guesses(best, probabilities, labels, (weights > 0) & ~np.isin(np.arange(count), lost))
 
 
 def holds_labels(path: Path) -> bool:

@@ -40,7 +40,7 @@ def build(
     names.append("no label" if loader.samples.classes else "")
     sections = [tag("h1", title), tag("p", summary)]
     if guesses:
-        sections += galleries.sections(loader, lost, guesses, names)
+        sections += galleries.sections(loader, guesses, names)
     sections += _views(loader, epoch, lost, names)
     if evidence:
         sections += _teacher(evidence, names)

@@ -91,7 +91,7 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
     evidence, written = evidences.gather(loader, epochs) if result.topk else None, []
     lacks_labels = evidence is not None and bool((evidence.labels < 0).any())
     from_names = any(info.prompts for info in store.manifest.teachers)
-    guesses = guessing.gather(loader, epochs) if config.to_label or lacks_labels or from_names else None
+    guesses = guessing.gather(loader, epochs, located.lost) if config.to_label or lacks_labels or from_names else None
     if config.html:
         summary = f"{result.samples:,} images × {counted(result.epochs, 'epoch')} from {' + '.join(result.teachers)}: "
         summary += store.layout.describe() + (

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -119,10 +120,8 @@ def _local(config: SaveConfig, source: TargetStore) -> Local:
     inherits = not config.teacher and not own.teachers
     return theirs.model_copy(
         update={
-            "data": RememberedPath.of(data, config.cache) if isinstance(data, os.PathLike) else None,
-            "unlabelled": [
-                RememberedPath.of(path, config.cache) for path in unlabelled if isinstance(path, os.PathLike)
-            ],
+            "data": RememberedPath.of(data, config.cache) if isinstance(data, Path) else None,
+            "unlabelled": [RememberedPath.of(path, config.cache) for path in unlabelled if isinstance(path, Path)],
             "roots": [],
             "label_column": settings.label_column,
             "image_root": settings.image_root and RememberedPath.of(settings.image_root, config.cache),
@@ -174,6 +173,7 @@ def _new_manifest(
 
         if shares:
             output = on_sample([None], len(shares)).on_embeddings(embeddings)
+            assert output.log_probs is not None
             class_shares.fit_to_logits(model, output.log_probs)
             teachers = Teachers.of(teachers.models)
         if topk == "auto":

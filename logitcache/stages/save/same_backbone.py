@@ -44,10 +44,14 @@ def prove(source: TargetStore, located: Located, teacher: Ensemble, compute: Com
     require_width(source, teacher)
     loader = open_cache.view_loader(source, located)
     candidates = Views.of(0, np.arange(min(len(located.samples), 4096)))
-    mixed = loader.mixed(candidates)
-    views = candidates[~np.isin([mixed.own.positions, mixed.other.positions], located.lost).any(0)][:VIEWS]
+    is_lost = np.isin(np.arange(len(located.samples)), located.lost)
+    views = candidates[~loader.showing(candidates, is_lost) & loader.stored(candidates)][:VIEWS]
     if not len(views):
-        raise open_cache.image_problems(located)[0]
+        raise CacheError(
+            f"--from proves the backbone on a few images, and those of {source.folder} have changed or gone. "
+            "Restore them, or pass --data if they have moved.",
+            "missing_image",
+        )
     (batch,) = loader.batches([Window([views], teacher.specs)], WorkerOptions())
     output, kind = teacher.finite([batch.images]), source.layout.find(Embeddings)
     assert kind and output.embeddings is not None and output.log_probs is not None

@@ -27,7 +27,7 @@ from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
-from logitcache.training import embedding, logistic
+from logitcache.training import embedding, logistic, output_lock
 from logitcache.training.outcome import Shape, TrainResult
 from logitcache.training.tasks.classification import class_weights
 from logitcache.training.validation import Scores, Validation
@@ -68,14 +68,14 @@ def probe(config: TrainConfig) -> ProbeResult:
     if "pretrained" in config.model_fields_set and not config.pretrained:
         raise ConfigError("A probe needs a pretrained backbone. Leave out pretrained=false.")
     compute = Compute.set_up(config)
-    with ranks.joined(compute.device) as world:
-        return world.broadcast(_probe(config, compute) if world.leads else None)
+    output = config.output or Path("runs", f"probe-{loading.short_name(config.model)}")
+    with ranks.joined(compute.device) as world, output_lock.claimed(output, world):
+        return world.broadcast(_probe(config, output / "model", compute) if world.leads else None)
 
 
-def _probe(config: TrainConfig, compute: Compute) -> ProbeResult:
+def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     started = time.monotonic()
     prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates))
-    folder = (config.output or Path("runs", f"probe-{loading.short_name(config.model)}")) / "model"
     listings = sources.listings_of(config.data, [], config)
     roots = sources.roots_of(listings)
     samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots)

@@ -117,3 +117,17 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(project):
     cli("save", "--teacher", "probe", "--data", "data", "--cache", "new", "--epochs", "0", "--seed", "1")
     assert "other views" in cli(*FROM, status=3).json["message"]
     assert logitcache.Cache("new").complete_epochs == []
+
+
+def test_views_of_a_deleted_image_stay_out(project):
+    cli(
+        "save", "-c", "from-names", "--teacher", "teacher", "--unlabelled", "data", "--cache", "stored", "--epochs", "0"
+    )
+    gone = sorted(Path("data").glob("*/*"))[:20]
+    for path in gone:
+        path.unlink()
+    cli("save", "--cache", "stored", "--epochs", "1", "--skip-changed")
+    assert cli(*FROM, "--topk", "2").json["new_records"] == 17
+    cli("inspect", "--cache", "new", "--to-label", "next.csv")
+    listed = {Path(line.split(",")[0]) for line in Path("next.csv").read_text().splitlines()[1:]}
+    assert listed == set(Path("data").glob("*/*"))
