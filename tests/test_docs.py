@@ -7,9 +7,12 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import cli, make_images
+import torch
+from support import STUDENT, cli, log_lines, make_images
 
 import logitcache
+from logitcache import plugins
+from logitcache.training import methods
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -60,12 +63,37 @@ def test_tutorial_then_python_page(photos):
 
 def test_methods_page(photos):
     follow("methods.md")
-    assert Path("widths/models.svg").exists() and Path("folded/model").exists()
+    assert Path("widths/models.svg").exists() and Path("both/width-0.5").exists() and Path("folded/model").exists()
 
 
 def test_readme(photos):
     follow("README.md")
+    assert logitcache.Cache().classes == ["dress", "hat", "shirt"] and Path("student/model/config.json").exists()
+
+
+def test_commands_page(photos):
+    follow("commands.md")
     assert Path("runs/distill-resnet10t/model/config.json").exists()
+
+
+def test_the_worked_examples_of_methods_are_one_file_each(project, monkeypatch):
+    Path("own").mkdir()
+    for code, name in re.findall(
+        r"```python\n(# logitcache/training/methods/(\w+\.py).*?)```", PAGES["architecture.md"], re.DOTALL
+    ):
+        Path("own", name).write_text(code)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(Path("own").absolute())])
+    plugins.discover.cache_clear()
+    try:
+        for line in re.findall(r"^logitcache (distill .*)", PAGES["architecture.md"], re.MULTILINE):
+            result = cli(*shlex.split(line), *STUDENT, "--epochs", "2", "--val", "val").json
+            assert cli("eval", "--model", result["model"], "--data", "val").json["loss"] == pytest.approx(
+                result["loss"], abs=1e-4
+            )
+    finally:
+        plugins.discover.cache_clear()
+    assert list(log_lines("huber")[0]["losses"]) == ["huber"] and log_lines("sparse")[1]["losses"]["sparse"] > 0
+    assert "fc.0.weight" in torch.load(max(Path("factored/checkpoints").iterdir()))["model"]
 
 
 def test_the_settings_page_is_current():
