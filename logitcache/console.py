@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Any, Self
 
+BAR_SECONDS = 0.25
 LOG_SECONDS = 20
 
 
@@ -98,7 +99,7 @@ class Progress:
 
     def advance(self, count: int) -> None:
         self.done += count
-        if time.monotonic() - self._shown < (0.25 if self._bar else LOG_SECONDS):
+        if time.monotonic() - self._shown < (BAR_SECONDS if self._bar else LOG_SECONDS):
             return
         self._shown = time.monotonic()
         left = time_text((self.total - self.done) / max(self.rate, 1e-3))

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
-from support import CLASSES, STUDENT, Command, at, cli, make_images, make_teacher, views
+from support import CLASSES, STUDENT, Command, at, cli, make_images, views
 
 import logitcache
 from logitcache.cache import manifest
@@ -45,6 +46,8 @@ def replayed():
 
 @pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def released(request, empty):
+    if (request.param / "teacher/tokenizer.json").exists():
+        pytest.importorskip("transformers")
     shutil.copytree(request.param, empty, dirs_exist_ok=True)
 
 
@@ -66,11 +69,17 @@ def test_the_checkpoint_resumes(released):
 
 
 if __name__ == "__main__":
+    from text_image import make_text_image
+
     CURRENT.mkdir(parents=True)
     os.chdir(CURRENT)
-    make_images("data", 11)
-    make_teacher("teacher", CLASSES, trained=True)
-    cli("save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2", "--set", "embeddings=int8")
+    make_images("data", 10)
+    ramp = np.linspace(0, 4095, 30 * 40).astype(np.uint16).reshape(30, 40)
+    Image.fromarray(ramp).save("data/blue/deep.png")
+    make_text_image("teacher")
+    teacher = ["--teacher", "teacher", "--class-names", ",".join(CLASSES), "--set", "trust_teacher=true"]
+    settings = ["--set", "embeddings=int8", "--set", "pixel_range=[0, 4095]"]
+    cli("save", *teacher, "--data", "data", "--epochs", "5", "--topk", "2", *settings)
     make_images("data", 3, seed=1)
     cli("save", "--append")
     np.savez_compressed("expected.npz", **replayed())
@@ -79,7 +88,7 @@ if __name__ == "__main__":
     Command(*DISTILL, "--set", "checkpoint_seconds=0", prepare=at(Optimization, "update", 4)).wait(-signal.SIGKILL)
     for folder in ("calm", "run/model"):
         shutil.rmtree(folder)
-    for path in [*Path().glob("*.out"), *Path().glob("*.err")]:
+    for path in [*Path().glob("*.out"), *Path().glob("*.err"), Path("run/.lock")]:
         path.unlink()
     local = Local.read(Path("cache"))  # without the paths of the machine that made it
     for place in (local.data, local.teachers[0].place):

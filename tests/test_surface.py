@@ -11,7 +11,8 @@ from logitcache.cli import main
 from logitcache.config import presets
 from logitcache.config.commands import COMMANDS
 from logitcache.replay import loader
-from logitcache.stages import check, demo, plan
+from logitcache.stages import check, demo, plan, predict
+from logitcache.stages.train.probe import Confusion, ProbeResult
 from logitcache.training import methods, outcome
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
@@ -24,6 +25,9 @@ RETURNED = [
     outcome.Shape,
     demo.DemoResult,
     demo.Contestant,
+    predict.Prediction,
+    ProbeResult,
+    Confusion,
 ]
 INTERNAL = {
     "Batch": {

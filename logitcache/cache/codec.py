@@ -38,7 +38,7 @@ def as_items(values: np.ndarray) -> np.ndarray:
     return values.view(np.dtype((np.void, values.shape[1] * values.itemsize)))[:, 0]
 
 
-def _tag(place: str, payload: bytes | memoryview) -> bytes:
+def tag(place: str, payload: bytes | memoryview) -> bytes:
     return xxhash.xxh3_64_digest(payload, xxhash.xxh3_64_intdigest(place.encode()))
 
 
@@ -54,13 +54,13 @@ def encode(layout: Sequence[Column], columns: Columns, place: str) -> bytes:
             # A block per plane gives each its own Huffman code.
             parts += [packer.compress(plane.tobytes()), packer.flush(zlib.Z_BLOCK)]
     payload = b"".join([*parts, packer.flush()])
-    return _tag(place, payload) + payload
+    return tag(place, payload) + payload
 
 
 def decode(layout: Sequence[Column], data: bytes, count: int, place: str) -> Columns:
     """Raises ValueError unless `data` is exactly what `encode` gave for `count` records at this place."""
     payload, expected = memoryview(data)[8:], count * record_bytes(layout)
-    if data[:8] != _tag(place, payload):
+    if data[:8] != tag(place, payload):
         raise ValueError("a chunk's checksum is wrong")
     if expected > MAX_CHUNK_BYTES:
         raise ValueError(f"a chunk is larger than the limit of {MAX_CHUNK_BYTES:,} bytes")

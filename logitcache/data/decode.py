@@ -13,8 +13,6 @@ from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from logitcache.data import depth
 from logitcache.errors import missing_extra
 
-cv2.setNumThreads(0)  # parallelism comes from worker processes, and a thread pool does not survive a fork
-
 MAX_PIXELS = 178_000_000
 BACKGROUND = (255, 255, 255, 255)  # what shows through transparent pixels
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")

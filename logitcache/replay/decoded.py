@@ -12,6 +12,12 @@ from logitcache.data.listing import Root
 from logitcache.runtime.shared_memory import SharedBytes
 
 
+def stop_opencv_threads() -> None:
+    """Parallelism comes from worker processes, and a thread pool does not survive a fork."""
+    if cv2.getNumThreads() > 1:
+        cv2.setNumThreads(0)
+
+
 class DecodedImages:
     """Each image's pixels, filled in by whichever process decodes it first. Two that race write the same bytes."""
 
@@ -47,10 +53,7 @@ class ImageReader:
 
     def read(self, refs: ImageRefs) -> Iterator[np.ndarray]:
         """uint8 [height, width, 3] for each image in turn."""
-        if (
-            cv2.getNumThreads() > 1
-        ):  # parallelism comes from worker processes, and a thread pool does not survive a fork
-            cv2.setNumThreads(0)
+        stop_opencv_threads()  # a spawned worker starts with them
         for n, (position, (height, width)) in enumerate(zip(refs.positions.tolist(), refs.shapes.tolist())):
             if self.kept is None or refs.offsets is None:
                 yield images.decoded(self.roots, refs.keys[position], refs.rows[n], (height, width))

@@ -17,7 +17,7 @@ from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.replay import choices, workers
 from logitcache.replay.batch import Batch
-from logitcache.replay.decoded import DecodedImages, ImageReader, ImageRefs
+from logitcache.replay.decoded import DecodedImages, ImageReader, ImageRefs, stop_opencv_threads
 from logitcache.replay.order import require_shareable
 from logitcache.replay.pairing import GROUP, Drawn, Pairing, Views
 from logitcache.replay.plan import Mixed, Plan, ViewSpec, Window, view_bytes
@@ -42,6 +42,10 @@ class ViewLoader:
     targets: Targets | None = None  # what decodes them
     _decoded: DecodedImages | None = field(default=None, init=False)
     _offsets: np.ndarray | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self._label_table = self.samples.label_table(self.label_index)
+        stop_opencv_threads()  # before any worker is forked
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_decoded": None, "_offsets": None}
@@ -172,9 +176,6 @@ class ViewLoader:
             plan = Plan.of(mixed, slots)
             tasks.append(RenderTask(plan, self.refs(plan.positions, reader), slots))
         return workers.Job(tasks, window.specs, len(views), (window, views, mixed))
-
-    def __post_init__(self) -> None:
-        self._label_table = self.samples.label_table(self.label_index)
 
 
 def _copied(batch: Batch, pinned: bool) -> Batch:

@@ -68,9 +68,9 @@ def test_a_shard_from_another_teachers_cache_is_refused(project):
     assert "another cache" in kinds("--no-teacher")["damaged_shard"]
 
 
-def test_a_shard_damaged_while_open_is_noticed(project):
+def test_a_shard_damaged_while_open_is_noticed(project, monkeypatch):
+    monkeypatch.setattr("logitcache.cache.store.KEPT_CHUNKS", 0)
     cache = logitcache.Cache()
-    cache._store.kept_chunks = 0
     cache.records(1)
     os.truncate(shard(1), 8192)
     with pytest.raises(logitcache.CacheError, match="damaged"):
@@ -117,14 +117,14 @@ def test_changed_and_missing_images(project, monkeypatch):
     cli("save", "--epochs", "6", status=3)
     with pytest.raises(logitcache.CacheError, match="changed"):
         logitcache.Cache().dataset()
-    shown, build = set(), ViewLoader._batch
+    shown, build = set(), ViewLoader.facts
 
     def watched(*arguments):
-        batch = build(*arguments)
-        shown.update(batch.samples.tolist(), batch.partners.tolist())
-        return batch
+        facts = build(*arguments)
+        shown.update(facts["samples"].tolist(), facts["partners"].tolist())
+        return facts
 
-    monkeypatch.setattr(ViewLoader, "_batch", watched)
+    monkeypatch.setattr(ViewLoader, "facts", watched)
     assert cli(*DISTILL, "--skip-changed").json["steps"] == 25
     keys = logitcache.Cache().keys
     assert {keys[n] for n in range(37) if n not in shown} == {f"red/{changed.name}", f"red/{gone.name}"}
@@ -246,7 +246,7 @@ def test_repair_keeps_shards_that_are_not_at_fault(project, monkeypatch):
         patch.setattr(lmdb, "open", no_memory)
         assert "Cannot map" in cli("check", "--repair", status=1).stderr
     with monkeypatch.context() as patch:
-        patch.setattr("logitcache.replay.draws._GOLDEN", np.uint64(1))
+        patch.setattr("logitcache.replay.draws.scramble", lambda state: state * np.uint64(3))
         assert "drifted_pixels" in kinds("--repair", "--no-teacher")
     assert logitcache.Cache().epochs == 5
 

@@ -57,7 +57,7 @@ def test_a_decompression_bomb_is_refused():
     payload, layout = zlib.compress(bytes(1 << 27), 1), [codec.Column(name="seed", dtype="int32", width=1)]
     for count, words in [(8, "wrong size"), (1 << 25, "limit")]:
         with pytest.raises(ValueError, match=words):
-            codec.decode(layout, codec._tag("here", payload) + payload, count, "here")
+            codec.decode(layout, codec.tag("here", payload) + payload, count, "here")
 
 
 @given(data=st.data())

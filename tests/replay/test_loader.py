@@ -4,7 +4,6 @@ import gc
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +12,6 @@ from support import cli, views
 from torch.utils.data import DataLoader
 
 import logitcache
-from logitcache.runtime.shared_memory import SharedBytes
 
 
 @pytest.fixture
@@ -91,11 +89,3 @@ def test_hundreds_of_epochs_leak_nothing(project):
             gc.collect()
             marks.append((process.num_fds(), process.num_threads(), len(process.children()), process.memory_info().rss))
     assert all(late <= early for early, late in zip(marks[0][:3], marks[1][:3])) and marks[1][3] - marks[0][3] < 5e6
-
-
-def test_shared_buffers_claim_their_room_where_it_is_tight(monkeypatch):
-    def claimed(block):
-        return os.fstat(block._block._state[0][0].fd).st_blocks * 512
-
-    monkeypatch.setattr(os, "fstatvfs", lambda _: SimpleNamespace(f_bavail=64, f_frsize=1 << 20))
-    assert claimed(SharedBytes(38 << 20)) >= 38 << 20

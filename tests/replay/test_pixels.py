@@ -2,6 +2,7 @@
 
 import io
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -199,5 +200,5 @@ def test_probes_notice_other_draws(project, monkeypatch):
 
 
 def test_the_teacher_catches_drift_that_the_probes_miss(project, monkeypatch):
-    monkeypatch.setattr("logitcache.replay.render._FLIP_CODES", (None, 0, 1, -1))
+    monkeypatch.setattr("cv2.flip", lambda view, code, out, flip=cv2.flip: flip(view, 1 - code, out))
     assert set(kinds()) == {"different_targets"}

@@ -202,11 +202,11 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(capsys, monkeypatch):
     from logitcache import console
 
     monkeypatch.setattr(console, "LOG_SECONDS", 0)
+    monkeypatch.setattr(console, "BAR_SECONDS", 0)
     for terminal in (False, True):
         monkeypatch.setattr("sys.stderr.isatty", lambda terminal=terminal: terminal)
         monkeypatch.setenv("TERM", "xterm")
         with console.Progress("saving", 10) as progress:
-            progress._shown -= 1
             progress.advance(4)
         said = capsys.readouterr().err
         assert "4/10" in said and "ETA" in said and ("\x1b" in said) is terminal

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import timm
@@ -118,7 +119,7 @@ def test_a_headless_model_as_onnx(project):
 def test_check_notices_embeddings_of_other_pictures(project, monkeypatch, form):
     behead("teacher", "backbone")
     cli(*SAVE, "--teacher", "backbone", "--set", f"embeddings={form}")
-    monkeypatch.setattr("logitcache.replay.render._FLIP_CODES", (None, 0, 1, -1))
+    monkeypatch.setattr("cv2.flip", lambda view, code, out, flip=cv2.flip: flip(view, 1 - code, out))
     assert list(kinds("--cache", "new")) == ["different_targets"]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from logitcache import console, files
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
-from logitcache.data import holdout, sources
+from logitcache.data import as_released, holdout, sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import MEMO, index
 from logitcache.data.listing import Root
@@ -28,6 +28,8 @@ from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder, output_folder
 from logitcache.training.sampler import TrainData
 
+_OLD_RULES = "listed as in 0.1.0"  # that version's checkpoints lack the key
+
 
 @puts_back_settings
 def train(config: TrainConfig) -> TrainResult:
@@ -37,20 +39,27 @@ def train(config: TrainConfig) -> TrainResult:
     compute = Compute.set_up(config)
     path = output_folder("train", config.model, config)
     with ranks.joined(compute.device) as world, RunFolder.open(path, config, world) as folder:
-        result = setup.fit(_run_spec(config, path / MEMO, world), config, folder, compute, world)
+        result = setup.fit(_run_spec(config, folder, world), config, folder, compute, world)
         if world.leads:
             shapes.write(result.shapes)
             shutil.rmtree(path / MEMO, ignore_errors=True)
         return result
 
 
-def _run_spec(config: TrainConfig, memo: Path, world: World) -> setup.RunSpec:
+def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.RunSpec:
     if not config.label_weight and not config.extra_objectives:
         raise ConfigError("With label_weight=0 nothing would be learnt. Add -c simclr or -c moco.")
-    listings = sources.listings_of(config.data, [], config)
-    roots = sources.roots_of(listings)
+    old_rules = bool(folder.resumed and folder.resumed["identity"].get(_OLD_RULES, True)) and as_released.allows(config)
+    if old_rules:
+        listings = sources.list_training(config.data, [], config, as_released.find)
+        sources.require_images(listings, config.data)
+    else:
+        listings = sources.listings_of(config.data, [], config)
+    roots, memo = sources.roots_of(listings), folder.path / MEMO
     everything = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
-    samples, held_out = _split(config, everything, roots)
+    samples, held_out = _split(config, everything, roots, old_rules)
+    if old_rules:
+        as_released.warn_of_held_out("run", samples, roots, [config.data])
     model = setup.new_student(
         config.model, samples.classes if config.label_weight else [], config, samples.short_side()
     )
@@ -70,6 +79,7 @@ def _run_spec(config: TrainConfig, memo: Path, world: World) -> setup.RunSpec:
         held_out=held_out,
         val_fraction=config.val_fraction,
         identity={
+            _OLD_RULES: old_rules,
             "images": samples.digest(),
             "labels": files.checksum(files.pack([samples.classes, samples.labels(labels).tobytes()])),
         },
@@ -77,7 +87,9 @@ def _run_spec(config: TrainConfig, memo: Path, world: World) -> setup.RunSpec:
     )
 
 
-def _split(config: TrainConfig, samples: Samples, roots: tuple[Root, ...]) -> tuple[Samples, HeldOut | None]:
+def _split(
+    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], old_rules: bool
+) -> tuple[Samples, HeldOut | None]:
     """The images to train on, and those to validate on."""
     name = sources.name_of(config.data)
     if config.label_weight and len(samples.classes) < 2:
@@ -96,4 +108,6 @@ def _split(config: TrainConfig, samples: Samples, roots: tuple[Root, ...]) -> tu
         return training, (samples.take(held), roots)
     if not len(training):
         raise ConfigError(f"{name} has no images to learn from: they need labels.")
+    if old_rules and config.val is None:
+        return training, as_released.validation(config.data, config, config)
     return training, holdout.own_folder(config.val, config.data, config)
