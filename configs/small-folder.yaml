@@ -2,18 +2,19 @@
 #   logitcache train   -c small-folder --model resnet50.a1_in1k --data photos --output teacher
 #   logitcache save    -c small-folder --teacher teacher --data photos
 #   logitcache distill -c small-folder --student resnet18.a1_in1k
-# Result and run time: not measured.
+# The teacher is fine-tuned on nearly plain views, where it gets good soonest. The student then sees mixed ones.
+# Result and run time: see "small-folder" in docs/results.md.
 pretrained: true
-scale: [0.35, 1.0]
-aa: rand-m5-mstd0.5-inc1
+scale: [0.6, 1.0]
+aa: null
 reprob: 0
-mix_prob: 0.5
 train:
   val_fraction: 0.15
-  epochs: 12
-  freeze_epochs: 2
-  layer_decay: 0.9
+  epochs: 10
+  mix_prob: 0
+  smoothing: 0
 save:
-  epochs: 24
+  epochs: 20
+  mix_prob: 1
 distill:
-  epochs: 48
+  epochs: 30

@@ -24,6 +24,7 @@ distill:          # a section overrides the shared keys for its command
 ```
 
 The shipped presets are {", ".join(f"`{name}`" for name in sorted(shipped()))}.
+A cache or run that began with an earlier version's `small-folder` goes on with that form of it.
 Each starts with its commands, and says whether its result was measured.
 
 ## The recipe

@@ -26,10 +26,9 @@ def run(
     name = "evaluate" if command == "eval" else command
     try:
         with _signals_interrupt():
-            from logitcache.cli import summaries
-            from logitcache.config.presets import build
+            from logitcache.cli import earlier_presets, summaries
 
-            config = build(command, presets or (), overrides or (), **given)
+            config = earlier_presets.build(command, presets or (), overrides or (), given)
             with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
                 result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
     except (Exception, KeyboardInterrupt) as error:
