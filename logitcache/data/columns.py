@@ -24,6 +24,7 @@ _NEVER_LABELS = re.compile(
 )
 _TRUTH = {"false": False, "no": False, "true": True, "yes": True}
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
+_CLASS_AND_BOXES = re.compile(r"(\S*[^\W\d]\S*)( \d+){4}( \1( \d+){4})*")
 
 
 class NoLabelColumn(ConfigError):
@@ -121,7 +122,7 @@ def find_labels(
         return _labels_in(table, _only(table, candidates, allow_equivalent=table.has_header))
     if columns:
         notes.warnings.append(
-            f"The images have no labels: the values of the column {_titles(columns)} look like row numbers, ids or "
+            f"{table.name} gives no labels: the values of the column {_titles(columns)} look like row numbers, ids or "
             "measurements. If they are classes, name the column with label_column."
         )
     return none
@@ -165,6 +166,8 @@ def _could_be_classes(column: Column) -> bool:
         return False
     if isinstance(values[0], list):
         return all(isinstance(part, str | int) for value in values[:100] for part in value)
+    if _CLASS_AND_BOXES.fullmatch(str(values[0]).strip()):
+        return True
     distinct = {canonical(str(value)) for value in values}
     if _is_numeric(column):
         whole = all(text.removeprefix("-").isdecimal() for text in distinct)
@@ -207,6 +210,8 @@ def _labels_in(table: Table, column: Column) -> Labels:
     if not table.lines or table.name.endswith(".jsonl"):
         values = _single_values(table, column)
     labels = [_cell(column, value) for value in values]
+    if all(_CLASS_AND_BOXES.fullmatch(label) for label in labels if label):  # as in ImageNet's LOC_val_solution.csv
+        labels = [label and label.partition(" ")[0] for label in labels]
     distinct = {label: row for row, label in reversed(list(enumerate(labels))) if label}
     for label, row in distinct.items():
         if "\n" in label:

@@ -22,6 +22,8 @@ _NO_LABELS = re.compile(
 )
 _PART = re.compile(r"(.*[-_ ])?(images?|imgs?|part|batch|chunk|shard|folder)[-_ ]?\d+", re.IGNORECASE)
 _FLAGS_BY_ID = "train_test_split.txt"  # as in CUB-200 and NABirds: an id of images.txt, and 1 for training
+_UNREAD_TABLES = (".mat", ".npy", ".pkl", ".pickle", ".xls", ".xlsx")
+_HOLD_OUT = "Give a list with the columns path, label and split to hold images out."
 _WAY_OUT = "Give one list as the data, or set label_column=folder to go by the folders alone."
 
 
@@ -63,6 +65,16 @@ def among(root: Root, contents: Contents) -> Iterator[LabelFile]:
             yield file
 
 
+def warn_of_unread_splits(trees: Sequence[Contents], notes: Notes) -> None:
+    """Stanford Dogs has train_list.mat, and Oxford Flowers has setid.mat."""
+    paths = [file.key for contents in trees for file in contents.other_files if file.key.endswith(_UNREAD_TABLES)]
+    names = [posixpath.basename(path) for path in paths]
+    if found := [name for name in names if name == "setid.mat" or splits.mentions_split(name)]:
+        notes.warnings.append(
+            f"{some(sorted(found), 3)} may define a split, but files of that format are not read. {_HOLD_OUT}"
+        )
+
+
 class Annotator:
     """Applies label files to the images of one or more trees, whose folders have been read already."""
 
@@ -81,8 +93,7 @@ class Annotator:
                 file.contents.other_files.remove(file.entry)
             elif splits.mentions_split(posixpath.basename(file.path)) and not self._split_by_folders:
                 self.notes.warnings.append(
-                    f"{file.path} may define a split, but it does not name the images, so it is not used. "
-                    "Give a list with the columns path, label and split to hold images out."
+                    f"{file.path} may define a split, but it does not name the images, so it is not used. {_HOLD_OUT}"
                 )
         if origins := sorted({origin for _, origin in self._splits.values()}):
             self.notes.facts.append(f"Splits are read from {some(origins)}.")
@@ -137,6 +148,11 @@ class Annotator:
         rows = {row: number for row, number in enumerate(found) if number is not None}
         # A short table of numbers, such as one of class names, matches images called 0.jpg and 1.jpg by chance.
         by_chance = by_id and not file.split and str(images.values[0]).isdecimal() and self._is_sparse(rows)
+        if not rows and not by_id and not self._folders_are_classes:
+            self.notes.warnings.append(
+                f"{file.path} is not used: its paths, such as {images.values[0]}, fit none of the images, such as "
+                f"{some(self._finder.keys[:1])}. Correct its folders, or keep only the files' names."
+            )
         if not rows or by_chance:
             return False
         if len(rows) < table.length:
@@ -183,11 +199,13 @@ class Annotator:
 
     def _read_labels(self, file: LabelFile, table: tables.Table, rows: dict[int, int]) -> None:
         before = {row: self._images[number][1].labels[self._images[number][2]] for row, number in rows.items()}
+        # A folder that one split's list fills, such as val_256, is that split's home and no class.
+        is_home = file.split and len(set(before.values())) == 1 and not self._is_sparse(rows)
         by_folder = any(before.values())
         named = any(self.wanted in (column.title, str(column.number)) for column in table.columns)
         if self.wanted and not named and not file.is_metadata:
             return
-        guess = not by_folder or not self._folders_are_classes
+        guess = not by_folder or not self._folders_are_classes or bool(is_home)
         try:
             labels = columns.find_labels(table, self.wanted, self.notes, known=self._known, guess=guess)
         except ConfigError as error:
@@ -198,7 +216,8 @@ class Annotator:
         if not labels.origin:
             return
         pairs = {(before[row], labels.values[row]) for row in rows if labels.values[row]}
-        if by_folder and not named and not self._overrules_folders(file, pairs):
+        divides_home = is_home and len(pairs) > 1
+        if by_folder and not named and not divides_home and not self._overrules_folders(file, pairs):
             return
         for row, number in rows.items():
             label = labels.values[row]

@@ -99,6 +99,7 @@ def understand(data: Any, settings: DataConfig) -> Layout:
         if each.file or any(file.key.endswith(".cls") for file in each.contents.other_files):
             is_shard = each.file is not None and containers.is_numbered(each.file)
             sidecars.keep_main_images(each.contents, each.root.name, is_shard)
+            sidecars.keep_one_format(each.contents, each.root.name)
             sidecars.read_labels(each.root, each.contents, wanted)
     _read_folders(trees, layout.name, certain=wanted == BY_FOLDER)
     for each in trees:
@@ -109,10 +110,15 @@ def understand(data: Any, settings: DataConfig) -> Layout:
         files = [file for each in holders for file in label_files.among(each.root, each.contents)]
         label_files.Annotator([(each.root, each.contents) for each in trees], wanted, layout.notes).apply(files)
     _split_by_file_names(trees)
+    if wanted != BY_FOLDER:
+        for each in trees:
+            sidecars.leave_out_masks(each.contents)
     _name_classes_by_files(sources.opened)
     _collect(layout, sources.opened)
     if sources.around and layout.parts:
         next(iter(layout.parts.values()))[0].ignored += by_extension(sources.around.contents.other_files)
+    if trees and len(layout.parts) == 1:
+        label_files.warn_of_unread_splits([each.contents for each in trees], layout.notes)
     _drop_placeholder_labels(layout)
     _doubt_spellings(layout)
     return layout

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -14,6 +15,8 @@ from logitcache.errors import ConfigError, some
 MAX_BYTES = 1 << 20
 _LABEL_FIELDS = ("cls", "cls2", "class", "label", "label.txt", "cls.txt", "class.txt", "label.cls", "labels.cls")
 _MAIN_FIELDS = ("", "image", "img", "rgb", "input")
+_MASK = re.compile(r"(.*)[-_ ](mask|seg|segmentation|gt|superpixels)([-_ ]?\d)?\.\w+", re.IGNORECASE)
+_MASK_WORD = re.compile(r"[-_ ](?:mask|seg|gt|superpixels)")
 
 
 def _first_dot(key: str) -> tuple[str, str]:
@@ -41,16 +44,49 @@ def keep_main_images(contents: Contents, name: str, is_shard: bool) -> None:
         if len(fields) < 2 or (sample not in described and (main is None or numbered or not is_shard)):
             continue
         if main is None:
-            raise ConfigError(
-                f"The sample {sample} in {name} has several images ({some(sorted(fields))}). Call the one to learn "
-                "from NAME.jpg or NAME.image.jpg."
-            )
+            raise _several_images(sample, name, sorted(fields))
         for field, number in fields.items():
             if field != main:
                 contents.splits[number] = splits.LEFT_OUT
                 left_out.add(field)
     if left_out:
         contents.notes.facts.append(f"Each sample's further images are not used: {some(sorted(left_out))}.")
+
+
+def keep_one_format(contents: Contents, name: str) -> None:
+    """NAME.jpg and NAME.png with one NAME.cls are one sample. The JPEG is its picture, as masks are stored exactly."""
+    stems = [key.rpartition(".")[0] for key in contents.keys]
+    if len(set(stems)) == len(stems):
+        return
+    described = {file.key.rpartition(".")[0] for file in contents.other_files}
+    samples = defaultdict(list)
+    for number, stem in enumerate(stems):
+        if stem in described and contents.splits[number] != splits.LEFT_OUT:
+            samples[stem].append(number)
+    for stem, numbers in samples.items():
+        others = [number for number in numbers if not contents.keys[number].lower().endswith((".jpg", ".jpeg"))]
+        if len(numbers) == len(others) + 1:
+            for number in others:
+                contents.splits[number] = splits.LEFT_OUT
+        elif len(numbers) > 1:
+            raise _several_images(stem, name, [contents.keys[number] for number in numbers])
+
+
+def _several_images(sample: str, name: str, images: list[str]) -> ConfigError:
+    return ConfigError(
+        f"The sample {sample} in {name} has several images ({some(images)}). Call the one to learn from NAME.jpg or "
+        "NAME.image.jpg, and the others like NAME.mask.png."
+    )
+
+
+def leave_out_masks(contents: Contents) -> None:
+    """NAME_mask.png is no image of its own if NAME.png lies beside it."""
+    if not _MASK_WORD.search("\n".join(contents.keys).lower()):
+        return
+    stems = {key.rpartition(".")[0] for key in contents.keys}
+    for number, key in enumerate(contents.keys):
+        if (mask := _MASK.fullmatch(key)) and mask[1] in stems:
+            contents.splits[number] = splits.LEFT_OUT
 
 
 def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
@@ -61,7 +97,8 @@ def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
     files: dict[Entry, tuple[str, str]] = {}
     for file in contents.other_files:
         for sample, field in (file.key.rpartition(".")[::2], _first_dot(file.key)):
-            if sample in owners and file.size <= MAX_BYTES and field in (*_LABEL_FIELDS, "json", wanted):
+            may_be_label = field in (*_LABEL_FIELDS, "json", wanted) or field.endswith(".cls")
+            if may_be_label and sample in owners and file.size <= MAX_BYTES:
                 files.setdefault(file, (sample, field))
     if not files:
         return
@@ -72,7 +109,8 @@ def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
             records[sample] = _json_fields(data or b"", wanted) | records[sample]
         else:
             text = (data or b"").decode("utf-8-sig", "surrogateescape").strip()
-            records[sample][wanted if field == wanted else "label"] = None if text == "-1" else text
+            title = "label" if field in _LABEL_FIELDS and field != wanted else field
+            records[sample][title] = None if text == "-1" else text
     table = tables.Table.of_records(root.name, list(records.values()))
     if wanted and not any(column.title == wanted for column in table.columns):
         return

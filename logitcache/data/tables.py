@@ -83,13 +83,27 @@ def parse(data: bytes, name: str) -> Table:
         except pyarrow.ArrowException as error:
             raise ConfigError(f"{name} is not valid Parquet: {error}.") from error
     text = decode_text(data, name)
-    if extension == ".jsonl":
+    # `datasets` writes JSON Lines whatever the file is called.
+    if extension == ".jsonl" or (extension == ".json" and re.match(r"\{.*\}\r?\n\{", text)):
         lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
         records = [_json(line, f"{name}, line {number}") for number, line in lines.items()]
         return replace(_of_json(records, name), lines=list(lines))
     if extension == ".json":
         return _of_json(_json(text, name), name)
-    return _of_text(parse_rows(text, name, delimiters(extension)), name)
+    rows = parse_rows(text, name, delimiters(extension))
+    if extension == ".txt" and not re.search(r"[\t;,|]", text):
+        rows = _with_whole_labels(rows)
+    return _of_text(rows, name)
+
+
+def _with_whole_labels(rows: list[TextRow]) -> list[TextRow]:
+    """Where spaces part the cells and the rows differ in length, the label is the rest of the line: 7.jpg sea lion."""
+    body = [cells for _, cells in rows if len(cells) > 1 and not _is_comment(cells)]
+    if len(set(map(len, body))) < 2 or any(is_image(cell) for cells in body for cell in cells[1:]):
+        return rows
+    if len(set(map(len, body[1:]))) < 2 and not is_image(body[0][0]):  # only a count or a title differs
+        return rows
+    return [(line, [cells[0], " ".join(cells[1:])] if len(cells) > 2 else cells) for line, cells in rows]
 
 
 def delimiters(extension: str) -> str:
@@ -114,16 +128,29 @@ def _of_json(content: Any, name: str) -> Table:
         content = _coco_records(content, name)
     elif isinstance(content, dict) and any(map(is_image, content)):
         content = [{"path": path, **(v if isinstance(v, dict) else {"label": v})} for path, v in content.items()]
+    elif isinstance(content, dict) and _is_by_column(content):
+        content = [{title: cells[row] for title, cells in content.items()} for row in next(iter(content.values()))]
     elif isinstance(content, dict) and all(isinstance(paths, list) for paths in content.values()):
         title = "split" if "train" in content and {"val", "validation", "test"} & set(content) else "label"
-        content = [
-            {title: group, **item} if isinstance(item, dict) else {"path": item, title: group}
-            for group, items in content.items()
-            for item in items
-        ]
+        content = [{title: group} | _record(item) for group, items in content.items() for item in items]
     if not isinstance(content, list) or not all(isinstance(record, dict) for record in content):
         raise ConfigError(f'{name} must hold records such as {{"path": "cats/1.jpg", "label": "cat"}}.')
     return Table.of_records(name, content)
+
+
+def _record(item: Any) -> dict[str, Any]:
+    """An image in a group is a record, a path, or a row such as [path, label] or [path, number, name]."""
+    if isinstance(item, list) and (len(item) == 2 or list(map(type, item)) == [str, int, str]):
+        return {"path": item[0], "label": item[-1]}
+    return item if isinstance(item, dict) else {"path": item}
+
+
+def _is_by_column(content: dict[str, Any]) -> bool:
+    """pandas writes each column as a mapping from the row's number to its cell."""
+    first = next(iter(content.values()), None)
+    if not isinstance(first, dict) or not all(map(str.isdecimal, first)):
+        return False
+    return all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in content.values())
 
 
 def _coco_records(content: dict[str, Any], name: str) -> list[dict[str, Any]]:

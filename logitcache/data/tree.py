@@ -137,10 +137,34 @@ def classes(
             return {(name, *trail): label for trail, label in found.items()}
         if no_class or (len(children) == 1 and not lone_class and not loose):
             return {trail: None for trail in counts if trail[:1] in ((), (name,))}
+    if not certain and _is_alphabet(children):
+        return {trail: "/".join(trail[1:]) or None for trail in counts}
     if not certain and not known:
         _refuse_copies({name: children[name] for name in main}, where)
     kept = set(main)
-    return {trail: trail[0] if trail else None for trail in counts if not trail or trail[0] in kept}
+    masks = set() if certain else {(name, side) for name in main for side in _side_folders(children[name])}
+    return {
+        trail: trail[0] if trail else None
+        for trail in counts
+        if not trail or (trail[0] in kept and trail[:2] not in masks)
+    }
+
+
+def _is_alphabet(children: dict[str, Counts]) -> bool:
+    """Whether the folders only file the classes under their first letters, as in a/abbey and b/bar."""
+    return len(children) > 1 and all(
+        len(letter) == 1 and trail and re.fullmatch(r"[^\W\d_]{2}\D*", trail[0]) and trail[0][0] == letter
+        for letter, child in children.items()
+        for trail in child
+    )
+
+
+def _side_folders(counts: Counts) -> list[str]:
+    """Within one class: masks/ beside images/."""
+    names = _subfolders(counts)
+    if not any(map(_IMAGE_FOLDER.fullmatch, names)):
+        return []
+    return [name for name in names if is_side_folder(name)]
 
 
 def _without_side_folders(children: dict[str, Counts], known: Collection[str]) -> list[str]:
@@ -155,7 +179,7 @@ def _without_side_folders(children: dict[str, Counts], known: Collection[str]) -
 
 def _refuse_copies(children: dict[str, Counts], where: str) -> None:
     """Folders with the same folders inside are versions of a data set, if those are more or their own names say so."""
-    inside = [_subfolders(child) for child in children.values()]
+    inside = [_subfolders(child).difference(_side_folders(child)) for child in children.values()]
     if len(inside) < 2:
         return
     shared = set.intersection(*inside)

@@ -27,6 +27,10 @@ def coco(count):
     )
 
 
+def json_rows(numbers):
+    return [[f"{ANIMALS[n % 3]}/{n}.png", n % 3, ANIMALS[n % 3]] for n in numbers]
+
+
 SPLIT = (12, 12, 3)
 WHOLE = (12, 12, 0)
 LAYOUTS = {
@@ -112,6 +116,35 @@ LAYOUTS = {
     "coco": (pictures("{n}.png", 12) | {"_annotations.coco.json": coco(12)}, WHOLE),
     "class names are no labels": (pictures("{n}.png", 12) | {"labels.txt": "0 cow\n1 ant\n2 bee"}, (12, 0, 0)),
     "a label beside each": (pictures("{n}.png", 12) | {f"{n}.cls": ANIMALS[n % 3] for n in range(12)}, WHOLE),
+    "masks in each class": (pictures("{name}/images/{n}.png", 12) | pictures("{name}/masks/{n}.png", 12), WHOLE),
+    "a mask beside each": (classes_in(".", 12) | pictures("{name}/{n}_mask.png", 12), WHOLE),
+    "names that end in mask": (pictures("{name}/{n}_mask.png", 12), WHOLE),
+    "classes under their letters": (
+        {f"{ANIMALS[n % 3][0]}/{ANIMALS[n % 3]}/{n}.png": picture(n) for n in range(12)},
+        WHOLE,
+    ),
+    "a folder for each split's list": (
+        pictures("data_256/x/a{n}.png", 12)
+        | pictures("val_256/b{n}.png", 3)
+        | {"train.txt": rows("", "/x/a{n}.png {name}", 12), "val.txt": rows("", "b{n}.png {name}", 3)},
+        SPLIT,
+    ),
+    "classes followed by boxes": (
+        classes_in("train", 12)
+        | pictures("val/v{n}.png", 3)
+        | {"val_solution.csv": rows("ImageId,PredictionString", "v{n},{name} 1 {n} 8 9 {name} 2 2 5 5 ", 3)},
+        SPLIT,
+    ),
+    "rows in JSON": (
+        classes_in("images", 15)
+        | {"split.json": json.dumps({"train": json_rows(range(12)), "val": json_rows(range(12, 15))})},
+        SPLIT,
+    ),
+    "pairs in JSON": (
+        pictures("{n}.png", 12)
+        | {"dataset.json": json.dumps({"labels": [[f"{n}.png", ANIMALS[n % 3]] for n in range(12)]})},
+        WHOLE,
+    ),
     "dots in names": (pictures("{name}/img.{n}.png", 12) | pictures("{name}/img.png", 3), (15, 15, 0)),
 }
 
@@ -180,6 +213,24 @@ def test_what_was_understood_is_said(capsys):
 def test_a_split_file_that_is_not_understood_gets_a_warning(capsys):
     assert counts(write(classes_in("images", 12) | {"train_test_split.txt": "101 1\n102 0"})) == WHOLE
     assert "train_test_split.txt may define a split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["lists/train_list.mat", "setid.mat", "splits.pkl"])
+def test_a_split_file_of_another_format_gets_a_warning(capsys, name):
+    assert counts(write(classes_in("images", 12) | {name: "?"})) == WHOLE
+    assert f"{Path(name).name} may define a split" in capsys.readouterr().err
+
+
+def test_a_table_whose_paths_fit_no_image_gets_a_warning(capsys):
+    write(pictures("images/{n}.png", 12) | {"export.csv": rows("image,choice", "/upload/{n}.png,{name}", 12)})
+    assert counts("d") == (12, 0, 0)
+    assert "export.csv is not used: its paths, such as /upload/0.png" in capsys.readouterr().err
+
+
+def test_a_label_with_spaces_is_the_rest_of_its_line():
+    names = ["707-320", "Cessna 172", "Sea King Mk 4"]
+    write(pictures("images/x{n}.png", 12) | {"all.txt": "".join(f"x{n} {names[n % 3]}\n" for n in range(12))})
+    assert counts("d", names) == counts("d/all.txt", names) == WHOLE
 
 
 def test_archives_named_for_splits_with_labels_beside_them():

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data_support import ANIMALS, classes_in, counts, picture, pixels, write
+from data_support import ANIMALS, classes_in, counts, picture, pictures, pixels, write
 
 from logitcache import ConfigError
+from logitcache.config.data import DataConfig
 from logitcache.data import sources
 
 pytestmark = pytest.mark.usefixtures("empty")
@@ -192,3 +193,32 @@ def test_a_test_file_without_the_column_of_labels(animals, settings):
     parquet(animals(12), "d/train.parquet")
     parquet(animals(4, camera=["a", "b"] * 2).remove_columns("animal"), "d/test.parquet")
     assert counts("d", **settings) == WHOLE
+
+
+def test_a_column_of_masks_is_not_the_images(datasets, animals, capsys):
+    def with_first(title):
+        others = datasets.Dataset.from_dict({title: [{"bytes": picture(n + 1), "path": None} for n in range(12)]})
+        parts = [others.cast_column(title, datasets.Image()), animals(12).rename_column("img", "photo")]
+        parquet(datasets.concatenate_datasets(parts, axis=1), f"{title}.parquet")
+        return Path(f"{title}.parquet")
+
+    assert counts(with_first("mask")) == WHOLE
+    sources.find(with_first("before"), DataConfig())
+    assert "warning: The images are taken from the column before, and not from photo" in capsys.readouterr().err
+
+
+def test_lists_in_the_json_of_pandas_and_of_datasets(datasets):
+    write(pictures("{n}.png", 12))
+    table = datasets.Dataset.from_list([{"path": f"{n}.png", "label": ANIMALS[n % 3]} for n in range(12)])
+    table.to_json("d/lines.json")
+    table.to_pandas().to_json("d/columns.json")
+    assert counts("d/lines.json") == counts("d/columns.json") == WHOLE
+
+
+@pytest.mark.parametrize(("image", "mask", "label"), [("jpg", "png", "cls"), ("input.png", "depth.png", "output.cls")])
+def test_a_sample_with_two_pictures_is_one_image(image, mask, label):
+    webdataset = pytest.importorskip("webdataset")
+    with webdataset.TarWriter("shard-000.tar") as shard:
+        for n in range(12):
+            shard.write({"__key__": f"s{n}", image: picture(n), mask: picture(n + 1), label: n % 3})
+    assert counts("shard-000.tar", ["0", "1", "2"]) == WHOLE

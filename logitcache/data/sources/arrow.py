@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from logitcache.config.data import DataConfig
-from logitcache.data import columns, spool
+from logitcache.data import columns, spool, tree
 from logitcache.data.source import Contents, Entry, NoImages, Span, Stat, member_stats
 from logitcache.data.sources.tar import read_spans
 from logitcache.data.tables import Column, Table, import_pyarrow
@@ -59,7 +59,8 @@ class Rows:
             _, bounds, data = values.buffers()
             if values.null_count or not 0 <= (base := data.address - self._mapped.address) < self._mapped.size:
                 raise ConfigError(
-                    f"{self.path} is compressed, or holds paths instead of images. Save it with images embedded."
+                    f"{self.path} is compressed, or holds paths instead of images. Save it with images embedded, as "
+                    "save_to_disk() of Hugging Face `datasets` does, or give the folder of the images."
                 )
             width = np.int64 if types.is_large_binary(values.type) else np.int32
             ends = np.frombuffer(bounds, width, values.offset + len(values) + 1)[values.offset :].tolist()
@@ -98,8 +99,13 @@ class Arrow:
         contents = Contents()
         with self.rows() as rows:
             binary = rows.binary_columns()
-            images = _image_column(rows, binary)
-            if len(binary) > 1:
+            images, *rivals = _image_columns(rows, binary)
+            if rivals:
+                contents.notes.warnings.append(
+                    f"The images are taken from the column {images}, and not from {', '.join(rivals)}. "
+                    "To choose, call one column 'image' and rename the others."
+                )
+            elif len(binary) > 1:
                 contents.notes.facts.append(f"Of the columns {', '.join(binary)}, the images are taken from {images}.")
             entries = [Entry(str(number), *span) for number, span in enumerate(rows.spans(images))]
             table = Table(str(self.path), [*rows.plain_columns(binary)], len(entries))
@@ -123,7 +129,9 @@ class Arrow:
                 writer.write_batch(batch)
 
 
-def _image_column(rows: Rows, binary: list[str]) -> str:
+def _image_columns(rows: Rows, binary: list[str]) -> list[str]:
+    """The columns with the best claim to hold the images. Masks have the least."""
     titled = [title for title in binary if title.lower() in _IMAGE_TITLES]
     declared = [title for title in binary if rows.features.get(title, {}).get("_type") == "Image"]
-    return (titled or declared or binary)[0]
+    found = titled or declared or binary
+    return [title for title in found if not tree.is_side_folder(title)] or found
