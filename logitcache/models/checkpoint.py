@@ -13,7 +13,7 @@ from logitcache.errors import ConfigError
 from logitcache.models import unpickling
 
 EXTENSIONS = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
-_NAMES_IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth")
+NAMES_IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Checkpoint:
 
 def read(path: Path) -> Checkpoint:
     if path.is_dir():
-        path = next(filter(Path.is_file, (path / name for name in _NAMES_IN_A_FOLDER)), path / _NAMES_IN_A_FOLDER[0])
+        path = next(filter(Path.is_file, (path / name for name in NAMES_IN_A_FOLDER)), path / NAMES_IN_A_FOLDER[0])
     if not path.is_file():
         raise ConfigError(f"There are no weights at {path}.")
     try:

@@ -1,4 +1,4 @@
-"""What a checkpoint states beside its weights: the mean and std, the input size and the class names."""
+"""What a checkpoint states beside its weights: the architecture, the preprocessing and the class names."""
 
 import ast
 import contextlib
@@ -8,14 +8,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import timm
 from torch import Tensor
 
 from logitcache import console
 from logitcache.errors import some
+from logitcache.models import unpickling
 from logitcache.models.checkpoint import Checkpoint
 
 # "mean", "IMG_MEAN" or a buffer "normalize.mean", but neither "running_mean" nor "loss_mean".
-_MEAN = re.compile(r"(.*\.)?_?((img|image|imagenet|pixel|rgb|input|data|dataset|channel|norm[a-z]*)_)?means?", re.I)
+_MEAN = re.compile(
+    r"(.*\.)?_?((img|image|imagenet|pixel|rgb|input|data|dataset|channel|norm[a-z]*)_)?(means?|mu)", re.I
+)
+_SPREAD = re.compile(r"(.*[._])?(stds?|sds|sigma)", re.I)
 _SETTINGS = re.compile(r"arg|cfg|conf|param|opt\b|setting|norm|preproc|transform|im(g|age)|pixel|input|data", re.I)
 _SCORES = re.compile(r"metric|score|loss|acc(\b|_|ur)|history|result|optimi[sz]er", re.I)
 _CLASS_KEYS = {"classes", "class_names", "classnames", "label_names", "labels", "names", "categories", "vocab"}
@@ -39,15 +44,20 @@ def normalizations(checkpoint: Checkpoint, channels: int, loaded: set[str]) -> d
             name = f"{section}{key}"
             if not _MEAN.fullmatch(str(key)) or name in loaded or _SCORES.search(name):
                 continue
-            std_key = re.sub("MEAN(?=S?$)", "STD", re.sub("mean(?=s?$)", "std", key))
-            mean, std = _numbers(entries[key]), _numbers(entries.get(std_key))
-            if len(mean) == 1 and section and not _SETTINGS.search(name):
+            stem = re.sub("(means?|mu)$", "", key, flags=re.I)
+            spreads = [stem + word for word in ("std", "stds", "STD", "STDS", "sds", "sigma") if stem + word in entries]
+            mean, std = _numbers(entries[key]), _numbers(entries[spreads[0]] if spreads else None)
+            if len(mean) == 1 and (key.lower().endswith("mu") or (section and not _SETTINGS.search(name))):
                 continue  # a lone number outside the settings may be the mean of anything
             if normalization := _normalization(mean, std, channels):
                 found.setdefault(normalization, name)
     for normalization in _from_openmmlab_config(checkpoint, channels):
         found.setdefault(normalization, "meta")
     return found
+
+
+def is_normalization(name: str) -> bool:
+    return bool(_MEAN.fullmatch(name) or _SPREAD.fullmatch(name))
 
 
 def _parsed(value: Any) -> Any:
@@ -121,12 +131,43 @@ def _names(value: Any) -> tuple[str, ...]:
     return ()
 
 
+def architectures(checkpoint: Checkpoint) -> list[str]:
+    """Returns the timm models that the file's settings name."""
+    keys = ("model", "model_name", "arch", "architecture", "backbone")
+    values = [entries.get(key) for entries in checkpoint.sections.values() for key in keys]
+    return list(dict.fromkeys(value for value in values if isinstance(value, str) and timm.is_model(value)))
+
+
+def resizing(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns how the training scripts of timm and torchvision were told to resize images for validation."""
+    settings = checkpoint.sections.get("args.", {})
+    found = {}
+    if settings.get("interpolation") in ("nearest", "bilinear", "bicubic"):
+        found["interpolation"] = settings["interpolation"]
+    share = _numbers(settings.get("crop_pct"))
+    sides = _numbers([settings.get("val_crop_size"), settings.get("val_resize_size")])
+    if sides and min(sides) > 0:
+        share = [sides[0] / sides[1]]
+    if share and share[0] > 0:
+        found["crop_pct"] = share[0]
+    return found
+
+
+def ends_in_sigmoid(checkpoint: Checkpoint, sources: set[str]) -> bool:
+    """Tells whether the pickled module with the tensors `sources` has a sigmoid after the last of them."""
+    for section, entries in checkpoint.sections.items():
+        own = [n for n, key in enumerate(entries) if f"{section}{key}" in sources]
+        if own and unpickling.SIGMOID in list(entries.values())[own[-1] :]:
+            return True
+    return False
+
+
 def input_size(checkpoint: Checkpoint) -> int | None:
     """Returns the side of the images that the model was trained on, if the file states exactly one."""
     sides = {
         int(numbers[-1])
         for entries in checkpoint.sections.values()
-        for key in ("img_size", "image_size", "input_size")
+        for key in ("img_size", "image_size", "input_size", "val_crop_size")
         if (numbers := _numbers(entries.get(key)))
     }
     return sides.pop() if len(sides) == 1 else None

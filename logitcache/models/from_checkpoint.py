@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
 from torch import nn
 
@@ -31,8 +32,15 @@ class Source:
 
 def timm_architecture(source: Source, arguments: dict[str, Any], config: dict[str, Any] | None) -> Model:
     """Builds the architecture with the file's classes and channels. `config` is a model folder's, or None."""
-    module: Any = timm_models.create(timm_models.known(source.architecture), arguments)
+    named = timm_models.known(source.architecture)
     file = checkpoint.read(source.path)
+    architecture, stated = _stated_build(file, named, config)
+    stated = {key: value for key, value in stated.items() if key not in arguments}
+    if architecture != named or stated:
+        console.say(f"Building {architecture}{f' with {stated}' if stated else ''}, as {source.path} states.")
+    given = arguments
+    arguments = stated | given
+    module: Any = timm_models.create(architecture, arguments)
     head = _layers(module, "classifier")
     found = source.find(Search(file, module, head, timm_models.key_converter(module)))
     shape = {}
@@ -46,12 +54,53 @@ def timm_architecture(source: Source, arguments: dict[str, Any], config: dict[st
             shape["in_chans"] = weight.shape[1] * arguments.get("in_chans", 3) // own
     if shape != {"num_classes": module.num_classes, "in_chans": 3}:
         arguments = {**shape, **arguments}
-        module = timm_models.create(source.architecture, arguments)
+        module = timm_models.create(architecture, arguments)
     weights.load_strictly(module, found.state, str(source.path))
     model = timm_models.as_model(module, source.spec, arguments)
+    model = _as_its_folder_states(model, config) if config else _as_stated(model, file, found, module.num_classes)
+    if architecture != named or stated:
+        model.old_faults += (_ignored_build(named, shape | given, module),)
+    return model
+
+
+def _stated_build(file: Checkpoint, named: str, config: dict[str, Any] | None) -> tuple[str, dict[str, Any]]:
+    """Returns the architecture with its pretrained tag, and the arguments that it was trained with.
+
+    The weights would also fit a network with another pooling, activation or padding.
+    """
+    if file.has("identity", "serial"):
+        return named, {}
     if config:
-        return _as_its_folder_states(model, config)
-    return _as_stated(model, file, found, module.num_classes)
+        names = [str(config.get("architecture"))]
+        pooling, arguments = config.get("global_pool"), config.get("model_args")
+    else:
+        names = checkpoint_metadata.architectures(file)
+        settings = file.sections.get("args.", {})  # as timm's train.py writes them
+        pooling, arguments = settings.get("gp"), settings.get("model_kwargs")
+    same = [name for name in names if name.partition(".")[0] == named.partition(".")[0]]
+    if not same:
+        if names:
+            console.warn(f"{file.path} names the architecture {some(names)}. It is loaded into {named}, as you asked.")
+        return named, {}
+    arguments = dict(arguments) if isinstance(arguments, dict) else {}
+    if pooling and isinstance(pooling, str):
+        arguments.setdefault("global_pool", pooling)
+    # The tag decides the default mean and std.
+    tagged = "." not in named and same[0] in timm.list_pretrained(f"{named}.*")
+    kept = {key: value for key, value in arguments.items() if not timm_models.changes_weights(str(key))}
+    return same[0] if tagged else named, kept
+
+
+def _ignored_build(architecture: str, arguments: dict[str, Any], trained: nn.Module) -> OldFault:
+    def as_handled(now: Model) -> list[Model]:
+        plain = timm_models.as_model(timm_models.create(architecture, arguments), now.name, arguments)
+        try:
+            weights.load_strictly(plain.module, trained.state_dict(), now.name)
+        except ConfigError:  # then version 0.1.0 refused the file
+            return []
+        return [replace(now, module=plain.module, mean=plain.mean, std=plain.std)]
+
+    return OldFault("it ignored the architecture's settings that are stated with the teacher's weights", as_handled)
 
 
 def _layers(module: Any, role: str) -> list[str]:
@@ -100,6 +149,9 @@ def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Mo
     if names := checkpoint_metadata.class_names(file, classes):
         console.say(f"{file.path} names its classes: {some(names)}.")
         model = replace(model, classes=names)
+    model = replace(model, **checkpoint_metadata.resizing(file))
+    if classes and not isinstance(list(model.module.modules())[-1], nn.Sigmoid):
+        model.multi_label = checkpoint_metadata.ends_in_sigmoid(file, found.sources)
     side = checkpoint_metadata.input_size(file)
     if side and side not in model.size and not file.has("identity", "serial"):
         console.warn(f"{file.path} states an input size of {side}. It gets {model.size[0]} unless you give --img-size.")

@@ -85,11 +85,12 @@ def load(
         return _from_folder(path, spec, arguments)
     architecture, _, choice = name.partition("#")
     source = from_checkpoint.Source(spec, architecture, path, choice or None, for_old_cache)
+    folder = path.parent if path.name in checkpoint.NAMES_IN_A_FOLDER else path
     if not name.startswith("py:"):
-        model = from_checkpoint.timm_architecture(source, arguments, _folder_config(path))
+        model = from_checkpoint.timm_architecture(source, arguments, _folder_config(folder))
     else:
-        model = from_checkpoint.own_architecture(source, arguments, _folder_config(path))
-    return replace(model, notes=_notes(path))
+        model = from_checkpoint.own_architecture(source, arguments, _folder_config(folder))
+    return replace(model, notes=_notes(folder))
 
 
 def _takes_no_arguments(name: str, arguments: dict[str, Any]) -> None:
@@ -131,7 +132,7 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
 
     if "architecture" in (config := fetch("config.json")):
         module = create(spec, arguments, pretrained=True)
-        return timm_models.as_model(module, spec, {**config.get("model_args", {}), **arguments})
+        return timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
     _takes_no_arguments(spec, arguments)
     return hugging_face.load(repository, revision, spec)
 
@@ -166,5 +167,5 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     module = create(f"local-dir:{folder}", arguments)
     found = Search(checkpoint.read(folder), module, [], None).run(config["architecture"], None)
     weights.load_strictly(module, found.state, str(folder))
-    model = timm_models.as_model(module, spec, {**config.get("model_args", {}), **arguments})
+    model = timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
     return replace(model, notes=_notes(folder))

@@ -13,14 +13,12 @@ from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import ensemble, hooks, loading, old_faults, zero_shot
+from logitcache.models import ensemble, hooks, loading, old_faults, timm_models, zero_shot
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, WrongSize
 from logitcache.runtime.devices import Compute, pick_device
 
 _SETTINGS = ("teacher_kwargs", "teacher_mean", "teacher_std")
-# Arguments by which timm's constructor reads files or drops weights. Neither a user nor a cache may set them.
-_FORBIDDEN_ARGUMENTS = {"num_classes", "checkpoint_path", "cache_dir"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def load_teachers(
     """
     specs, chosen = list(config.teacher) or _remembered(folder, local), TeacherConfig(**teacher_settings(config, local))
     arguments = chosen.teacher_kwargs or {}
-    if refused := [key for key in arguments if key in _FORBIDDEN_ARGUMENTS or key.startswith("pretrained")]:
+    if refused := [key for key in arguments if timm_models.changes_weights(key)]:
         raise ConfigError(f"Leave {refused[0]} out of teacher_kwargs: the teacher's weights and head must be its own.")
 
     def as_configured(model: Model) -> Model:

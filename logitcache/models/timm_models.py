@@ -33,6 +33,11 @@ def known(name: str) -> str:
     raise ConfigError(f"timm has no model '{name}'.{suggestion(name, timm.list_models())}")
 
 
+def changes_weights(argument: str) -> bool:
+    """Tells whether timm's constructor reads files or drops weights by this argument."""
+    return argument in ("num_classes", "checkpoint_path", "cache_dir") or argument.startswith("pretrained")
+
+
 def create(name: str, arguments: dict[str, Any], *, pretrained: bool = False) -> nn.Module:
     try:
         return timm.create_model(name, pretrained=pretrained, **arguments)

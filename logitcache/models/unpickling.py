@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 MAX_DEPTH = 40
+SIGMOID = "nn.Sigmoid"  # stands in a pickled module's state_dict for a last layer of that kind
 
 
 class _Record:
@@ -109,6 +110,10 @@ class _Simplifier:
         weights = parameters | buffers
         for name, child in children.items():
             weights |= {f"{name}.{key}": tensor for key, tensor in (child or {}).items()}
+        layers = state["_modules"].entries if isinstance(state["_modules"], _Record) else state["_modules"]
+        for name, layer in list(layers.items())[-1:]:
+            if isinstance(layer, _Record) and layer.kind == "Sigmoid":
+                weights[name] = SIGMOID
         transient = state.get("_non_persistent_buffers_set", ())
         for name in transient.arguments[0] if isinstance(transient, _Record) else transient:
             weights.pop(name, None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from logitcache import console
 from logitcache.errors import ConfigError, some
+from logitcache.models import checkpoint_metadata
 from logitcache.models.checkpoint import Checkpoint
 from logitcache.models.weights import State, is_counter
 
@@ -17,6 +18,8 @@ from logitcache.models.weights import State, is_counter
 _BYSTANDER = re.compile(r"n_averaged|(criterion|loss\w*)\..*|(.*\.)?total_(ops|params)")
 _OPTIMIZER = re.compile(r"(.*\.)?(\w*optim\w*|opt)\..*")
 _AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])", re.I)
+_POOLING = re.compile(r"pool|(?<![a-z])gem(?![a-z])", re.I)
+_BOOKKEEPING = re.compile(r"criteri|loss|metric|acc|class_weight|step|epoch|decay|init|queue", re.I)
 _HEAD = re.compile(r"head|fc|classif|linear|logit|out", re.I)
 # Version 0.1.0 took the first of these keys that a file had, and its caches must find the same model again.
 _OLD_KEYS = ["exported", "state_dict_ema", "model_ema", "ema_state_dict", "ema"]
@@ -80,7 +83,31 @@ class Search:
         left = [name for _, name, tensor in self._tensors if tensor.ndim > 1 and name not in known]
         if left and not self._is_a_runs_own:
             console.say(f"Leaving out weights in {self._checkpoint.path} that lie beside the model: {some(left, 3)}.")
+        if not self._is_a_runs_own:
+            self._doubt_small_layers(found, known, architecture, chosen=choice is not None or for_old_cache)
         return found
+
+    def _doubt_small_layers(self, found: Found, known: set[str], architecture: str, *, chosen: bool) -> None:
+        """A learned pooling or a temperature in the network's own state_dict has changed its outputs."""
+        sections = {section for section, name, _ in self._tensors if name in found.sources}
+        beside = {name: tensor for section, name, tensor in self._tensors if section in sections and name not in known}
+        large = {_branch(name, found.prefix) for name, tensor in beside.items() if tensor.squeeze().ndim > 1}
+        small = [
+            name
+            for name, tensor in beside.items()
+            if tensor.is_floating_point()
+            and _branch(name, found.prefix) not in large
+            and not (_BOOKKEEPING.search(name) or checkpoint_metadata.is_normalization(name))
+        ]
+        if not small:
+            return
+        fact = f"{self._checkpoint.path} has {some(small, 3)} beside the {architecture}, which has no place for that."
+        if any(map(_POOLING.search, small)) and not chosen:
+            raise ConfigError(
+                f"{fact} Give the whole model as py:module:factory@FILE, or leave the layer out with "
+                f"{architecture}#{found.prefix.rstrip('.')}@FILE."
+            )
+        console.warn(f"{fact} If it acts on the inputs or outputs, give the whole model as py:module:factory@FILE.")
 
     def _candidates(self) -> list[Found]:
         """Tries every prefix that enough tensors share, be it from wrapping keys or from wrapping modules."""
@@ -135,6 +162,10 @@ class Search:
             if under_key := [found for found in whole if found.prefix.startswith(key)]:
                 whole = under_key
                 break
+        # An AveragedModel that has averaged nothing yet still holds the weights from before the training.
+        counts = [(name, tensor) for _, name, tensor in self._tensors if name.endswith("n_averaged")]
+        idle = tuple(name.removesuffix("n_averaged") + "module." for name, count in counts if not count.any())
+        whole = [found for found in whole if not found.prefix.startswith(idle)] or whole
         averages = [found for found in whole if _AVERAGE.search(found.prefix)]
         if len(averages) == 1 and len(whole) <= 2:
             console.say(f"Using the moving average ('{averages[0].prefix.rstrip('.')}') in {self._checkpoint.path}.")
@@ -179,20 +210,20 @@ class Search:
         return Found(found.prefix, state, found.sources | set(parts.values()), 0)
 
 
+def _branch(name: str, network_prefix: str) -> str:
+    """Returns the module or dictionary that parts from the network's own, and holds this tensor."""
+    parts = name.split(".")
+    shared = next((n for n, (a, b) in enumerate(zip(parts, network_prefix.split("."))) if a != b), 0)
+    return ".".join(parts[: shared + 1])
+
+
 def _linear_layers(tensors: State, network_prefix: str) -> list[str]:
     """Returns the names of the linear layers, except those of another convolutional or transformer network."""
-
-    def branch(name: str) -> str:
-        """The module or dictionary that parts from the network's own, and holds this tensor."""
-        parts = name.split(".")
-        shared = next((n for n, (a, b) in enumerate(zip(parts, network_prefix.split("."))) if a != b), 0)
-        return ".".join(parts[: shared + 1])
-
-    networks = {branch(name) for name, tensor in tensors.items() if tensor.ndim > 2}
+    networks = {_branch(name, network_prefix) for name, tensor in tensors.items() if tensor.ndim > 2}
     return [
         name.removesuffix(".weight")
         for name, tensor in tensors.items()
-        if name.endswith(".weight") and tensor.ndim == 2 and branch(name) not in networks
+        if name.endswith(".weight") and tensor.ndim == 2 and _branch(name, network_prefix) not in networks
     ]
 
 

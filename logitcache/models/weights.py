@@ -25,7 +25,8 @@ def load_strictly(module: nn.Module, state: State, origin: str) -> None:
         listed = "; ".join(f"{what}: {some(keys, 3)}" for what, keys in faults.items() if keys)
         raise ConfigError(
             f"The weights in {origin} do not fit the architecture, so part of it would stay random ({listed}). "
-            "Name the architecture they were trained with, and give its arguments in teacher_kwargs or model_kwargs."
+            "Name the architecture they were trained with, and give its arguments in teacher_kwargs or model_kwargs. "
+            "For a network of your own or of torchvision, write py:module:factory@FILE."
         )
     module.load_state_dict(own | state)
 

@@ -14,7 +14,7 @@ from support import CLASSES, TINY, assert_same_cache, cli, kinds, make_images, m
 from timm.data import ImageNetInfo
 
 import logitcache
-from logitcache.models import classes, folding, imagenet, loading, weights
+from logitcache.models import class_map, classes, folding, imagenet, loading, weights
 
 SAVE = ["save", "--data", "data", "--cache", "new", "--epochs", "1", "--teacher"]
 IDS = ImageNetInfo("imagenet-1k").label_names()
@@ -174,6 +174,13 @@ def test_one_column_class_maps_and_bad_ones(empty):
     for text, words in [("a,unicorn\n", "unicorn"), ("a,1000\n", "1000"), ("x,1\n", "maps none"), *misspelt]:
         with pytest.raises(logitcache.ConfigError, match=words):
             matched(text, IMAGENET)
+
+
+@pytest.mark.parametrize("data_classes", [[], ["a", "b"]])
+def test_an_empty_class_map_is_refused(empty, data_classes):
+    Path("map.csv").write_text("")
+    with pytest.raises(logitcache.ConfigError, match="maps none"):
+        class_map.read(Path("map.csv"), data_classes, 5)
 
 
 def test_merged_classes_add_their_probabilities(project):
