@@ -91,7 +91,10 @@ def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int,
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else processes.spare_memory()
+    if device.type != "cuda":
+        return processes.spare_memory()
+    torch.cuda.empty_cache()  # or what an earlier run has freed would count as used
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def best_device() -> str:
@@ -108,7 +111,8 @@ def pick_device(name: str) -> torch.device:
         raise ConfigError(f"Unknown device '{name}'. Use cpu, cuda, cuda:N, mps or auto.")
     count = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[device.type]
     if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) if count > 1 else 0)
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", current)) if count > 1 else 0)
     if (device.index or 0) >= count:
         raise ConfigError(f"There is no device '{device}' here (torch sees {count} of its kind). Try --device cpu.")
     return device

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,6 +20,7 @@ TOLERANCE = 0.05  # of the change that a call makes. Some of cuDNN's kernels do 
 
 Outputs = dict[str, Tensor]
 Function = Callable[[Sequence[Tensor]], Outputs]
+State = Callable[[], Mapping[str, Sequence[Tensor]]]
 
 
 def can_capture(device: torch.device) -> bool:
@@ -74,6 +76,8 @@ class Graphs:
             raise ConfigError(f"graphs=true needs a CUDA device, and this is {device.type}. Use graphs=auto.")
         self.device = device
         self.enabled = bool(setting) and can_capture(device)
+        self.users = weakref.WeakSet["Graphed"]()
+        """The functions that have been captured."""
         self._required = setting is True
         self._what = what
 
@@ -90,6 +94,26 @@ class Graphs:
             raise LogitcacheError(f"graphs=true failed: {reason}. Use graphs=auto.")
         console.warn(f"{self._what} goes on without a CUDA graph: {reason}.", any_rank=True)
         self.enabled = False
+        for user in self.users:
+            user.forget()
+
+
+@dataclass(frozen=True)
+class ImagesThenGraphs:
+    """A ballast. A graph keeps the memory of a whole pass to itself, so eager passes beside it need as much again."""
+
+    images: Ballast
+    graphs: Graphs
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.images.can_shrink or (self.graphs.enabled and bool(self.graphs.users))
+
+    def shrink(self) -> None:
+        if self.images.can_shrink:
+            self.images.shrink()
+        else:
+            self.graphs.give_up("the device has no memory for it")
 
 
 @dataclass
@@ -109,66 +133,74 @@ class _Graph:
 
 
 class Graphed:
-    """One function, and the graph of its latest shapes. Calls with other shapes, such as a last short batch, are eager.
+    """One function, and the graph of its latest shapes. Other shapes, as of a last short batch, run eagerly."""
 
-    `state` gives every tensor that the function changes in place, in named groups. The function must have no other
-    effect, since proving the graph runs it twice.
-    """
-
-    def __init__(
-        self, graphs: Graphs, ballast: Ballast, state: Callable[[], Mapping[str, Sequence[Tensor]]] = dict
-    ) -> None:
+    def __init__(self, graphs: Graphs, ballast: Ballast) -> None:
         self._graphs = graphs
         self._ballast = ballast
-        self._state = state
         self._graph: _Graph | None = None
         self._last_key: Hashable = None
         self._streak = 0
 
-    def __call__(self, function: Function, inputs: Sequence[Tensor] = (), mode: Hashable = None) -> Outputs:
-        """`mode` stands for whatever else decides which operators run. Outputs are valid until the next call."""
+    def __call__(
+        self, function: Function, inputs: Sequence[Tensor] = (), state: State = dict, mode: Hashable = None
+    ) -> Outputs:
+        """Outputs are valid until the next call.
+
+        `state` gives every tensor that the function changes in place, in named groups. The function must have no other
+        effect, since proving the graph runs it twice. `mode` stands for whatever else decides which operators run.
+        """
         if not self._graphs.enabled:
-            self._graph = None
             return function(inputs)
+        try:
+            return self._run(function, inputs, state, mode)
+        except BaseException:
+            self.forget()  # a call that stops half way may leave tensors, such as gradients, where no replay fills them
+            raise
+
+    def forget(self) -> None:
+        self._graph = None
+
+    def _run(self, function: Function, inputs: Sequence[Tensor], state: State, mode: Hashable) -> Outputs:
         key = (mode, *(tensor.shape for tensor in inputs))
         self._streak = self._streak + 1 if key == self._last_key else 0
         self._last_key = key
         if self._graph and self._graph.key == key:
             # The first proof is on the call after the capture, so that a value which was baked in shows.
             due = self._graph.replays % PROOF_EVERY == 0
-            return self._prove(function, inputs) if due else self._graph(inputs)
+            return self._prove(function, inputs, state) if due else self._graph(inputs)
         if self._streak >= WARM_UP:
             self._graph = None
-            with self._trial():
+            self._graphs.users.add(self)
+            with self._trial(state):
                 fixed = [tensor.clone() for tensor in inputs]
                 self._graph = _Graph(key, fixed, *capture(lambda: function(fixed), self._graphs.device))
         return function(inputs)
 
-    def _prove(self, function: Function, inputs: Sequence[Tensor]) -> Outputs:
+    def _prove(self, function: Function, inputs: Sequence[Tensor], state: State) -> Outputs:
         """Replays, undoes that, and runs the function. Its result is the one that stands."""
         replayed: dict[str, list[Tensor]] = {}
-        with self._trial() as before:
+        with self._trial(state) as before:
             assert self._graph
             outputs = self._graph(inputs)
-            after = {**self._state(), **{name: [tensor] for name, tensor in outputs.items()}}
+            after = {**state(), **{name: [tensor] for name, tensor in outputs.items()}}
             replayed = {name: [tensor.detach().clone() for tensor in tensors] for name, tensors in after.items()}
         outputs = function(inputs)
-        eager = {**self._state(), **{name: [tensor] for name, tensor in outputs.items()}}
+        eager = {**state(), **{name: [tensor] for name, tensor in outputs.items()}}
         for name, tensors in replayed.items():
             if name not in before and not tensors[0].is_floating_point():
                 continue  # such as the indices of a top k, which near-ties may swap
             start = before[name].copies if name in before else None
             if not _agree(tensors, eager[name], start):
-                self._graph = None
                 self._graphs.give_up(f"a replay gave other {name} than eager execution")
                 break
         return outputs
 
     @contextlib.contextmanager
-    def _trial(self) -> Iterator[dict[str, Snapshot]]:
+    def _trial(self, state: State) -> Iterator[dict[str, Snapshot]]:
         """Leaves the state and the generators as they were, and turns a failure into eager execution."""
         device = self._graphs.device
-        before = {name: Snapshot(tensors) for name, tensors in self._state().items()}
+        before = {name: Snapshot(tensors) for name, tensors in state().items()}
         failure, lacked_memory = None, False
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             try:

@@ -52,7 +52,7 @@ class Optimization:
         layers = [layer for layer in task.modules() if isinstance(layer, BatchNorm) and layer.track_running_stats]
         self._statistics: list[Any] = [t for layer in layers for t in (layer.running_mean, layer.running_var)]
         self._statistics_before = flatten(self._statistics) if self._statistics else None
-        self._started = False
+        self.has_stepped = False
 
     def begin(self, step: int) -> None:
         self.scheduler.step_update(step)
@@ -98,14 +98,14 @@ class Optimization:
     def _step_optimizer(self, finite: Tensor) -> None:
         optimizer: Any = self.optimizer
         # A fused optimiser can read the flag itself, though not while it makes its state.
-        if self.fused and self.decides_on_device and self._started:
+        if self.fused and self.decides_on_device and self.has_stepped:
             optimizer.grad_scale, optimizer.found_inf = None, (~finite).float()
             for group in optimizer.param_groups:  # fused kernels are the same either way, but torch insists
                 group["capturable"] = finite.is_cuda and torch.cuda.is_current_stream_capturing()
             optimizer.step()
         elif finite:
             optimizer.step()
-            self._started = True
+            self.has_stepped = True
 
     def _adapt_loss_scale(self, scale: Tensor, finite: Tensor) -> None:
         streak = (self._finite_streak + 1) * finite

@@ -17,7 +17,7 @@ from logitcache.models import loading, students, weights
 from logitcache.models.model import Model
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.devices import Compute, restore_strides
-from logitcache.runtime.graphs import Graphs
+from logitcache.runtime.graphs import Graphs, ImagesThenGraphs
 from logitcache.runtime.ranks import World
 from logitcache.training import (
     drop_path,
@@ -151,6 +151,8 @@ def _run(
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 
     setup = Setup(model, config, config.seed, source.temperature, source.embedding_size, source.live, world)
+    if config.transforms:
+        model.module.cpu()  # where a transform builds its own layers
     setup = methods.apply_transforms(config.transforms, config.transform_kwargs, setup)
     if config.sync_bn and world.size > 1:
         if compute.device.type != "cuda":
@@ -165,9 +167,10 @@ def _run(
 
     optimization = Optimization(training_task, config, sampler, compute)
     graphs = Graphs(config.graphs, compute.device, "The step")
-    step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, stream)
+    ballast = ImagesThenGraphs(stream, graphs)
+    step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, ballast)
     evaluator = Evaluator(
-        setup.transforms, validation, config.recalibrate_bn, config.grad_accum_steps, sampler, compute, world, stream
+        setup.transforms, validation, config.recalibrate_bn, config.grad_accum_steps, sampler, compute, world, ballast
     )
     assert config.lr
     divergence = DivergenceWatch(config.lr, sampler.steps, scales_loss=compute.precision == "fp16")

@@ -60,8 +60,8 @@ class TrainingStep:
         if self.graphs.enabled:
             self._gradients = GradientBuffer([p for p in self.task.parameters() if p.requires_grad])
             self.optimization.decides_on_device = True
-        self._graphed_backward = Graphed(self.graphs, self.ballast, self._changed_by_backward)
-        self._graphed_update = Graphed(self.graphs, self.ballast, self._changed_by_update)
+        self._graphed_backward = Graphed(self.graphs, self.ballast)
+        self._graphed_update = Graphed(self.graphs, self.ballast)
         self._fixed = [parameter for parameter in self.task.extras.parameters() if not parameter.requires_grad]
         self.sync = self._sync()
 
@@ -69,7 +69,7 @@ class TrainingStep:
         self._begin(step)
         self._backward_with_room(batch, step)
         self.sync.after_backward()
-        self._graphed_update(self._update, mode=self._frozen)
+        self._apply_gradients()
         self.sync.after_step(step)
         self.meter.steps += 1
         self.meter.views += len(batch)
@@ -112,7 +112,10 @@ class TrainingStep:
     def _backward_with_room(self, batch: Batch, step: int) -> None:
         def backward() -> None:
             self._graphed_backward(
-                lambda given: self._backward(batch.with_tensors(given)), batch.tensors(), self._frozen
+                lambda given: self._backward(batch.with_tensors(given)),
+                batch.tensors(),
+                self._changed_by_backward,
+                self._frozen,
             )
 
         def undo() -> None:
@@ -123,7 +126,7 @@ class TrainingStep:
         # A rank cannot take back what it has sent to the others in the middle of a step.
         uses_ddp = self._gradients is None and self.config.sync == "allreduce"
         talks = self.world.size > 1 and (uses_ddp or self._gathers())
-        if not self.ballast.can_shrink or talks:
+        if talks or not (self.ballast.can_shrink or self.graphs.enabled):
             try:
                 return backward()
             except torch.OutOfMemoryError as error:
@@ -132,6 +135,15 @@ class TrainingStep:
         self._undo = self._undo or Snapshot([*self.task.buffers(), *self._fixed, self.meter.sums])
         self._undo.take()
         memory.with_room(backward, self.ballast, MEMORY_ADVICE, undo)
+
+    def _apply_gradients(self) -> None:
+        try:
+            if self.optimization.has_stepped:
+                self._graphed_update(self._update, state=self._changed_by_update, mode=self._frozen)
+            else:  # the host must look until then, and in fp16 the first few steps may overflow
+                self._update(())
+        except torch.OutOfMemoryError as error:  # half an update cannot be taken back
+            raise memory.out_of_memory(f"{MEMORY_ADVICE} resident_mb=0 and graphs=false free memory too.") from error
 
     def _set_modes(self, frozen: bool) -> None:
         if frozen == self._frozen and self.task.student.training:

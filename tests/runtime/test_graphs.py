@@ -1,5 +1,7 @@
 """Steps that are replayed give what eager ones give, and a graph that does not is dropped."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from support import STUDENT, TINY, assert_same_cache, assert_same_weights, cli, distill, log_lines, start_ranks
 
 import logitcache
+from logitcache.replay.stream import ViewStream
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2", "-b", "8"]
 EVERYTHING = {
@@ -120,6 +123,66 @@ def test_a_student_that_needs_the_host_is_not_replayed(project, capsys, reads, w
     distill("run", Counting(reads))
     (line,) = lines_about_graphs(capsys)
     assert words in line and tape.counts["replays"] <= 1
+
+
+class Cramped(torch.nn.Sequential):
+    """The backward pass of these calls runs out of memory, when the head has its gradients and BatchNorm has none."""
+
+    def __init__(self, calls):
+        torch.manual_seed(0)
+        super().__init__(torch.nn.BatchNorm2d(3), torch.nn.Linear(3, 3))
+        self.failing, self.calls = calls, 0
+
+    def forward(self, images):
+        def fail(_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        features = self[0](images).mean((2, 3))
+        self.calls += self.training
+        if self.training and self.calls in self.failing:
+            features.register_hook(fail)
+        return self[1](features)
+
+
+# Call 4 is the capture, call 5 the eager pass after it, and call 6 that of the proof.
+@pytest.mark.parametrize("calls", [{4}, {5}, {6}, {5, 6}, {5, 7}, {5, 7, 9}])
+def test_running_out_of_memory_beside_a_graph_costs_images_then_the_graph_and_no_weight(
+    project, monkeypatch, capsys, calls
+):
+    distill("roomy", Cramped(()), graphs=False, batch_size=4)
+    resident = [1, 2]
+    monkeypatch.setattr(ViewStream, "can_shrink", property(lambda _: bool(resident)))
+    monkeypatch.setattr(ViewStream, "shrink", lambda _: resident.pop())
+    distill("tight", Cramped(calls), batch_size=4)
+    assert_same_weights("roomy", "tight")
+    assert len(resident) == max(2 - len(calls), 0) and len(lines_about_graphs(capsys)) == (len(calls) > 2)
+
+
+def test_a_finished_run_lets_go_of_its_graphs_and_images(project, monkeypatch):
+    held, batches = [], ViewStream.batches
+
+    def capture(work, device):
+        replay, outputs = tape.capture(work, device)
+        held.append(weakref.ref(replay.__self__))
+        return replay, outputs
+
+    tape.install(monkeypatch.setattr, capture)
+    monkeypatch.setattr(
+        ViewStream, "batches", lambda self, *given: held.append(weakref.ref(self)) or batches(self, *given)
+    )
+    gc.disable()
+    try:
+        distill("run", epochs=3)
+        assert len(held) >= 3 and not any(reference() for reference in held)
+    finally:
+        gc.enable()
+
+
+def test_first_steps_that_overflow_do_not_cost_the_graphs(project):
+    student = Cramped(())
+    student.register_forward_hook(lambda module, _, logits: logits / (not module.training or module.calls > 4))
+    distill("run", student, epochs=4, batch_size=4, graphs=True)
+    assert tape.counts["captures"] == 2
 
 
 @pytest.mark.parametrize(("settings", "words"), [({"opt": "lamb"}, "opt=lamb"), ({"transform": "sandwich"}, "widths")])

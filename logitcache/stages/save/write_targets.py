@@ -28,7 +28,7 @@ from logitcache.replay.stream import ViewStream, wants_kernels
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime import memory, transfers
 from logitcache.runtime.devices import Compute
-from logitcache.runtime.graphs import Graphed, Graphs, Outputs
+from logitcache.runtime.graphs import Graphed, Graphs, ImagesThenGraphs, Outputs
 from logitcache.runtime.memory import Ballast
 from logitcache.targets import Targets
 from logitcache.targets.store import TargetStore
@@ -171,7 +171,7 @@ def _start_shard(
 
 
 def _records(
-    batches: Iterator[Batch], teacher: Ensemble, targets: Targets, graphs: Graphs, ballast: Ballast
+    batches: Iterator[Batch], teacher: Ensemble, targets: Targets, graphs: Graphs, images: Ballast
 ) -> Iterator[dict[str, np.ndarray]]:
     """Each batch's columns on the host. A GPU gets its next batch before the host waits for these."""
 
@@ -193,6 +193,7 @@ def _records(
             raise not_finite(teacher.name, teacher.compute.precision)
         return columns
 
+    ballast = ImagesThenGraphs(images, graphs)
     graphed = Graphed(graphs, ballast)
     on_the_way = collections.deque[Callable[[], dict[str, np.ndarray]]]()
     for batch in batches:
