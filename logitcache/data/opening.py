@@ -57,8 +57,24 @@ def _open(data: Any, settings: DataConfig) -> Opened:
             f"{data} is not a folder, a list (CSV, TSV, JSON), or a tar, zip, Parquet, Arrow or .npz file."
         )
     contents = source.list(settings)
+    _check_listing(contents, data)
     root = Root.of(source, Path(contents.folder) if contents.folder else data)
     return Opened(replace(root, pixel_range=settings.pixel_range), contents)
+
+
+def _check_listing(contents: Contents, data: Any) -> None:
+    """A source may pass on its format's own words for splits. Any other word would silently lose its images."""
+    name = data if isinstance(data, Path) else type(data).__name__
+    words = set(contents.splits) - {None, splits.TRAIN, splits.LEFT_OUT, *splits.HELD_OUT}
+    meanings = {word: splits.plain_split(str(word)) for word in words}
+    for word, split in meanings.items():
+        if split not in (splits.TRAIN, *splits.HELD_OUT):
+            raise ConfigError(f"{name} has the split '{word}'. Call it train, validation or test.")
+    if meanings:
+        contents.splits = [meanings.get(split, split) for split in contents.splits]
+    if not contents.keys_are_paths and len(set(contents.keys)) < len(contents.keys):
+        twice = [key for key, count in Counter(contents.keys).items() if count > 1]
+        raise ConfigError(f"{name} lists {some(twice)} more than once. Give each image a name of its own.")
 
 
 def _open_part(path: Path, split: str | None, settings: DataConfig) -> Opened:

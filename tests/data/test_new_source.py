@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import logitcache
 
 USE = """
@@ -18,9 +20,17 @@ assert lc.save(lc.SaveConfig(teacher="teacher", data="pets.sqlite", epochs=1, **
 assert lc.check(lc.CheckConfig(**shared)).ok
 result = lc.evaluate(lc.EvalConfig(model="teacher", data="pets.sqlite", device="cpu"))
 assert (result.images, result.top1) == (12, 100)
+
+import pytest, sqlite3
+for change, words in (("split = 'holdout'", "split 'holdout'"), ("split = 'train', name = 'a'", "a more than once")):
+    with sqlite3.connect("pets.sqlite") as database:
+        database.execute(f"UPDATE images SET {change} WHERE rowid < 3")
+    with pytest.raises(lc.ConfigError, match=words):
+        lc.evaluate(lc.EvalConfig(model="teacher", data="pets.sqlite", device="cpu"))
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_source(project):
     package = Path(logitcache.__file__).parent
     page = (Path(__file__).parents[2] / "docs/data.md").read_text().partition("## Adding a source")[2]
@@ -28,7 +38,7 @@ def test_the_manuals_source(project):
     Path("copy/logitcache/data/sources/sqlite.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     with contextlib.closing(sqlite3.connect("pets.sqlite")) as database, database:
         database.execute("CREATE TABLE images(name, label, split, data)")
-        for folder, split in (("data", "train"), ("val", "validation")):
+        for folder, split in (("data", "train"), ("val", "val")):
             rows = [(path.name, path.parent.name, split, path.read_bytes()) for path in Path(folder).glob("*/*")]
             database.executemany("INSERT INTO images VALUES (?, ?, ?, ?)", rows)
     code = f"import sys; sys.path.insert(0, {str(project / 'copy')!r})\n{USE}"

@@ -8,7 +8,8 @@ from support import cli, kinds
 
 from logitcache.cache.manifest import Manifest
 
-pytest.importorskip("transformers")
+# A teacher's fingerprint covers the names of its weights, and older versions of transformers have other names.
+pytest.importorskip("transformers", minversion="5.27")
 
 CODE = {
     "softmax": "py:colour_models:with_softmax",

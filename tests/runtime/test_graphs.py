@@ -11,6 +11,7 @@ from support import STUDENT, TINY, assert_same_cache, assert_same_weights, cli, 
 
 import logitcache
 from logitcache.replay.stream import ViewStream
+from logitcache.training.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2", "-b", "8"]
 EVERYTHING = {
@@ -65,7 +66,7 @@ def test_a_replayed_step_that_is_not_finite_is_skipped(project, monkeypatch):
         replay, outputs = tape.capture(work, device)
 
         def poisoned():
-            poison.fill_(torch.nan if tape.counts["replays"] == 6 else 1)
+            poison.fill_(torch.nan if tape.counts["replays"] == 5 else 1)
             replay()
 
         return poisoned, outputs
@@ -178,9 +179,15 @@ def test_a_finished_run_lets_go_of_its_graphs_and_images(project, monkeypatch):
         gc.enable()
 
 
-def test_first_steps_that_overflow_do_not_cost_the_graphs(project):
-    student = Cramped(())
-    student.register_forward_hook(lambda module, _, logits: logits / (not module.training or module.calls > 4))
+def test_first_steps_that_overflow_do_not_cost_the_graphs(project, monkeypatch):
+    student, scale, begin = Cramped(()), torch.ones(()), Optimization.begin
+    student.register_forward_hook(lambda module, _, logits: logits * scale)
+
+    def overflowing(optimization, step):
+        scale.fill_(torch.inf if step < 5 else 1)
+        begin(optimization, step)
+
+    monkeypatch.setattr(Optimization, "begin", overflowing)
     distill("run", student, epochs=4, batch_size=4, graphs=True)
     assert tape.counts["captures"] == 2
 

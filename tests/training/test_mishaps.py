@@ -242,3 +242,16 @@ def test_of_a_repeated_flag_the_last_wins_with_a_warning(project):
         assert words in result.stderr
     assert "replaces the transform sandwich" in cli("distill", "-c", "sandwich", "-c", "dbb", status=2).stderr
     assert "changes nothing for `check`" in cli("check", "-c", "dbb", "--no-teacher").stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"objective": "moco"}, "goes in `extra_objectives`"),
+        ({"extra_objectives": {"dbb": 1}}, "goes in `transform`"),
+        ({"transform": ["dbb", "sandwich"], "transform_kwargs": {"widhts": [1]}}, "Did you mean 'widths'"),
+    ],
+)
+def test_a_misplaced_method_or_key_is_shown_its_place(project, settings, words):
+    with pytest.raises(logitcache.ConfigError, match=words):
+        distill("run", **settings)

@@ -10,22 +10,24 @@ from logitcache.models.model import Model
 from logitcache.training.method import Method, Objective, Setup, Transform
 
 
+def key_of(method: type[Method]) -> str:
+    if issubclass(method, Objective):
+        return "objective"
+    return "transform" if issubclass(method, Transform) else "extra_objectives"
+
+
 def available(key: str) -> dict[str, type[Method]]:
     """The methods that can be named in `objective`, `transform` or `extra_objectives`."""
-
-    def key_of(method: type[Method]) -> str:
-        if issubclass(method, Objective):
-            return "objective"
-        return "transform" if issubclass(method, Transform) else "extra_objectives"
-
     return {name: method for name, method in plugins.discover(__name__, Method).items() if key_of(method) == key}
 
 
 def find(key: str, name: str) -> type[Method]:
     known = available(key)
-    if name not in known:
-        raise ConfigError(f"Unknown value '{name}' for {key}.{suggestion(name, known)} There are: {', '.join(known)}.")
-    return known[name]
+    if name in known:
+        return known[name]
+    if other := plugins.discover(__name__, Method).get(name):
+        raise ConfigError(f"The method '{name}' goes in `{key_of(other)}`, not in `{key}`.")
+    raise ConfigError(f"Unknown value '{name}' for {key}.{suggestion(name, known)} There are: {', '.join(known)}.")
 
 
 def create(key: str, name: str, arguments: Mapping[str, Any], setup: Setup) -> Any:
@@ -63,11 +65,16 @@ def apply_transforms(names: list[str], arguments: Mapping[str, Any], setup: Setu
     if arguments and not names:
         raise ConfigError("transform_kwargs needs a transform. Add -c sandwich, or set `transform`.")
     known = {key for name in names for key in find("transform", name).Config.model_fields}
+    for key in map(str, arguments):
+        if key not in known:
+            raise ConfigError(
+                f"In transform_kwargs, for {', '.join(names)}: Unknown key '{key}'.{suggestion(key, known)}"
+            )
     for name in names:
         if setup.transforms and (last := setup.transforms[-1]).must_be_last:
             raise ConfigError(f"The transform '{last.name}' must come last: write transform=[{name}, {last.name}].")
         own = find("transform", name).Config.model_fields
-        given = {key: value for key, value in arguments.items() if key in own or key not in known}
+        given = {key: value for key, value in arguments.items() if key in own}
         transform = create("transform", name, given, setup)
         setup = replace(setup, student=transform.prepare(setup.student), transforms=(*setup.transforms, transform))
     return setup
