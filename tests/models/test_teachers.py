@@ -226,7 +226,8 @@ def test_a_factory_is_imported_when_typed(project):
 def test_a_transformer_at_another_size(project):
     model = timm.create_model("test_vit", num_classes=3)
     save_file(model.state_dict(), "vit.safetensors")
-    cli(*SAVE, "test_vit@vit.safetensors", "--img-size", "32")
+    # Random weights may sort the colours in another order by chance.
+    cli(*SAVE, "test_vit@vit.safetensors", "--img-size", "32", "--set", "trust_teacher=true")
     assert cli("check", "--cache", "new").json["ok"]
     cli("distill", "--student", "test_vit@vit.safetensors", "--cache", "new", "--img-size", "48", "--output", "run")
     assert timm.create_model("local-dir:run/model", pretrained=True)(torch.zeros(1, 3, 48, 48)).shape == (1, 3)
