@@ -54,14 +54,15 @@ def main(clothing: Path, work: Path, flags: list[str]) -> None:
     renamed = run("save", "--from", "names", "--class-names", ",".join(f.name for f in folders), "--cache", "bare")
     probe = run("train", "-c", "probe", "--model", SIGLIP, "--img-size", SIZE, "--data", "few", "--output", "probe")
     probed = run("save", "--from", "names", "--teacher", "probe", "--cache", "probed")
-    run("check", "--cache", "probed")
+    run("check", "--cache", "probed", "--set", "views=32")
     student = ["distill", "-c", "from-names", "--student", "resnet18.a1_in1k"]
 
     print("| model | top-1 | time |\n|---|---|---|")
     row("names and descriptions", None, *zero_shot)
     row("its student", run(*student, "--cache", "names", "--output", "names-student"), "names-student")
     row("probe", probe, "probe")
-    row("its student", run(*student, "--cache", "probed", "--output", "probe-student"), "probe-student")
+    short = ["--img-size", 96, "--epochs", 4]
+    row("its student", run(*student, *short, "--cache", "probed", "--output", "probe-student"), "probe-student")
     for name, result in (("first save", first), ("--from, other names", renamed), ("--from, the probe", probed)):
         print(f"{name}: {result['wall']:.0f} s, {result['wall'] / first['wall']:.1%}")
 
