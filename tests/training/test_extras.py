@@ -62,7 +62,7 @@ def test_embedding():
 @pytest.mark.parametrize("length", [0, 8])
 def test_contrastive(length):
     objective, context = made("contrastive", queue=length, temperature=0.3)
-    queue = list(objective.queue.keys)
+    queue = list(objective.queue.keys.clone())
     for _ in range(3):
         keys = list(torch.randn(6, 10))
         context.teacher, queries = TeacherOutput(None, torch.stack(keys)), objective.projection(context.features(None))
@@ -81,7 +81,7 @@ def test_simclr():
 def test_moco():
     objective, context = made("moco", momentum=0.75, queue=9)
     fast = torch.nn.Sequential(context.student, objective.projection)
-    slow, queue = copy.deepcopy(fast).eval(), list(objective.queue.keys)
+    slow, queue = copy.deepcopy(fast).eval(), list(objective.queue.keys.clone())
     for _ in range(3):
         for ours, theirs in zip(slow.state_dict().values(), fast.state_dict().values()):
             ours.copy_(0.75 * ours + 0.25 * theirs)
