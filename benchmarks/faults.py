@@ -46,7 +46,6 @@ DISTILL = [
     "val_every=9",
 ]
 CRASHED, WRONG = 70, 71
-manifest.CHUNK_ROWS, manifest.SHARD_ROWS = 8, 24  # so that even this small cache has several of each
 
 
 def forked(job: Callable[[], Any], kill_after: float | None = None) -> int:
@@ -196,4 +195,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    manifest.CHUNK_ROWS, manifest.SHARD_ROWS = 8, 24  # so that even this small cache has several of each
     main()

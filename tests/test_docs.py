@@ -113,4 +113,6 @@ def test_links_lead_somewhere():
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", text)):
             path = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
             assert path.exists(), f"{name}: {target}"
-            assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-"), f"{name}: {anchor}"
+            if anchor:
+                headings = re.sub(r"[^\w#\n -]", "", path.read_text().lower()).replace(" ", "-")
+                assert f"#-{anchor}\n" in headings, f"{name}: {anchor}"

@@ -38,14 +38,16 @@ def warn(config: TrainerConfig, student: Any, run: Run, render: str) -> None:
         (ranks == 1, ["sync", "sync_bn"], "there is one rank"),
         (render == "cpu", ["resident_mb"], "views are rendered on the CPU"),
     ]
-    fields = type(config).model_fields
-    changed = {
-        key for key, field in fields.items() if getattr(config, key) != field.get_default(call_default_factory=True)
-    }
+    defaults = {key: field.get_default(call_default_factory=True) for key, field in type(config).model_fields.items()}
+    changed = {key for key, value in config if _as_list(value) != _as_list(defaults[key])}
     for applies, keys, reason in reasons:
         if applies and (idle := [key for key in keys if key in changed]):
             changed -= set(idle)
             console.warn(f"This run ignores {some(idle)}: {reason}.")
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _has(run: Run, kind: type) -> bool:
