@@ -1,7 +1,7 @@
 # Photos with no labels, and a teacher made from class names or by `train -c probe`.
 #   logitcache save    -c from-names --teacher hf-hub:google/siglip2-base-patch16-224 --class-names classes.yaml --data photos
 #   logitcache distill -c from-names --student resnet18.a1_in1k
-# With --img-size 160 on 3,068 photos of clothes: 88.7% top-1, after 21 + 12 minutes on one core (docs/results.md).
+# Measured with --img-size 160 on 3,068 photos of clothes: 88.7% top-1, after 21 + 12 minutes on one core (docs/results.md).
 # The learning rate suits a ResNet of timm's a1 recipe. For a transformer, start from --set lr_base=2e-4.
 pretrained: true
 scale: [0.5, 1.0]

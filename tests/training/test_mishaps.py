@@ -167,7 +167,9 @@ def test_every_optimiser_resumes_exactly_or_is_refused_up_front(project, name):
     def run(output, epochs):
         torch.manual_seed(0)
         student = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3))
-        distill(output, student, opt=name, epochs=epochs, sched="none", warmup_epochs=1, img_size=8, lr=1e-3)
+        # An epoch is one whole window, and the rate does not depend on the epochs, so a longer run begins alike.
+        alike = {"batch_size": 10, "sched": "none", "warmup_epochs": 1}
+        distill(output, student, opt=name, epochs=epochs, img_size=8, lr=1e-3, **alike)
 
     try:
         run("whole", 3)
