@@ -3,7 +3,7 @@
 #   logitcache save    -c small-folder --teacher teacher --data photos
 #   logitcache distill -c small-folder --student resnet18.a1_in1k
 # The teacher is fine-tuned on nearly plain views, where it gets good soonest. The student then sees mixed ones.
-# Result and run time: see "small-folder" in docs/results.md.
+# Measured on 5,000 CIFAR-10 images: see "small-folder" in docs/results.md.
 pretrained: true
 scale: [0.6, 1.0]
 aa: null

@@ -163,7 +163,9 @@ def test_a_resumed_run_keeps_the_weight_decay_that_it_started_with(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*timm.optim.list_optimizers(), "lookahead_adam"])
-def test_every_optimiser_resumes_exactly_or_is_refused_up_front(project, name):
+def test_every_optimiser_resumes_exactly_or_is_refused_up_front(project, monkeypatch, name):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # Kron would spend minutes compiling
+
     def run(output, epochs):
         torch.manual_seed(0)
         student = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3))
