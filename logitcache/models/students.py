@@ -4,7 +4,6 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -139,10 +138,3 @@ def cost(model: Model) -> tuple[int, int]:
     with FlopCounterMode(display=False) as counter:
         module(torch.zeros(1, len(model.mean), *model.size))
     return sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2
-
-
-def set_drop_path(module: nn.Module, share: float) -> None:
-    """Scales each layer's stochastic depth to a share of what it was built with."""
-    for layer in module.modules():
-        if isinstance(layer, timm.layers.DropPath):
-            layer.drop_prob = share * vars(layer).setdefault("full_drop_prob", layer.drop_prob)

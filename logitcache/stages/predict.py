@@ -163,9 +163,7 @@ def _by_neighbours(
     def classify(outputs: Tensor, hashes: np.ndarray) -> Tensor:
         itself = torch.from_numpy(hashes[:, None] == samples.rows["hash"])
         cosines = (nn.functional.normalize(outputs, dim=1) @ bank.T).masked_fill(itself, -torch.inf)
-        nearest, places = cosines.topk(count)
-        votes = (nearest / neighbours.TEMPERATURE).softmax(1).nan_to_num(0)
-        return votes.new_zeros(len(votes), len(samples.classes)).scatter_add_(1, labels[places], votes)
+        return nn.functional.normalize(neighbours.votes(cosines, labels, count, len(samples.classes)), p=1, dim=1)
 
     return samples.classes, classify
 

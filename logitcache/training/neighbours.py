@@ -22,6 +22,13 @@ TEMPERATURE = 0.07  # a vote weighs exp(cosine / this)
 MAX_VOTERS = 50_000  # the first by content hash, which is a random choice
 
 
+def votes(cosines: Tensor, labels: Tensor, count: int, classes: int, floor: float = 0.0) -> Tensor:
+    """[B, classes], from the `count` nearest voters. The nearest weighs 1, and one with a cosine of -inf nothing."""
+    nearest, places = cosines.topk(count)
+    weights = ((nearest - nearest[:, :1]) / TEMPERATURE).exp().nan_to_num(0)
+    return weights.new_full((len(cosines), classes), floor).scatter_add_(1, labels[places], weights)
+
+
 class Neighbours(Validation):
     neighbours: int
 
@@ -62,11 +69,7 @@ class Neighbours(Validation):
             queries = features(images)
             with torch.autocast(device.type, enabled=False):
                 cosines = (queries @ bank.T).masked_fill(scored[part.start : part.stop, None] == voters, -torch.inf)
-            nearest, places = cosines.topk(self.neighbours)
-            weights = ((nearest - nearest[:, :1]) / TEMPERATURE).exp().nan_to_num(0)
             # The floor keeps the loss finite where the label got no vote.
-            return (
-                weights.new_full((len(images), len(self.classes)), 1e-4).scatter_add_(1, labels[places], weights).log()
-            )
+            return votes(cosines, labels, self.neighbours, len(self.classes), floor=1e-4).log()
 
         return classify
