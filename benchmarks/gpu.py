@@ -26,7 +26,7 @@ import logitcache
 from logitcache.cache.writer import ShardWriter
 from logitcache.runtime import processes
 
-IMAGES, BATCH, SIZE, EPOCHS = 25_600, 256, 224, 8
+IMAGES, BATCH, SIZE, EPOCHS = 12_800, 256, 224, 8
 TEACHER, STUDENTS = "resnet50", {"ResNet-18": "resnet18", "MobileNetV3-S": "mobilenetv3_small_100"}
 NARROW = {"channels": [32, 64, 96, 128], "stem_width": 16, "output_stride": 16}
 STEPS = 40
@@ -77,7 +77,7 @@ def bare_step(name: str, size: int, batch: int, **arguments: Any) -> float:
 def distill_rate(work: Path, **settings: Any) -> float:
     """The median of the log's rates over the second half of a run."""
     shutil.rmtree(work / "run", ignore_errors=True)
-    logitcache.distill(logitcache.DistillConfig(output=work / "run", val_every=999, **INSIST, **settings))
+    logitcache.distill(logitcache.DistillConfig(output=work / "run", val_every=999, log_every=25, **INSIST, **settings))
     lines = [json.loads(line) for line in (work / "run/log.jsonl").read_text().splitlines()]
     rates = [line["images_per_s"] for line in lines if line["event"] == "train"]
     return statistics.median(rates[len(rates) // 2 :])
@@ -92,7 +92,7 @@ def save_rate(**settings: Any) -> float:
         marks.append((time.perf_counter(), len(rows)))
 
     with mock.patch.object(ShardWriter, "add", clocked):
-        logitcache.save(logitcache.SaveConfig(epochs=EPOCHS, trust_teacher=True, **INSIST, **settings))
+        logitcache.save(logitcache.SaveConfig(epochs=EPOCHS, block_epochs=EPOCHS, trust_teacher=True, **INSIST, **settings))
     late = marks[len(marks) // 2 :]
     return sum(count for _, count in late[1:]) / (late[-1][0] - late[0][0])
 
@@ -139,7 +139,7 @@ def gpu_photos(data: Path, work: Path) -> Iterator[Row]:
         decoded[title] = distill_rate(work, **run)
         yield against(f"`distill`, {title}, resident images, against its bare graphed step", decoded[title], bare)
         yield against("The same from decoded images in host memory", distill_rate(work, resident_mb=0, **run), bare)
-        rates = {count: distill_rate(work, decoded_mb=0, views_per_decode=count, **run) for count in (1, 2, 4)}
+        rates = {count: distill_rate(work, decoded_mb=0, views_per_decode=count, **run) for count in (4, 8)}
         best = max(rates, key=rates.__getitem__)
         yield against("The same from JPEGs", rates[best], bare, f", at views_per_decode={best}")
     ours, theirs = decoded["ResNet-18"], timm_live_rate(images)
@@ -148,7 +148,7 @@ def gpu_photos(data: Path, work: Path) -> Iterator[Row]:
 
 
 def gpu_small(data: Path, work: Path) -> Iterator[Row]:
-    images, cache = distinct_copies(data, work / "many-small", 2 * IMAGES), work / "gpu-small-cache"
+    images, cache = distinct_copies(data, work / "many-small", 4 * IMAGES), work / "gpu-small-cache"
     teacher = logitcache.Teacher(timm.create_model("resnet10t", num_classes=10, **NARROW), 32)
     save_rate(teacher=teacher, unlabelled=images, cache=cache)
     ours = distill_rate(work, student="resnet10t", model_kwargs=NARROW, img_size=32, cache=cache, batch_size=2 * BATCH)
