@@ -92,7 +92,9 @@ def save_rate(**settings: Any) -> float:
         marks.append((time.perf_counter(), len(rows)))
 
     with mock.patch.object(ShardWriter, "add", clocked):
-        logitcache.save(logitcache.SaveConfig(epochs=EPOCHS, block_epochs=EPOCHS, trust_teacher=True, **INSIST, **settings))
+        logitcache.save(
+            logitcache.SaveConfig(epochs=EPOCHS, block_epochs=EPOCHS, trust_teacher=True, **INSIST, **settings)
+        )
     late = marks[len(marks) // 2 :]
     return sum(count for _, count in late[1:]) / (late[-1][0] - late[0][0])
 

@@ -11,14 +11,13 @@ import timm
 from torch import nn
 
 from logitcache import console
-from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.models import (
     checkpoint,
+    exported,
     factories,
     from_checkpoint,
     hugging_face,
-    onnx,
     probe_folder,
     timm_models,
     weights,
@@ -40,7 +39,7 @@ def split_path(spec: str) -> tuple[str, Path | None]:
         return "", folder
     if (folder / "model" / "config.json").is_file():  # a run's folder
         return "", folder / "model"
-    if folder.suffix.lower() == ".onnx":
+    if exported.is_exported(folder):
         return "", folder
     name, at, file = spec.partition("@")
     return (name + at, Path(file).expanduser()) if at else (spec, None)
@@ -78,9 +77,9 @@ def load(
     if path is None:
         module = create(timm_models.known(name), arguments, pretrained=pretrained)
         return replace(timm_models.as_model(module, spec, arguments), trained=pretrained)
-    if not name and path.suffix.lower() == ".onnx":
+    if not name and exported.is_exported(path):
         _takes_no_arguments(spec, arguments)
-        return _from_onnx(path)
+        return exported.read(path)
     if not name:
         return _from_folder(path, spec, arguments)
     architecture, _, choice = name.partition("#")
@@ -135,18 +134,6 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
         return timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
     _takes_no_arguments(spec, arguments)
     return hugging_face.load(repository, revision, spec)
-
-
-def _from_onnx(path: Path) -> Model:
-    network = onnx.Network(path)
-    said = dict(network.metadata)
-    size = parse_size(said.pop("size"))
-    notes = {"aliases": said.pop("aliases")}
-    headless = not said["classes"]
-    if "unnamed" in network.traits:
-        said["classes"] = None
-    model = Model(network, str(path), size, (0.0,) * 3, (1 / 255,) * 3, notes=notes, headless=headless, **said)
-    return replace(model, multi_label="multi_label" in network.traits)
 
 
 def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:

@@ -2,24 +2,19 @@
 
 import contextlib
 import importlib.util
-import json
 import logging
 import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from logitcache import files
-from logitcache.errors import ConfigError, LogitcacheError, missing_extra
+from logitcache.errors import LogitcacheError, first_line, missing_extra
 
 INPUT = "images"
-METADATA = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # each holds JSON
-TRAITS = "traits"  # optional metadata: a JSON list that may hold "unnamed" and "multi_label"
 MAX_STREAMS = 16
 
 
@@ -28,37 +23,42 @@ def require() -> None:
         raise missing_extra("onnx", "ONNX")
 
 
-def convert(network: nn.Module, size: tuple[int, int], output: str = "logits") -> Any:
-    """A ModelProto from uint8 [batch, 3, H, W], with any batch size."""
-    require()
-    example = torch.zeros(2, 3, *size, dtype=torch.uint8)
+def program(network: nn.Module, example: Tensor, input: str, output: str) -> Any:
+    """Returns a ModelProto for inputs like `example`, which is a batch of two or more, with any batch size."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
+        converted = torch.onnx.export(
+            network.eval(),
+            (example,),
+            input_names=[input],
+            output_names=[output],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert converted is not None
+    return converted.model_proto
+
+
+def convert(network: nn.Module, size: tuple[int, int]) -> Any:
+    """Returns a ModelProto from uint8 [batch, 3, H, W] to logits."""
+    require()
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
-            program = torch.onnx.export(
-                network.eval(),
-                (example,),
-                input_names=[INPUT],
-                output_names=[output],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-                dynamo=True,
-                verbose=False,
-            )
+        return program(network, torch.zeros(2, 3, *size, dtype=torch.uint8), INPUT, "logits")
     except torch.onnx.OnnxExporterError as error:
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
-        raise LogitcacheError(f"torch cannot convert this model to ONNX: {reason}") from error
-    assert program is not None
-    return program.model_proto
+        reason = first_line(error.__cause__ or error)
+        raise LogitcacheError(f"torch cannot convert this model to ONNX: {reason}.") from error
 
 
 def session(graph: Any, threads: int) -> Any:
     """`graph` is a ModelProto or a file's bytes."""
-    require()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the loader needs the cores
+    # Without this, int8 sums can saturate on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     data = graph if isinstance(graph, bytes) else graph.SerializeToString()
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
@@ -75,25 +75,3 @@ def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:
             return torch.cat([torch.from_numpy(out) for (out,) in pool.map(lambda part: opened.run(None, part), parts)])
 
     return run
-
-
-class Network(nn.Module):
-    """A file from `export` as a module. It takes pixels from 0 to 255."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        require()
-        try:
-            self.session = session(data := path.read_bytes(), torch.get_num_threads())
-        except Exception as error:  # ONNX Runtime's exceptions have no common base
-            raise ConfigError(f"Cannot load {path}: {error}") from error
-        self.register_buffer("checksum", torch.tensor(list(files.checksum(data).encode())))  # stands for its weights
-        metadata = self.session.get_modelmeta().custom_metadata_map
-        if not set(METADATA) <= set(metadata):
-            raise ConfigError(f"{path} does not state its classes and resizing. Make it with `logitcache export`.")
-        self.metadata = {key: json.loads(metadata[key]) for key in METADATA}
-        self.traits: list[str] = json.loads(metadata.get(TRAITS, "[]"))
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        images = pixels.round().to("cpu", torch.uint8).contiguous().numpy()
-        return torch.from_numpy(self.session.run(None, {INPUT: images})[0]).to(pixels.device)

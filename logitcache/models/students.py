@@ -15,6 +15,7 @@ from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
 from logitcache.models import (
     activations,
+    exported,
     factories,
     from_checkpoint,
     heads,
@@ -22,7 +23,6 @@ from logitcache.models import (
     hugging_face,
     imagenet,
     loading,
-    onnx,
 )
 from logitcache.models.model import Model
 
@@ -40,7 +40,7 @@ def build(
     model = loading.load(
         spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
     )
-    if isinstance(model.module, hugging_face.Network | heads.HeadedBackbone | onnx.Network):
+    if isinstance(model.module, hugging_face.Network | heads.HeadedBackbone | exported.Network):
         raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
     size = config.img_size or _default_size(model, size or model.size, image_side)
     if model.trained or not model.architecture:

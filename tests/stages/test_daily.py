@@ -149,7 +149,7 @@ def test_export_folds_branches_and_refuses_a_wrong_graph(empty, monkeypatch):
     logitcache.export(config)
     assert [node.op_type for node in onnx.load("folded.onnx").graph.node].count("Conv") == 1
     Path("folded.onnx").unlink()
-    monkeypatch.setattr("logitcache.stages.export.reparameterize_model", lambda module: module[1:])
+    monkeypatch.setattr("logitcache.exporting.portable.reparameterize_model", lambda module: module[1:])
     with pytest.raises(logitcache.LogitcacheError, match="differ"):
         logitcache.export(config)
     assert not Path("folded.onnx").exists()

@@ -1,0 +1,136 @@
+"""The three kinds of file. Each library converts to its own format, and the model's metadata is added to that."""
+
+import contextlib
+import io
+import json
+import logging
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcache.errors import LogitcacheError, first_line
+from logitcache.models import onnx, runtimes
+
+
+@dataclass(frozen=True)
+class Job:
+    network: nn.Module
+    example: Tensor  # a batch of two or more
+    input: str
+    output: str
+    metadata: dict[str, Any]
+    int8: bool
+
+
+@dataclass(frozen=True)
+class Format:
+    runtime: type[runtimes.Runtime]
+    converters: tuple[str, ...]  # the packages that `convert` imports
+    convert: Callable[[Job], bytes]
+    activations: torch.dtype = torch.int8  # the type for which its runtime has the fastest kernels
+    takes_rounded_weights: bool = True
+
+    def require(self) -> None:
+        self.runtime.require(*self.converters)
+
+    def make(self, job: Job) -> tuple[bytes, runtimes.Runtime]:
+        """Returns the file's bytes, and its runtime once that has run it."""
+        try:
+            with _quiet():
+                data = self.convert(job)
+                runtime = self.runtime(data, torch.get_num_threads())
+                runtime(job.example.numpy())
+        except Exception as error:  # the converters' and the runtimes' exceptions have no common base
+            raise LogitcacheError(f"{_failure(self.runtime.title, error)} No file was written.") from error
+        return data, runtime
+
+
+class MissingOperators(Exception):
+    """Its arguments are their names."""
+
+
+def _onnx(job: Job) -> bytes:
+    graph = onnx.program(job.network, job.example, job.input, job.output)
+    for key, value in job.metadata.items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # stack traces: they hold this machine's paths, and outweigh a small model
+    return graph.SerializeToString()
+
+
+def _litert(job: Job) -> bytes:
+    import litert_torch
+    from litert_torch.quantize import pt2e_quantizer, quant_config
+
+    static = None
+    if job.int8:  # the graph is quantised already, and this tells the converter so
+        scheme = pt2e_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+        static = quant_config.QuantConfig(pt2e_quantizer.PT2EQuantizer().set_global(scheme))
+    converted = litert_torch.convert(job.network, (job.example[:1],), quant_config=static)
+    file = io.BytesIO(converted.model_content())
+    with zipfile.ZipFile(file, "a") as archive:  # LiteRT's convention for the files that belong to a model
+        archive.writestr(zipfile.ZipInfo(f"{runtimes.METADATA}.json"), json.dumps(job.metadata))
+    return file.getvalue()
+
+
+def _executorch(job: Job) -> bytes:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.runtime import Runtime
+
+    program = to_edge_transform_and_lower(
+        torch.export.export(job.network, (job.example[:1],)),
+        partitioner=[XnnpackPartitioner()],
+        constant_methods={runtimes.METADATA: json.dumps(job.metadata)},
+    ).to_executorch()
+    plans = program.executorch_program.execution_plan
+    needed = {f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators}
+    if missing := needed - Runtime.get().operator_registry.operator_names:
+        raise MissingOperators(*sorted(missing))
+    return program.buffer
+
+
+BY_SUFFIX = {
+    ".onnx": Format(runtimes.OnnxRuntime, ("onnx", "onnxscript"), _onnx, activations=torch.uint8),
+    ".tflite": Format(runtimes.LiteRT, ("litert_torch",), _litert, takes_rounded_weights=False),
+    ".pte": Format(runtimes.ExecuTorch, (), _executorch),
+}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The converters print their progress, and warn of their own use of torch."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
+# How each library words an operator that it lacks.
+_LACKS = re.compile(
+    r"No ONNX function found for <OpOverload\(op='([\w.]+)'"
+    r"|Could not find an implementation for (\w+)"
+    r"|Lowering not found: ([\w.]+)"
+)
+
+
+def _failure(title: str, error: BaseException) -> str:
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    names = [name for cause in causes for groups in _LACKS.findall(str(cause)) for name in groups if name]
+    if isinstance(error, MissingOperators):
+        names = list(error.args)
+    if names:
+        listed = ", ".join(dict.fromkeys(names))
+        return f"{title} lacks the operator {listed}, which this model uses. Try another format or student."
+    return f"This model cannot be converted for {title}: {first_line(causes[-1])}."

@@ -1,0 +1,81 @@
+"""What an exported file states about its model, and such a file as a model again."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcache import files
+from logitcache.config.fields import parse_size
+from logitcache.errors import ConfigError, first_line
+from logitcache.models import runtimes
+from logitcache.models.classes import Outputs
+from logitcache.models.model import Model
+
+REQUIRED = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # version 0.1.0 wrote only these
+
+
+def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
+    """Returns what `as_model` reads, as values that JSON can hold."""
+    traits = {"unnamed": outputs.names is None and not model.headless, "multi_label": model.multi_label}
+    return {
+        "classes": outputs.named(),
+        "size": model.size,
+        "interpolation": model.interpolation,
+        "crop_pct": model.crop_pct,
+        "crop_mode": model.crop_mode,
+        "aliases": model.notes.get("aliases", {}),
+        "pixel_range": model.notes.get("pixel_range"),
+        "traits": [trait for trait, holds in traits.items() if holds],
+    }
+
+
+class Network(nn.Module):
+    """An exported file as a module. It takes pixels from 0 to 255."""
+
+    def __init__(self, data: bytes, runtime: runtimes.Runtime) -> None:
+        super().__init__()
+        self.data = data
+        self.runtime = runtime
+        self.register_buffer("checksum", torch.tensor(list(files.checksum(data).encode())))  # stands for its weights
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = pixels.round().to("cpu", torch.uint8).contiguous().numpy()
+        return torch.from_numpy(self.runtime(images)).to(pixels.device)
+
+
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() in runtimes.BY_SUFFIX
+
+
+def read(path: Path) -> Model:
+    kind = runtimes.BY_SUFFIX[path.suffix.lower()]
+    kind.require()
+    try:
+        data = path.read_bytes()
+        runtime = kind(data, torch.get_num_threads())
+    except Exception as error:  # the runtimes' exceptions have no common base
+        raise ConfigError(f"Cannot load {path}: {first_line(error)}.") from error
+    return as_model(Network(data, runtime), str(path))
+
+
+def as_model(network: Network, name: str) -> Model:
+    said = network.runtime.metadata
+    if not set(REQUIRED) <= set(said):
+        raise ConfigError(f"{name} does not state its classes and resizing. Make it with `logitcache export`.")
+    traits = said.get("traits", [])
+    return Model(
+        network,
+        name,
+        parse_size(said["size"]),
+        mean=(0.0,) * 3,
+        std=(1 / 255,) * 3,
+        classes=None if "unnamed" in traits else said["classes"],
+        interpolation=said["interpolation"],
+        crop_pct=said["crop_pct"],
+        crop_mode=said["crop_mode"],
+        notes={"aliases": said["aliases"], "pixel_range": said.get("pixel_range")},
+        headless=not said["classes"],
+        multi_label="multi_label" in traits,
+    )
