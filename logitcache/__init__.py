@@ -29,7 +29,7 @@ _HOMES = {
     ],
     "stages.save": ["save", "SaveResult"],
     "stages.check": ["check", "CheckResult"],
-    "stages.distill": ["distill"],
+    "stages.distill": ["distill", "DistillResult"],
     "stages.train": ["train"],
     "stages.evaluate": ["evaluate", "EvalResult"],
     "stages.predict": ["predict", "PredictResult"],
@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from logitcache.reader import Cache
     from logitcache.replay.batch import Batch
     from logitcache.stages.check import CheckResult, check
-    from logitcache.stages.distill import distill
+    from logitcache.stages.distill import DistillResult, distill
     from logitcache.stages.evaluate import EvalResult, evaluate
     from logitcache.stages.export import ExportResult, export
     from logitcache.stages.inspect import InspectResult, inspect

@@ -3,10 +3,13 @@
 Messages go through the logger `logitcache`, whose one handler writes them to stderr.
 """
 
+import contextlib
+import contextvars
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, Self
 
 BAR_SECONDS = 0.25
@@ -37,8 +40,21 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+_subject = contextvars.ContextVar("subject", default="")
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Starts each message with the subject, if there is one."""
+    token = _subject.set(subject and f"[{subject}] ")
+    try:
+        yield
+    finally:
+        _subject.reset(token)
+
+
 def _log(level: int, message: str) -> None:
-    logger.log(level, printable(message))
+    logger.log(level, printable(_subject.get() + message))
 
 
 def say(message: str) -> None:

@@ -15,12 +15,13 @@ def _option(*names: str, help: str, metavar: str | None = None, multiple: bool =
     """Values stay text: the settings' own validation judges flags and presets alike."""
     if metavar is None:
         return click.option(*names, help=help, default=None, is_flag=True)
-    return click.option(*names, help=help, metavar=metavar, multiple=True, callback=None if multiple else _last)
+    last = None if multiple else lambda _, option, values: _last(max(option.opts, key=len), values)
+    return click.option(*names, help=help, metavar=metavar, multiple=True, callback=last)
 
 
-def _last(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+def _last(flag: str, values: tuple[str, ...]) -> str | None:
     if len(values) > 1:
-        console.warn(f"{max(option.opts, key=len)} is given {len(values)} times. The last wins: {values[-1]}.")
+        console.warn(f"{flag} is given {len(values)} times. The last wins: {values[-1]}.")
     return values[-1] if values else None
 
 
@@ -55,7 +56,6 @@ _FITTING = [
     _VAL_FRACTION,
     _option("--pretrained", help="Start from the model's published weights."),
     _option("--epochs", metavar="N", help="Passes over the data."),
-    _SIZE,
     _option("--seed", metavar="S", help="Seed of the weights and the order.  [default: 0]"),
     _option("--output", metavar="DIR", help="The run's folder.  [default: runs/COMMAND-MODEL]"),
     _STRICT,
@@ -77,9 +77,17 @@ def main() -> None:
     """
 
 
-def _command(name: str, summary: str, *options: Decorator) -> None:
+def _students(student: tuple[str, ...], img_size: tuple[str, ...], **flags: Any) -> dict[str, Any]:
+    if len(student) > 1 and len(img_size) > 1:
+        return {"student": student, "img_sizes": img_size, **flags}
+    return {"student": student[0] if len(student) == 1 else student, "img_size": _last("--img-size", img_size), **flags}
+
+
+def _command(name: str, summary: str, *options: Decorator, settle: Callable[..., dict[str, Any]] = dict) -> None:
+    """`settle` turns flags that depend on each other into keys."""
+
     def callback(**flags: Any) -> None:
-        run(name, **flags)
+        run(name, **settle(**flags))
 
     for option in reversed(options):
         callback = option(callback)
@@ -124,7 +132,7 @@ _command(
 _command(
     "distill",
     "Train a student on a cache.",
-    _option("--student", metavar="MODEL", help="The model to train."),
+    _option("--student", metavar="MODEL", multiple=True, help="The model to train. Several share one pass."),
     _CACHE,
     *_MOVED,
     _option("--temperature", metavar="T", help="Softens teacher and student."),
@@ -134,8 +142,10 @@ _command(
         "--teacher", metavar="MODEL", multiple=True, help="For --live, or an unlabelled --val.  [default: the cache's]"
     ),
     _CLASS_NAMES,
+    _option("--img-size", metavar="PX|HxW", multiple=True, help="The input size: once for all, or once for each."),
     *_FITTING,
     *_COMMON,
+    settle=_students,
 )
 _command(
     "train",
@@ -143,6 +153,7 @@ _command(
     _option("--model", metavar="MODEL", help="The model to train; with -c probe, the backbone."),
     _CLASS_NAMES,
     _option("--data", metavar="DATA", help="The training images."),
+    _SIZE,
     *_FITTING,
     *_COMMON,
 )

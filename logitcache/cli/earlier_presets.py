@@ -35,9 +35,13 @@ def _recipe_in_use(command: str, config: Any) -> dict[str, Any]:
     from logitcache.cache import manifest
 
     if command in ("train", "distill"):
+        from logitcache.stages.distill.students import one_config_each
         from logitcache.training.run_folder import SETTINGS, output_folder
 
-        settings = output_folder(command, config.model if command == "train" else config.student, config) / SETTINGS
+        if command == "distill" and isinstance(config.student, list | tuple):
+            settings = next(iter(one_config_each(config))) / SETTINGS
+        else:
+            settings = output_folder(command, config.model if command == "train" else config.student, config) / SETTINGS
         if settings.is_file() and isinstance(sections := read_yaml(settings), dict) and command in sections:
             return dict(sections[command])
     if command in ("save", "plan", "distill") and (config.cache / manifest.NAME).is_file():

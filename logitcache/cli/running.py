@@ -37,7 +37,7 @@ def run(
         _print(json.dumps({"ok": False, "status": status, "message": message}) if as_json else None)
         sys.exit(status)
     _print(json.dumps(_finite(dataclasses.asdict(result))) if as_json else getattr(summaries, name)(result))
-    sys.exit(0 if getattr(result, "ok", True) else CacheError.status)
+    sys.exit(0 if getattr(result, "ok", True) else getattr(result, "failure_status", CacheError.status))
 
 
 @contextlib.contextmanager

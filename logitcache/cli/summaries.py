@@ -69,7 +69,10 @@ def train(result: Any) -> str:
     return "\n".join(lines)
 
 
-distill = train
+def distill(result: Any) -> str:
+    if not hasattr(result, "runs"):
+        return train(result)
+    return "\n".join(train(run) if run.model else f"{run.folder}: {run.error}" for run in result.runs)
 
 
 def evaluate(result: Any) -> str:

@@ -17,6 +17,7 @@ from logitcache.config.fields import (
     Size,
     Source,
     Sources,
+    several,
 )
 from logitcache.config.recipe import Recipe
 from logitcache.config.runtime import LoaderConfig, RuntimeConfig
@@ -116,7 +117,9 @@ class TrainConfig(TrainerConfig, DataConfig):
 
 class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     student: Changeable[Any]
-    """The MODEL to train."""
+    """The MODEL to train; or a list of them, which share one pass over the views."""
+    img_sizes: Changeable[tuple[Size, ...]] = ()
+    """An input size for each student, which replaces `img_size`. A repeated `--img-size` sets it."""
     cache: Changeable[Place] = Path("cache")
     """The cache's folder."""
     data: Changeable[Source] = None
@@ -139,6 +142,17 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     """Weight of the objective. A student that learns from neither logits nor labels gets no head."""
     label_weight: Amount = 0.0
     """Weight of the cross-entropy with the labels."""
+
+    @model_validator(mode="after")
+    def _one_size_each(self) -> Self:
+        count = len(several(self.student))
+        if self.student in ([], ()):
+            raise ValueError("Give at least one student")
+        if self.img_sizes and len(self.img_sizes) != count:
+            raise ValueError(
+                f"There are {count} student(s) and {len(self.img_sizes)} sizes. Give --img-size once, or once for each"
+            )
+        return self
 
 
 class _AskingConfig(PromptConfig, RuntimeConfig, DataConfig):

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable
 
 from logitcache import console
 from logitcache.errors import LogitcacheError
@@ -11,35 +11,60 @@ from logitcache.replay.stream import ViewStream
 from logitcache.runtime import processes, signals
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
+from logitcache.training.divergence import Diverged
 from logitcache.training.run import Run
 from logitcache.training.sampler import BatchSampler
+from logitcache.training.shared_views import SharedViews
 
 STARVING = 0.3  # the share of time spent waiting for views that earns a warning
 STARVED_STEPS = 100  # in a row
 
 
-def train(runs: Sequence[Run], stream: ViewStream, sampler: BatchSampler, options: WorkerOptions, world: World) -> None:
-    """Gives every batch to every run, until they are complete. They must be at the same step."""
-    leader, watch = runs[0], _LoaderWatch(stream, sampler, options)
-    batches = stream.batches(sampler.windows(leader.steps, world), options, sampler.largest_window(world))
-    progress = console.Progress("training", sampler.steps * sampler.batch_size, leader.steps * sampler.batch_size)
+def train(runs: dict[str, Run], stream: ViewStream, options: WorkerOptions, world: World) -> dict[str, Diverged]:
+    """Gives every batch to every run, until they are complete. Returns those that have diverged instead.
+
+    The runs' samplers must have the same `order_key`. A run that is ahead waits until the others have caught up.
+    The names start the runs' messages, and a run alone needs none.
+    """
+    runs, diverged = dict(runs), {}
+    samplers = {name: run.sampler for name, run in runs.items()}
+    views, sampler = SharedViews(list(samplers.values())), next(iter(samplers.values()))
+    step, watch = min(run.steps for run in runs.values()), _LoaderWatch(stream, sampler, options)
+    batches = stream.batches(views.windows(step, world), options, views.largest_window(world))
+    progress = console.Progress("training", sampler.steps * sampler.batch_size, step * sampler.batch_size)
+    losses: dict[str, str] = {}
     with signals.deferred() as stop, progress, contextlib.closing(batches):
-        while (batch := _next(batches, runs, stop, world)) is not None:
-            for run in runs:
-                run.step(batch)
-            stopping, overdue = world.any(stop.is_set(), leader.folder.checkpoint_is_due)
-            for run in runs:
-                if line := run.log_if_due(stream):
-                    progress.note = "" if line["loss"] is None else f"loss {line['loss']:.3f}"
+        while runs and (batch := _next(batches, runs.values(), stop, world)) is not None:
+            own_batch = dict(zip(samplers, views.split(batch, step)))
+            due = {name: run for name, run in runs.items() if run.steps == step}
+            for name, run in due.items():
+                with console.about(name):
+                    run.step(own_batch[name])
+            stopping, overdue = world.any(stop.is_set(), any(run.folder.checkpoint_is_due for run in due.values()))
+            for name, run in due.items():
+                try:
+                    with console.about(name):
+                        line = run.log_if_due(stream)
+                        run.validate_or_save(checkpoint=stopping or overdue)
+                except Diverged as error:
+                    diverged[name] = error
+                    del runs[name]
+                    if runs:
+                        console.warn(f"{name} has diverged. The others go on.")
+                    continue
+                if line:
+                    losses[name] = "none" if line["loss"] is None else f"{line['loss']:.3f}"
+                    progress.note = f"loss {' '.join(losses.values())}"
                     watch.add(line["step"], line["data_wait"])
-                run.validate_or_save(checkpoint=stopping or overdue)
+            step += 1
             progress.advance(sampler.batch_size)
-            if stopping and leader.steps < sampler.steps:
+            if stopping and step < sampler.steps:
                 raise KeyboardInterrupt
+    return diverged
 
 
 def _next(
-    batches: Generator[Batch, None, None], runs: Sequence[Run], stop: threading.Event, world: World
+    batches: Generator[Batch, None, None], runs: Iterable[Run], stop: threading.Event, world: World
 ) -> Batch | None:
     try:
         return next(batches, None)

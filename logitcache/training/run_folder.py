@@ -22,7 +22,6 @@ from logitcache.runtime.ranks import World
 from logitcache.text import read_yaml, yaml_text
 from logitcache.training import output_lock
 from logitcache.training.checkpoints import Checkpoints
-from logitcache.training.divergence import Diverged
 from logitcache.training.trackers import Trackers
 
 LOG = "log.jsonl"
@@ -63,10 +62,6 @@ class RunFolder:
             folder._refuse_foreign_files()
             try:
                 yield folder
-            except Diverged:
-                if world.leads and not folder._was_complete:  # the best epoch so far stays in its checkpoint
-                    shutil.rmtree(path / MODEL, ignore_errors=True)
-                raise
             finally:
                 if folder._trackers:
                     folder._trackers.close()
@@ -139,6 +134,11 @@ class RunFolder:
             if "agreement" in (notes["scores"] or {}):
                 notes |= {"agreement": notes["scores"]["agreement"], "scores": None}
             model_folder.write(model, weights, self.path / name, notes)
+
+    def withdraw_model(self) -> None:
+        """Of a run that has diverged. The best epoch so far stays in its checkpoint."""
+        if self._world.leads and not self._was_complete:
+            shutil.rmtree(self.path / MODEL, ignore_errors=True)
 
     def best_weights(self) -> tuple[dict[str, Tensor], dict[str, Tensor] | None]:
         """The best epoch's, on every rank: as they were trained, and as they were exported if that differs."""

@@ -1,7 +1,7 @@
 """What happens at which step: which views, at which size."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,15 +83,25 @@ class BatchSampler:
         runs = order.passes(data.epochs, data.loader.recipe.block_epochs, self.views_per_decode)
         start = first_step // span * span
         mine = order.share(self.batch_size, world.rank, world.size)
-        sizes = self.sizes()
         stream = shuffled.stream(enumerate(order.cycle(runs, self.epochs)), start * self.batch_size)
         # The last window is as short as the run needs, so that no sample's turn falls after the end.
         starts = range(start, steps, span)
         dealt = order.deal(stream, ([self.batch_size] * min(span, steps - step) for step in starts))
         for step, batches in zip(starts, dealt):
-            stage = min(int(step / (GROWING_SHARE * steps) * (len(sizes) - 1)), len(sizes) - 1)
             if kept := [batch[mine] for batch in batches[max(0, first_step - step) :]]:
-                yield Window(kept, self._specs(sizes[stage]))
+                yield Window(kept, self.specs_at(step))
+
+    def specs_at(self, step: int) -> tuple[ViewSpec, ...]:
+        """What is rendered of each view at this step. It changes between windows only."""
+        sizes, window_start = self.sizes(), step - step % self.window_steps
+        stage = int(window_start / (GROWING_SHARE * self.steps) * (len(sizes) - 1))
+        return self._specs(sizes[min(stage, len(sizes) - 1)])
+
+    @property
+    def order_key(self) -> Hashable:
+        """Samplers with the same key serve the same views at each step."""
+        views = (id(self.data.loader), tuple(self.data.epochs))
+        return *views, self.seed, self.epochs, self.batch_size, self.views_per_decode, self.window_steps
 
     def largest_window(self, world: World) -> Window:
         batch = Views.of(0, np.zeros(-(-self.batch_size // world.size), np.int64))

@@ -58,7 +58,7 @@ def sampler_for(
 def _batch_size(images: int, size: tuple[int, int], device: torch.device, parts: int) -> int:
     usual = 64 if max(size) <= 2 * SMALL_IMAGE_SIDE else 32
     if device.type == "cuda":
-        usual = 512 if max(size) <= SMALL_IMAGE_SIDE else 256
+        usual = 256
     # Little data gets small batches, so that an epoch is still several steps.
     return max(min(usual, 1 << max(images.bit_length() - 5, 3)), 2 * parts)
 

@@ -1,7 +1,8 @@
-"""Puts a run together from its settings, resumes it if it has begun, and trains it."""
+"""Puts a run together from its settings, and resumes it if it has begun."""
 
 import contextlib
 import json
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,9 @@ from logitcache.training import (
     drop_path,
     holdout,
     idle_keys,
-    loop,
     methods,
     optimizers,
     order_check,
-    outcome,
     run_identity,
     sampling,
 )
@@ -36,7 +35,6 @@ from logitcache.training.divergence import DivergenceWatch
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.method import Setup
 from logitcache.training.optimization import Optimization
-from logitcache.training.outcome import TrainResult
 from logitcache.training.run import Run
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.sampler import BatchSampler, TrainData
@@ -72,7 +70,25 @@ def new_student(
     return students.build(spec, names, config, side, size)
 
 
-def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Compute, world: World) -> TrainResult:
+@dataclass(frozen=True)
+class Prepared:
+    """A run that has passed every check, and has written nothing yet."""
+
+    run: Run
+    stream: ViewStream
+    begin: Callable[[], None]  # starts it in its folder, or resumes it
+
+
+def prepare(
+    spec: RunSpec,
+    config: TrainerConfig,
+    folder: RunFolder,
+    compute: Compute,
+    world: World,
+    streams: dict[Hashable, ViewStream],
+    undo: contextlib.ExitStack,
+) -> Prepared:
+    """Runs with the same order share an entry of `streams`. `undo` gets what must be put back after training."""
     loader = spec.data.loader
     # Training crops that keep most of the frame call for the whole frame at test time.
     crop_pct = 1.0 if loader.recipe.scale[0] >= 0.5 else 0.875
@@ -82,18 +98,25 @@ def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Comput
         spec.data, spec.model, spec.epochs, spec.source.specs, twins, config, config, folder, compute.device, world
     )
     resolved = _resolved(config, spec, sampler, folder.resumed)
-    stream = ViewStream(loader, compute.device, config, repeats=sampler.epochs > 1)
+    if sampler.order_key not in streams:
+        streams[sampler.order_key] = ViewStream(loader, compute.device, config, repeats=sampler.epochs > 1)
+    stream = streams[sampler.order_key]
     parameters, macs = students.cost(spec.model)
     student_identity = run_identity.of_student(spec.model, spec.student)
     if not folder.resumed:
         order_check.align_head(spec.model, loader.samples, loader.roots, loader.label_index, compute.device)
-    with contextlib.ExitStack() as undo:  # a module of the caller's is trained in place, and changed in no other way
-        undo.callback(restore_strides, spec.model.module)
-        run = _run(spec, resolved, sampler, stream, folder, compute, world)
-        if config.drop_path_ramp:
-            undo.enter_context(drop_path.ramped(run.student.module, run.training_step.drop_path_share))
-        idle_keys.warn(config, spec.student, run, stream.render)
-        _start(run, spec, config, resolved, student_identity, {"parameters": parameters, "macs": macs})
+    # A module of the caller's is trained in place, and changed in no other way.
+    undo.callback(restore_strides, spec.model.module)
+    run = _run(spec, resolved, sampler, stream, folder, compute, world)
+    if config.drop_path_ramp:
+        undo.enter_context(drop_path.ramped(run.student.module, run.training_step.drop_path_share))
+    idle_keys.warn(config, spec.student, run, stream.render)
+    own = _identity(run, spec, config, resolved, student_identity)
+
+    def begin() -> None:
+        notes = {"command": spec.command, "recipe": loader.recipe.model_dump(mode="json"), **spec.notes}
+        notes |= {"parameters": parameters, "macs": macs, "val_fraction": spec.val_fraction, "images": spec.data.count}
+        folder.start(own, {spec.command: _plain(resolved)}, notes)
         console.say(
             f"{spec.model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
             f"at {'x'.join(map(str, spec.model.size))}. "
@@ -102,8 +125,8 @@ def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Comput
         )
         if folder.resumed:
             _resume(run, folder)
-        loop.train([run], stream, sampler, compute.worker_options, world)
-        return outcome.conclude(run.student, run.evaluator, folder, run.steps)
+
+    return Prepared(run, stream, begin)
 
 
 def _resolved(
@@ -177,15 +200,10 @@ def _run(
     return Run(setup.student, sampler, step, evaluator, divergence, folder)
 
 
-def _start(
-    run: Run,
-    spec: RunSpec,
-    given: TrainerConfig,
-    resolved: TrainerConfig,
-    student: dict[str, Any],
-    cost: dict[str, int],
-) -> None:
-    """Holds a resumed run to its identity, and only then writes to its folder."""
+def _identity(
+    run: Run, spec: RunSpec, given: TrainerConfig, resolved: TrainerConfig, student: dict[str, Any]
+) -> dict[str, Any]:
+    """What every checkpoint says of the run. A resumed run is held to it."""
     folder, validation = run.folder, run.evaluator.validation
     settings = _plain(resolved)
     identity = {key: value for key, value in settings.items() if key not in given.changeable_keys()}
@@ -204,9 +222,7 @@ def _start(
         run_identity.require_same(folder.path, saved, identity)
     if not run.student.architecture:
         own["first_weights"] = (folder.resumed or {}).get("first_weights") or weights.fingerprint(run.student.module)
-    notes = {"command": spec.command, "recipe": spec.data.loader.recipe.model_dump(mode="json"), **spec.notes, **cost}
-    notes |= {"val_fraction": spec.val_fraction, "images": spec.data.count}
-    folder.start(own, {spec.command: settings}, notes)
+    return own
 
 
 def _resume(run: Run, folder: RunFolder) -> None:

@@ -1,141 +1,70 @@
-"""`distill`: train a student on a cache's views and targets, or with the teacher running beside it."""
+"""`distill`: train students on a cache's views and targets, or with the teacher running beside them."""
 
-from dataclasses import replace
+import contextlib
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-import numpy as np
-
-from logitcache import console
-from logitcache.cache.local import Local
 from logitcache.config.commands import DistillConfig
-from logitcache.data import sources
-from logitcache.data.locate import Located
-from logitcache.errors import CacheError, some
-from logitcache.models import loading
 from logitcache.models.borrowing import leaves_untouched
-from logitcache.models.teachers import teachers_of
-from logitcache.replay import open_cache, probes
-from logitcache.replay.pairing import Views
 from logitcache.report import shapes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.runtime.ranks import World
-from logitcache.stages.distill import caches, validation, weak_teacher
-from logitcache.stages.save import DEFAULT_EPOCHS, identity
+from logitcache.stages.distill import caches, students
+from logitcache.stages.distill.run_specs import RunSpecs
 from logitcache.targets.store import TargetStore
-from logitcache.training import methods, setup
+from logitcache.training.divergence import Diverged
+from logitcache.training.fit import Job, fit_together
 from logitcache.training.outcome import TrainResult
-from logitcache.training.run_folder import RunFolder, output_folder
-from logitcache.training.sampler import TrainData
-from logitcache.training.training_task import TargetSource
+from logitcache.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class DivergedRun:
+    folder: str
+    error: str
+    model: None = None
+    top1: None = None
+
+
+@dataclass(frozen=True)
+class DistillResult:
+    """What `distill` returns for several students."""
+
+    runs: list[TrainResult | DivergedRun]
+    """In the order of the students."""
+    ok: bool
+    """False if one has diverged. The command line then exits with 1."""
+
+    failure_status: ClassVar[int] = 1
 
 
 @puts_back_settings
 @leaves_untouched("teacher")
-def distill(config: DistillConfig) -> TrainResult:
-    """Starts the run in `output`, or resumes it."""
+def distill(config: DistillConfig) -> TrainResult | DistillResult:
+    """Starts the run in `output`, or resumes it. Several students share one pass, each in a subfolder."""
     compute = Compute.set_up(config)
-    path = output_folder("distill", config.student, config)
-    with ranks.joined(compute.device) as world, RunFolder.open(path, config, world) as folder:
-        store = caches.live_store(config, path) if config.live else TargetStore(config.cache)
-        spec = _run_spec(config, store, folder, compute, world)
-        result = setup.fit(spec, config.model_copy(update={"cache": store.folder}), folder, compute, world)
-        if world.leads:
-            shapes.write(result.shapes)
-        return result
+    configs = students.one_config_each(config)
+    with ranks.joined(compute.device) as world, contextlib.ExitStack() as held:
+        specs, jobs = RunSpecs(compute, world), []
+        for path, own in configs.items():
+            folder = held.enter_context(RunFolder.open(path, own, world))
+            store = caches.live_store(own, path) if own.live else TargetStore(own.cache)
+            settings = own.model_copy(update={"cache": store.folder})
+            name = path.name if len(configs) > 1 else ""
+            jobs.append(Job(name, specs.maker(own, store, folder), settings, folder))
+        results = fit_together(jobs, compute, world)
+        for result in results:
+            if world.leads and isinstance(result, TrainResult):
+                shapes.write(result.shapes)
+    if len(results) > 1:
+        runs = [_reported(path, result) for path, result in zip(configs, results)]
+        return DistillResult(runs, ok=all(run.model for run in runs))
+    if isinstance(results[0], Diverged):
+        raise results[0]
+    return results[0]
 
 
-def _run_spec(
-    config: DistillConfig, store: TargetStore, folder: RunFolder, compute: Compute, world: World
-) -> setup.RunSpec:
-    manifest = store.manifest
-    identity.refuse_changes(store.folder, identity.recipe_changes(config, manifest))
-    left_later_images = caches.keep_to_own_images(store, folder.resumed)
-    stored = store.complete_epochs() if config.live else caches.stored_epochs(store)
-    if probes.verify(manifest).rounded:
-        console.say("This installation's pixels differ from the teacher's by rounding only.")
-    states_share = "val_fraction" in config.model_fields_set or config.val is not None
-    val_fraction = config.val_fraction if states_share else manifest.val_fraction
-    # Held-out images are found among the files that the cache lacks, so the data must be listed.
-    local = Local.read(store.folder).model_copy(update={"roots": []} if val_fraction else {})
-    located = open_cache.find_images(
-        store, config.data, config.unlabelled, config, thorough=config.skip_changed, local=local
-    )
-    lost = _lost(config, located)
-    if not left_later_images:
-        open_cache.notices(store, located)
-    held_out, withheld = validation.held_out(config, store, located, val_fraction, lost)
-
-    loader = open_cache.view_loader(store, located, records=not config.live)
-    epochs = config.epochs or len(stored) or DEFAULT_EPOCHS
-    data = TrainData(loader, range(epochs) if config.live else stored, manifest.chunk_rows, lost | withheld)
-    if data.has_gaps and not data.usable(Views.of(data.epochs[0], np.arange(len(lost)))).any():
-        raise CacheError("No view is left: each shows an image that is left out.", "missing_image")
-    classifies = config.label_weight or (manifest.topk and config.teacher_weight)
-    names = manifest.classes if classifies else []
-    model = setup.new_student(config.student, names, config, loader.samples.short_side(), manifest.size)
-    if manifest.topk and config.teacher_weight and not config.label_weight and not config.live and not folder.resumed:
-        weak_teacher.advise(data)
-
-    by_agreement = None
-    if manifest.topk and classifies:
-        by_agreement = validation.ByAgreement(config, store, data, lost, withheld, folder.resumed, compute, world)
-    return setup.RunSpec(
-        command="distill",
-        student=config.student,
-        model=model,
-        data=data,
-        epochs=epochs,
-        held_out=held_out,
-        val_fraction=val_fraction,
-        identity={"cache id": manifest.id, "images": store.segments[-1].digest},
-        source=_target_source(config, store, compute),
-        by_agreement=by_agreement,
-        lost_images_allowed=config.skip_changed,
-        notes={
-            "teachers": [loading.short_name(info.name) for info in manifest.teachers],
-            "aliases": manifest.aliases | open_cache.renamed_classes(store, located),
-            "pixel_range": located.roots[0].pixel_range,
-            "data": Path(sources.name_of(located.roots[0])).name,
-        },
-    )
-
-
-def _lost(config: DistillConfig, located: Located) -> np.ndarray:
-    problems, mask = open_cache.image_problems(located), np.zeros(len(located.samples), bool)
-    if problems and (not config.skip_changed or len(located.lost) == len(mask)):
-        raise problems[0]
-    if problems:
-        names = some(located.changed + located.missing)
-        console.warn(
-            f"Leaving out every view that shows one of {len(located.lost):,} changed or missing image(s): {names}"
-        )
-    mask[located.lost] = True
-    return mask
-
-
-def _target_source(config: DistillConfig, store: TargetStore, compute: Compute) -> TargetSource:
-    manifest = store.manifest
-    uses_logits = manifest.topk and config.teacher_weight
-    methods.find("objective", config.objective)
-    source = TargetSource(
-        output=lambda batch, layers: store.targets.decode(batch.records, config.tail),
-        objective=config.objective if uses_logits else None,
-        objective_kwargs=config.objective_kwargs,
-        weight=config.teacher_weight,
-        temperature=config.temperature,
-        embedding_size=manifest.embedding_size,
-    )
-    if not config.live:
-        return source
-    teachers = teachers_of(manifest, config, store.folder, Local.read(store.folder))
-    embeds = "embeddings" in methods.needs(config.extra_objectives, config.transforms)
-    teacher = teachers.ensemble(manifest, config, compute, embeds)
-    return replace(
-        source,
-        output=lambda batch, layers: teacher(batch.other_images, layers),
-        embedding_size=teacher.embedding_size,
-        live=teachers.models[0] if len(teachers.models) == 1 and config.backend == "eager" else None,
-        specs=teacher.specs,
-    )
+def _reported(path: Path, result: TrainResult | Diverged) -> TrainResult | DivergedRun:
+    return DivergedRun(str(path), str(result)) if isinstance(result, Diverged) else result

@@ -24,6 +24,7 @@ from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.train.probe import probe
 from logitcache.training import methods, setup
+from logitcache.training.fit import fit
 from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder, output_folder
 from logitcache.training.sampler import TrainData
@@ -39,7 +40,7 @@ def train(config: TrainConfig) -> TrainResult:
     compute = Compute.set_up(config)
     path = output_folder("train", config.model, config)
     with ranks.joined(compute.device) as world, RunFolder.open(path, config, world) as folder:
-        result = setup.fit(_run_spec(config, folder, world), config, folder, compute, world)
+        result = fit(_run_spec(config, folder, world), config, folder, compute, world)
         if world.leads:
             shapes.write(result.shapes)
             shutil.rmtree(path / MEMO, ignore_errors=True)

@@ -1,0 +1,72 @@
+"""Trains one student or several, from their specs to their exported models."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from logitcache import console
+from logitcache.config.training import TrainerConfig
+from logitcache.replay.stream import ViewStream
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.ranks import World
+from logitcache.training import loop, outcome, setup
+from logitcache.training.divergence import Diverged
+from logitcache.training.outcome import TrainResult
+from logitcache.training.run_folder import RunFolder
+from logitcache.training.setup import Prepared, RunSpec
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # starts its messages; empty for a student alone
+    spec: Callable[[], RunSpec]  # called just before the rest is built, since both draw from torch's generator
+    config: TrainerConfig
+    folder: RunFolder
+
+
+def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Compute, world: World) -> TrainResult:
+    (result,) = fit_together([Job("", lambda: spec, config, folder)], compute, world)
+    if isinstance(result, Diverged):
+        raise result
+    return result
+
+
+def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[TrainResult | Diverged]:
+    """No folder is written to unless every job can run."""
+    with contextlib.ExitStack() as undo:
+        prepared = dict(_prepared(jobs, compute, world, undo))
+        for name, each in prepared.items():
+            with console.about(name):
+                each.begin()
+        runs = {name: each.run for name, each in prepared.items()}
+        passes: dict[ViewStream, list[str]] = {}
+        for name, run in runs.items():
+            if run.steps < run.sampler.steps:
+                passes.setdefault(prepared[name].stream, []).append(name)
+        if len(passes) > 1:
+            console.say(f"These runs began with different batches or epochs, so they take {len(passes)} passes.")
+        diverged: dict[str, Diverged] = {}
+        for stream, names in passes.items():
+            diverged |= loop.train({name: runs[name] for name in names}, stream, compute.worker_options, world)
+        for name in diverged:
+            runs[name].folder.withdraw_model()
+        return [
+            diverged.get(name) or outcome.conclude(run.student, run.evaluator, run.folder, run.steps)
+            for name, run in runs.items()
+        ]
+
+
+def _prepared(
+    jobs: Sequence[Job], compute: Compute, world: World, undo: contextlib.ExitStack
+) -> Iterator[tuple[str, Prepared]]:
+    """New runs take the batch size of the first run that has begun, or else the first one's default."""
+    streams: dict[Hashable, ViewStream] = {}
+    batch_size = next((job.folder.resumed["batch_size"] for job in jobs if job.folder.resumed), None)
+    for job in jobs:
+        config = job.config
+        if batch_size and not config.batch_size and not job.folder.resumed:
+            config = config.model_copy(update={"batch_size": batch_size})
+        with console.about(job.name):
+            prepared = setup.prepare(job.spec(), config, job.folder, compute, world, streams, undo)
+        batch_size = batch_size or prepared.run.sampler.batch_size
+        yield job.name, prepared
