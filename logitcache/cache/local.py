@@ -44,6 +44,8 @@ class Local(BaseModel):
     unlabelled: list[RememberedPath] = []
     roots: list[RememberedPath] = []  # the origins of a huge sample list whose names were all right at the last `save`
     label_column: str | None = None
+    task: str | None = None  # as it was given; the manifest has the one that was settled on
+    label_separator: str | None = None
     image_root: RememberedPath | None = None
     teachers: list[RememberedModel] = []
     teacher_settings: dict[str, Any] = {}  # teacher_kwargs, teacher_mean and teacher_std

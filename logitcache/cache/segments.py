@@ -4,6 +4,7 @@ import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -27,7 +28,10 @@ def chain(parent: str, samples: Samples) -> str:
 
 
 def write(folder: Path, number: int, parent: str, samples: Samples, skipped: dict[str, str]) -> None:
-    head = files.pack({"count": len(samples), "classes": samples.classes, "skipped": skipped})
+    fields: dict[str, Any] = {"count": len(samples), "classes": samples.classes, "skipped": skipped}
+    if samples.tag_sets is not None:
+        fields |= {"tag_sets": samples.tag_sets.tobytes(), "most_tags": samples.tag_sets.shape[1]}
+    head = files.pack(fields)
     head += bytes(-len(head) % 8) + len(head).to_bytes(8, "little")
     text = samples.keys.text
     parts = [samples.keys.ends.tobytes(), samples.rows.tobytes(), text.tobytes(), head]
@@ -51,8 +55,12 @@ def read(path: Path, parent: str) -> Segment:
         count = head["count"]
         ends, rows = np.frombuffer(data, "<i8", count), np.frombuffer(data, ROW, count, 8 * count)
         text = np.frombuffer(data[(8 + ROW.itemsize) * count : start], np.uint8)
-        samples = Samples(rows, Keys(text, ends), [str(name) for name in head["classes"]])
-        if count < 1 or rows["label"].max() >= len(samples.classes) or rows["label"].min() < -1:
+        tag_sets = np.frombuffer(head["tag_sets"], "<i4").reshape(-1, head["most_tags"]) if "tag_sets" in head else None
+        samples = Samples(rows, Keys(text, ends), [str(name) for name in head["classes"]], tag_sets)
+        if tag_sets is not None and (tag_sets.max() >= len(samples.classes) or tag_sets.min() < -1):
+            raise ValueError("its tags are out of range")
+        distinct = len(samples.classes if tag_sets is None else tag_sets)
+        if count < 1 or rows["label"].max() >= distinct or rows["label"].min() < -1:
             raise ValueError("its labels are out of range")
         digest = chain(parent, samples)
         if path.stem.partition("-")[2] != digest:

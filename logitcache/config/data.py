@@ -1,6 +1,8 @@
 """Settings that decide what the data leaves open."""
 
-from pydantic import field_validator
+from typing import Literal, Self
+
+from pydantic import field_validator, model_validator
 
 from logitcache.config.fields import Changeable, Place
 from logitcache.config.settings import Settings
@@ -11,10 +13,24 @@ BY_FOLDER = "folder"  # the value of `label_column` that takes classes from fold
 class DataConfig(Settings):
     label_column: Changeable[str | None] = None
     """The column of labels, by title or by number from 1; `folder` takes the folders' names. A cache remembers it."""
+    task: Changeable[Literal["single", "multilabel"] | None] = None
+    """One class per image (softmax), or any number of tags (sigmoids). Default: by the model or the labels."""
+    label_separator: Changeable[Literal["bar", "semicolon", "comma", "space", "none"] | None] = None
+    """What parts the tags in a cell; it implies multi-label data. Default: by the cells. A cache remembers it."""
     image_root: Changeable[Place | None] = None
     """The folder that holds the images of a list. Default: the list's own folder. A cache remembers it."""
     pixel_range: tuple[float, float] | None = None
     """The values that are black and white in images of more than 8 bits. Default: the cache's or the model's."""
+
+    @property
+    def lists_tags(self) -> bool:
+        return self.task == "multilabel" or self.label_separator is not None
+
+    @model_validator(mode="after")
+    def _tags_or_not(self) -> Self:
+        if self.task == "single" and self.label_separator:
+            raise ValueError("label_separator parts the tags of multi-label data. Leave it out with task=single")
+        return self
 
     @field_validator("label_column", mode="before")
     @classmethod

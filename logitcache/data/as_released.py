@@ -16,8 +16,8 @@ from logitcache.errors import ConfigError, some
 
 
 def allows(settings: DataConfig) -> bool:
-    """Naming a label column or an image root asks for today's rules, which alone have them."""
-    return not (settings.label_column or settings.image_root)
+    """Naming a label column, an image root or tags asks for today's rules, which alone have them."""
+    return not (settings.label_column or settings.image_root or settings.lists_tags)
 
 
 def find(data: Any, settings: DataConfig) -> Found:

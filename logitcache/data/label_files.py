@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from logitcache.data import columns, splits, tables
+from logitcache.config.data import DataConfig
+from logitcache.data import columns, splits, tables, tags
 from logitcache.data.finder import Finder
 from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.source import Contents, Entry, Notes
+from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -78,11 +80,12 @@ def warn_of_unread_splits(trees: Sequence[Contents], notes: Notes) -> None:
 class Annotator:
     """Applies label files to the images of one or more trees, whose folders have been read already."""
 
-    def __init__(self, trees: Sequence[tuple[Root, Contents]], wanted: str | None, notes: Notes) -> None:
+    def __init__(self, trees: Sequence[tuple[Root, Contents]], settings: DataConfig, notes: Notes) -> None:
         self.trees = trees
-        self.wanted = wanted
+        self.settings = settings
+        self.wanted = settings.label_column
         self.notes = notes
-        self._labels: dict[int, tuple[str | None, str]] = {}  # by image: the label and the file that gave it
+        self._labels: dict[int, tuple[Label, str]] = {}  # by image: the label and the file that gave it
         self._splits: dict[int, tuple[str, str]] = {}
         self._ids: dict[str, int] = {}  # the image for each id of a table that numbers the paths
         self._described: list[LabelFile] = []  # metadata files, which name all the images below them
@@ -114,7 +117,7 @@ class Annotator:
 
     @functools.cached_property
     def _known(self) -> set[str]:
-        return {canonical(label) for _, contents in self.trees for label in set(contents.labels) if label}
+        return {canonical(name) for _, contents in self.trees for name in tags.classes_in(contents.labels)}
 
     @functools.cached_property
     def _folders_are_classes(self) -> bool:
@@ -206,8 +209,12 @@ class Annotator:
         if self.wanted and not named and not file.is_metadata:
             return
         guess = not by_folder or not self._folders_are_classes or bool(is_home)
+        guess = guess or self.settings.lists_tags
+        repeated = len(set(rows.values())) < len(rows)
         try:
-            labels = columns.find_labels(table, self.wanted, self.notes, known=self._known, guess=guess)
+            labels = columns.find_labels(
+                table, self.settings, self.notes, known=self._known, guess=guess, repeated=repeated
+            )
         except ConfigError as error:
             if not by_folder or not self._is_optional(file):
                 raise
@@ -217,23 +224,36 @@ class Annotator:
             return
         pairs = {(before[row], labels.values[row]) for row in rows if labels.values[row]}
         divides_home = is_home and len(pairs) > 1
-        if by_folder and not named and not divides_home and not self._overrules_folders(file, pairs):
+        has_tags = self.settings.lists_tags and (repeated or any(len(tags.names_of(own)) > 1 for _, own in pairs))
+        if by_folder and not (named or divides_home or has_tags) and not self._overrules_folders(file, pairs):
             return
-        for row, number in rows.items():
-            label = labels.values[row]
-            earlier, origin = self._labels.setdefault(number, (label, file.path))
-            if canonical(earlier or "") != canonical(label or ""):
-                way_out = columns.ONE_LABEL if origin == file.path else _WAY_OUT
-                key = self._finder.keys[number]
-                raise ConfigError(f"{key} is '{earlier}' in {origin}, and '{label}' in {file.path}. {way_out}")
+        self._set_labels(file, [(number, labels.values[row]) for row, number in rows.items()])
         for _, contents in self.trees:
             contents.labelled_by = contents.labelled_by or f"{labels.origin} of {file.path}"
             contents.class_order = contents.class_order or labels.class_order
 
-    def _overrules_folders(self, file: LabelFile, pairs: set[tuple[str | None, str | None]]) -> bool:
+    def _set_labels(self, file: LabelFile, rows: list[tuple[int, Label]]) -> None:
+        """In multi-label data an image has the tags of all its rows."""
+        own: dict[int, Label] = {}
+        conflicts: dict[int, str] = {}
+        for number, label in rows:
+            earlier = own.setdefault(number, label)
+            if self.settings.lists_tags:
+                own[number] = tags.united(earlier, label)
+            elif not tags.same(earlier, label):
+                conflicts[number] = f"{self._finder.keys[number]} is both '{earlier}' and '{label}' in {file.path}."
+        if conflicts:
+            raise tags.second_labels(next(iter(conflicts.values())), len(conflicts), len(own), separator="none")
+        for number, label in own.items():
+            earlier, origin = self._labels.setdefault(number, (label, file.path))
+            if not tags.same(earlier, label):
+                key = self._finder.keys[number]
+                raise ConfigError(f"{key} is '{earlier}' in {origin}, and '{label}' in {file.path}. {_WAY_OUT}")
+
+    def _overrules_folders(self, file: LabelFile, pairs: set[tuple[Label, Label]]) -> bool:
         """`pairs` holds each image's class by its folder and by the table."""
-        folders = {canonical(folder or "") for folder, _ in pairs}
-        stated = {canonical(label or "") for _, label in pairs}
+        folders = {canonical(str(folder or "")) for folder, _ in pairs}
+        stated = {canonical(str(label or "")) for _, label in pairs}
         if file.is_metadata or not self._folders_are_classes:
             return True
         if len(pairs) == len(folders) == len(stated):  # the same classes under other names

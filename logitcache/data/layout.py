@@ -12,7 +12,7 @@ from typing import Any
 
 from logitcache import console
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import containers, label_files, sidecars, splits, tree
+from logitcache.data import containers, label_files, sidecars, splits, tags, tree
 from logitcache.data.listing import Listing, by_extension
 from logitcache.data.names import canonical, natural_order
 from logitcache.data.opening import Opened, open_all
@@ -78,8 +78,12 @@ def describe(listings: Sequence[Listing]) -> str:
     unlabelled = labels.pop(None, 0)
     if not labels:
         return f"{text}, no labels"
-    classes = natural_order(str(label) for label in labels)
-    text += f", {len(classes):,} {'class' if len(classes) == 1 else 'classes'} ({some(classes)})"
+    classes = natural_order(tags.classes_in(labels))
+    if any(isinstance(label, tags.Tags) for label in labels):
+        each = sum(count * len(tags.names_of(label)) for label, count in labels.items()) / labels.total()
+        text += f", multi-label with {each:.1f} each of {counted(len(classes), 'tag')} ({some(classes)})"
+    else:
+        text += f", {len(classes):,} {'class' if len(classes) == 1 else 'classes'} ({some(classes)})"
     if origin := next((listing.labelled_by for listing in listings if listing.labelled_by), ""):
         text += f" by {origin}"
     return f"{text}, {unlabelled:,} with no label" if unlabelled else text
@@ -90,6 +94,16 @@ def name_of(data: Any) -> str:
 
 
 def understand(data: Any, settings: DataConfig) -> Layout:
+    """One table that plainly has several labels for an image makes all of the data multi-label."""
+    try:
+        return _understand(data, settings)
+    except tags.SeveralLabels as found:
+        if settings.task:
+            raise
+        return _understand(data, settings.model_copy(update={"task": "multilabel", "label_separator": found.separator}))
+
+
+def _understand(data: Any, settings: DataConfig) -> Layout:
     layout = Layout(name_of(data), {})
     sources = open_all(data, settings, layout.notes)
     layout.unopened = sources.unopened
@@ -100,15 +114,15 @@ def understand(data: Any, settings: DataConfig) -> Layout:
             is_shard = each.file is not None and containers.is_numbered(each.file)
             sidecars.keep_main_images(each.contents, each.root.name, is_shard)
             sidecars.keep_one_format(each.contents, each.root.name)
-            sidecars.read_labels(each.root, each.contents, wanted)
+            sidecars.read_labels(each.root, each.contents, settings)
     _read_folders(trees, layout.name, certain=wanted == BY_FOLDER)
     for each in trees:
         if not each.file and (wanted or not any(each.contents.labels)):
-            sidecars.read_labels(each.root, each.contents, wanted)
+            sidecars.read_labels(each.root, each.contents, settings)
     if trees and wanted != BY_FOLDER:
         holders = [*trees, sources.around] if sources.around else trees
         files = [file for each in holders for file in label_files.among(each.root, each.contents)]
-        label_files.Annotator([(each.root, each.contents) for each in trees], wanted, layout.notes).apply(files)
+        label_files.Annotator([(each.root, each.contents) for each in trees], settings, layout.notes).apply(files)
     _split_by_file_names(trees)
     if wanted != BY_FOLDER:
         for each in trees:
@@ -227,21 +241,24 @@ def _collect(layout: Layout, opened: Sequence[Opened]) -> None:
 
 
 def _drop_placeholder_labels(layout: Layout) -> None:
-    """A held-out split whose images are all of one class that training lacks, such as "unknown", has no labels."""
+    """A held-out split whose images are all of one class that training lacks, such as "unknown", has no labels.
+
+    Nor has one in which no image has a tag, such as a sample submission.
+    """
 
     def classes(split: str) -> set[str]:
-        return {canonical(name) for part in layout.parts.get(split, ()) for name in set(part.labels) if name}
+        return {canonical(name) for part in layout.parts.get(split, ()) for name in tags.classes_in(part.labels)}
 
     known = classes(splits.TRAIN)
     for split in splits.HELD_OUT:
-        if known and len(found := classes(split)) == 1 and not found & known:
-            for listing in layout.parts[split]:
+        if known and len(found := classes(split)) <= 1 and not found & known:
+            for listing in layout.parts.get(split, ()):
                 listing.labels = [None] * len(listing.keys)
 
 
 def _doubt_spellings(layout: Layout) -> None:
     """`cat`, `Cat` and `cat.` stay three classes, as `a` and `A` must, but they are usually a slip."""
-    names = {name for parts in layout.parts.values() for part in parts for name in set(part.labels) if name}
+    names = {name for parts in layout.parts.values() for part in parts for name in tags.classes_in(part.labels)}
     alike = defaultdict(list)
     for name in natural_order(names):
         alike[re.sub(r"[\s_.]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from logitcache import plugins
 from logitcache.data.source import NO_SPAN, Entry, Source, Span, Stat
+from logitcache.data.tags import Label
 from logitcache.errors import LogitcacheError
 
 RETRY_SECONDS = (0.1, 0.5, 2.0)
@@ -85,14 +86,14 @@ class Root:
 class Listing:
     root: Root
     keys: list[str] = field(default_factory=list)
-    labels: list[str | None] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     ignored: Counter[str] = field(default_factory=Counter)  # other files, by extension
     # The data set's own numbering of its classes, such as a ClassLabel's names. None if it states none.
     class_order: list[str] | None = None
     labelled_by: str = ""  # the column or file that gave the labels, if one did
 
-    def add(self, key: str, label: str | None, span: Span = NO_SPAN) -> None:
+    def add(self, key: str, label: Label, span: Span = NO_SPAN) -> None:
         self.keys.append(key)
         self.labels.append(label)
         self.spans.append(span)

@@ -12,6 +12,7 @@ from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import columns, containers, patterns, splits, tree
 from logitcache.data.listing import Root, open_source
 from logitcache.data.source import Contents, NoImages, Notes
+from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 
 MOST_STRAYS = 50  # more pictures than this beside archives are the data themselves
@@ -157,7 +158,7 @@ def _refuse_mixtures(opened: Sequence[Opened], base: Path, merge: bool) -> None:
             each.contents.labels = [None] * len(each.contents.keys)  # some other column was taken for them
     if merge:
         return
-    folders: dict[str, set[str | None]] = defaultdict(set)
+    folders: dict[str, set[Label]] = defaultdict(set)
     whole = []
     for each in training:
         assert each.file

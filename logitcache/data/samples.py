@@ -7,6 +7,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from logitcache.data.names import canonical, natural_order
+from logitcache.data.tags import Label, Tags, classes_in, names_of
 from logitcache.files import checksum
 
 ROW = np.dtype(
@@ -16,11 +17,14 @@ ROW = np.dtype(
         ("bytes", "<u4"),
         ("height", "<u4"),  # upright, at full size
         ("width", "<u4"),
-        ("label", "<i4"),  # an index into `Samples.classes`, or -1
+        ("label", "<i4"),  # an index into `Samples.classes`, or into `tag_sets` if there are any; or -1
         ("origin", "<u4"),  # which folder or archive holds it
         ("jpeg", "<u4"),  # see decode.Header
     ]
 )
+
+
+PADDING, UNLABELLED = -1, -2  # in a row of tags
 
 
 class Keys(Sequence[str]):
@@ -68,16 +72,30 @@ class Samples:
     rows: np.ndarray  # of dtype ROW
     keys: Keys
     classes: list[str]  # the data's own class names
+    tag_sets: np.ndarray | None = (
+        None  # of multi-label data: int32 [sets, most tags], indices into `classes` or PADDING
+    )
 
     @classmethod
-    def of(cls, rows: np.ndarray, keys: Sequence[str], labels: Sequence[str | None]) -> Self:
-        names = {label for label in labels if label is not None}
+    def of(cls, rows: np.ndarray, keys: Sequence[str], labels: Sequence[Label]) -> Self:
+        distinct = set(labels) - {None}
+        names = classes_in(distinct)
         classes = natural_order(names)
         numbers = {canonical(name): n for n, name in enumerate(classes)}
-        index: dict[str | None, int] = {None: -1, **{name: numbers[canonical(name)] for name in names}}
+        places = {name: numbers[canonical(name)] for name in names}
+        index: dict[Label, int] = {None: -1}
+        tag_sets = None
+        if any(isinstance(label, Tags) for label in distinct):
+            ordered = sorted(distinct, key=names_of)
+            index |= {label: number for number, label in enumerate(ordered)}
+            tag_sets = np.full((len(ordered), max(1, *(len(names_of(label)) for label in ordered))), PADDING, "<i4")
+            for row, label in zip(tag_sets, ordered):
+                row[: len(names_of(label))] = [places[name] for name in names_of(label)]
+        else:
+            index |= places.items()
         rows = rows.copy()
         rows["label"] = [index[label] for label in labels]
-        return cls(rows, Keys.of(keys), classes)
+        return cls(rows, Keys.of(keys), classes, tag_sets)
 
     @classmethod
     def join(cls, parts: Sequence["Samples"]) -> "Samples":
@@ -86,10 +104,19 @@ class Samples:
         classes = natural_order(name for part in parts for name in part.classes)
         numbers = {canonical(name): n for n, name in enumerate(classes)}
         rows = np.concatenate([part.rows for part in parts])
-        rows["label"] = np.concatenate([part.labels(numbers) for part in parts])
+        tag_sets = None
+        if any(part.is_tagged for part in parts):
+            tables = [part.tag_table(numbers)[:-1] for part in parts]
+            width = max(table.shape[1] for table in tables)
+            padded = [np.pad(table, [(0, 0), (0, width - table.shape[1])], constant_values=PADDING) for table in tables]
+            tag_sets = np.concatenate(padded)
+            firsts = np.repeat(np.cumsum([0, *map(len, tables)])[:-1], list(map(len, parts)))
+            rows["label"] += np.where(rows["label"] >= 0, firsts, 0).astype(np.int32)
+        else:
+            rows["label"] = np.concatenate([part.labels(numbers) for part in parts])
         starts = np.cumsum([0] + [len(part.keys.text) for part in parts])
         ends = np.concatenate([part.keys.ends + start for part, start in zip(parts, starts)])
-        return cls(rows, Keys(np.concatenate([part.keys.text for part in parts]), ends), classes)
+        return cls(rows, Keys(np.concatenate([part.keys.text for part in parts]), ends), classes, tag_sets)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -99,9 +126,32 @@ class Samples:
         positions = np.arange(len(self))[chosen]
         return replace(self, rows=self.rows[positions], keys=Keys.of([self.keys[n] for n in positions.tolist()]))
 
+    @property
+    def is_tagged(self) -> bool:
+        return self.tag_sets is not None
+
+    def class_places(self, index: dict[str, int]) -> np.ndarray:
+        """Each of `classes` in another numbering, which is given by canonical class name; -1 where there is none."""
+        return np.array([index.get(canonical(name), -1) for name in self.classes], np.int64)
+
     def label_table(self, index: dict[str, int]) -> np.ndarray:
-        """Turns the `label` column into another numbering, given by canonical class name; -1 where there is none."""
-        return np.array([index.get(canonical(name), -1) for name in self.classes] + [-1], np.int64)
+        """Turns the `label` column into that numbering. It gives -1 unless the sample has exactly one class there."""
+        table = self.tag_table(index)
+        return np.where((table >= 0).sum(1) == 1, table.max(1), -1).astype(np.int64)
+
+    def tag_table(self, index: dict[str, int]) -> np.ndarray:
+        """Turns the `label` column into rows of classes in that numbering, filled with PADDING or UNLABELLED."""
+        places = np.append(self.class_places(index), PADDING).astype("<i4")
+        if self.tag_sets is None:  # an image of a class that the numbering lacks is unlabelled
+            return np.where(places >= 0, places, UNLABELLED)[:, None]
+        return np.pad(places[self.tag_sets], [(0, 1), (0, 0)], constant_values=UNLABELLED)
+
+    def tags(self, index: dict[str, int]) -> np.ndarray:
+        return self.tag_table(index)[self.rows["label"]]
+
+    def labelled(self, index: dict[str, int]) -> np.ndarray:
+        """A mask of the samples that have a label in that numbering. Having none of the tags is a label."""
+        return (self.tag_table(index)[:, 0] != UNLABELLED)[self.rows["label"]]
 
     def labels(self, index: dict[str, int]) -> np.ndarray:
         return self.label_table(index)[self.rows["label"]]
@@ -117,6 +167,15 @@ class Samples:
     def held_out(self, fraction: float) -> np.ndarray:
         """The labelled samples whose content hash puts them in the validation share."""
         return in_share(self.rows["hash"], fraction) & (self.rows["label"] >= 0)
+
+
+def several_hot(tags: np.ndarray, classes: int) -> np.ndarray:
+    """Rows of tags as int8 [n, classes] of 0 and 1. The row of an unlabelled sample is all -1."""
+    hot = np.zeros((len(tags), classes), np.int8)
+    rows, columns = np.nonzero(tags >= 0)
+    hot[rows, tags[rows, columns]] = 1
+    hot[tags[:, 0] == UNLABELLED] = -1
+    return hot
 
 
 def in_share(hashes: Any, fraction: float) -> np.ndarray:

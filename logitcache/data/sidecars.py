@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from logitcache.config.data import BY_FOLDER
+from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import columns, splits, tables
 from logitcache.data.listing import Root
 from logitcache.data.source import Contents, Entry
@@ -89,8 +89,9 @@ def leave_out_masks(contents: Contents) -> None:
             contents.splits[number] = splits.LEFT_OUT
 
 
-def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
+def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
     """Labels the images that have a file of their own name, and takes those files out of `other_files`."""
+    wanted = settings.label_column
     if wanted == BY_FOLDER or not contents.other_files:
         return
     owners = {_first_dot(key)[0] for key in contents.keys} | {key.rpartition(".")[0] for key in contents.keys}
@@ -106,7 +107,7 @@ def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
     found = root.read([file.key for file in files], [(file.offset, file.size) for file in files])
     for (sample, field), data in zip(files.values(), found):
         if field == "json":
-            records[sample] = _json_fields(data or b"", wanted) | records[sample]
+            records[sample] = _json_fields(data or b"", settings) | records[sample]
         else:
             text = (data or b"").decode("utf-8-sig", "surrogateescape").strip()
             title = "label" if field in _LABEL_FIELDS and field != wanted else field
@@ -114,7 +115,7 @@ def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
     table = tables.Table.of_records(root.name, list(records.values()))
     if wanted and not any(column.title == wanted for column in table.columns):
         return
-    labels = columns.find_labels(table, wanted, contents.notes, guess=False)
+    labels = columns.find_labels(table, settings, contents.notes, guess=False)
     by_sample = dict(zip(records, labels.values))
     contents.labels = [by_sample.get(k.rpartition(".")[0], by_sample.get(_first_dot(k)[0])) for k in contents.keys]
     if labels.origin:
@@ -123,16 +124,18 @@ def read_labels(root: Root, contents: Contents, wanted: str | None) -> None:
         contents.other_files = [file for file in contents.other_files if file not in files]
 
 
-def _json_fields(data: bytes, wanted: str | None) -> dict[str, Any]:
-    """The fields that may be the label. A bare number or string is one."""
+def _json_fields(data: bytes, settings: DataConfig) -> dict[str, Any]:
+    """The fields that may be the label. A bare number or string is one. Scraped `tags` often are none."""
     try:
         content = json.loads(data)
     except (ValueError, RecursionError):
         return {}
     if not isinstance(content, dict):
-        return {"label": content} if isinstance(content, str | int) else {}
+        is_label = isinstance(content, str | int) or (settings.lists_tags and isinstance(content, list))
+        return {"label": content} if is_label else {}
     return {
         key: None if value == "-1" else value
         for key, value in content.items()
-        if key == wanted or (tables.plain_title(key) in tables.LABEL_TITLES and key != "tags")
+        if key == settings.label_column
+        or (tables.plain_title(key) in tables.LABEL_TITLES and (key != "tags" or settings.lists_tags))
     }

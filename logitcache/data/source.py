@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from logitcache.config.data import DataConfig
+from logitcache.data.tags import Label
 from logitcache.errors import ConfigError
 
 IMAGE_EXTENSIONS = frozenset(
@@ -49,7 +50,7 @@ class Contents:
 
     keys: list[str] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    labels: list[str | None] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
     splits: list[str | None] = field(default_factory=list)
     other_files: list[Entry] = field(default_factory=list)  # readable like images; some may hold labels
     keys_are_paths: bool = False  # if so, their folders are read as splits and classes
@@ -58,7 +59,7 @@ class Contents:
     folder: str | None = None  # where the images lie, if not in the source itself
     notes: Notes = field(default_factory=Notes)
 
-    def add(self, entry: Entry, label: str | None = None, split: str | None = None) -> None:
+    def add(self, entry: Entry, label: Label = None, split: str | None = None) -> None:
         """`split` is "train", "validation" or "test"."""
         self.keys.append(entry.key)
         self.spans.append((entry.offset, entry.size))

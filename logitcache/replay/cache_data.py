@@ -18,6 +18,8 @@ def settings_for(folder: Path, local: Local, manifest: Manifest | None, given: D
     """What was given, over what the cache remembers. `manifest` is None for a cache that is yet to be made."""
     remembered: dict[str, Any] = {
         "label_column": local.label_column,
+        "task": local.task,
+        "label_separator": local.label_separator,
         "image_root": local.image_root.find(folder) if local.image_root else None,
         "pixel_range": manifest.pixel_range if manifest else None,
     }

@@ -183,7 +183,6 @@ REFUSED = {
         "train1.txt",
     ),
     "two labellings": (classes_in(".", 6) | {"l.csv": rows("path,label", "{name}/{n}.png,x{n}", 6)}, "label_column"),
-    "objects": (pictures("{n}.png", 1) | {"l.csv": "filename,class\n0.png,ant\n0.png,bee"}, "Multi-label"),
 }
 
 

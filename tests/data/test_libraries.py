@@ -108,8 +108,7 @@ def test_columns_of_a_parquet_file(datasets, animals):
         counts("two.parquet")
     assert counts("two.parquet", label_column="animal") == WHOLE
     parquet(animals(2, labels=[[0], [0, 2]]), "many.parquet")
-    with pytest.raises(ConfigError, match="Multi-label"):
-        counts("many.parquet")
+    assert list(map(str, sources.find(Path("many.parquet")).listings[0].labels)) == ["0", "0|2"]
 
 
 def test_a_data_set_in_memory_is_labelled_by_name(animals):
@@ -176,7 +175,7 @@ def test_npz():
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ({"images": np.zeros((2, 8, 8), "u1"), "labels": [[1, 1, 0], [0, 0, 1]]}, "Multi-label"),
+        ({"images": np.zeros((2, 8, 8), "u1"), "labels": [[0.5, 0.5, 0], [0, 0, 1]]}, "holds scores"),
         ({"train_images": np.zeros((2, 8, 8, 8), "u1")}, "volumes"),
         ({"images": np.zeros((2, 8, 8), "u1"), "labels": np.array([{}, {}])}, "Python objects"),
         ({"features": np.zeros((2, 8))}, "array of images"),

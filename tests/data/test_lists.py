@@ -73,22 +73,6 @@ def test_image_root():
         counts(path, image_root="d")
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "path,tags\na.png,haze road\nb.png,clear road",
-        "path,label\na.png,ant bee\nb.png,ant\nc.png,bee",
-        "path,label\na.png,ant|bee\nb.png,bee|cow",
-        "path,target\na.png,3 17\nb.png,4",
-        "path,label\na.png,\"['ant', 'bee']\"",
-        "path,ant,bee\na.png,1,1\nb.png,0,1",
-    ],
-)
-def test_several_labels_are_refused(text):
-    with pytest.raises(ConfigError, match="Multi-label"):
-        sources.find(write({"l.csv": text}) / "l.csv")
-
-
 def test_names_of_several_words_are_one_label():
     names = ["sea lion", "lion", "sea urchin", "tench, Tinca tinca", "hot dog", "dog"]
     text = "path;labels\n" + "\n".join(f"{n}.png;{name}" for n, name in enumerate(names))

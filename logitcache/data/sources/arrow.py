@@ -109,7 +109,7 @@ class Arrow:
                 contents.notes.facts.append(f"Of the columns {', '.join(binary)}, the images are taken from {images}.")
             entries = [Entry(str(number), *span) for number, span in enumerate(rows.spans(images))]
             table = Table(str(self.path), [*rows.plain_columns(binary)], len(entries))
-        columns.add_rows(contents, entries, table, settings.label_column)
+        columns.add_rows(contents, entries, table, settings)
         return contents
 
     def stat(self, entries: Sequence[Entry]) -> Iterable[Stat]:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import columns, depth, splits, spool
+from logitcache.data import cells, columns, depth, splits, spool
 from logitcache.data.source import Contents, Entry, NoImages, Stat, member_stats
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError
@@ -39,7 +39,7 @@ class Npz:
                 split = splits.split_of(name)
                 first = len(contents.keys)
                 entries = [Entry(f"{name}/{number}", number) for number in range(len(self._images(name)))]
-                columns.add_rows(contents, entries, *self._beside(name, shapes, settings.label_column))
+                columns.add_rows(contents, entries, *self._beside(name, shapes, settings))
                 if split:
                     contents.splits[first:] = [splits.TRAIN if split == splits.TRAINVAL else split] * len(entries)
         except (zipfile.BadZipFile, EOFError, zlib.error) as error:
@@ -84,21 +84,23 @@ class Npz:
             return array.transpose(0, 2, 3, 1)
         raise ConfigError(f"{name} in {self.path} has the shape {array.shape}: volumes or clips, not 2-D images.")
 
-    def _beside(self, images: str, shapes: dict[str, tuple[int, ...]], wanted: str | None) -> tuple[Table, str | None]:
-        """The arrays that have one value for each image, titled without their split; and the title of the labels."""
+    def _beside(
+        self, images: str, shapes: dict[str, tuple[int, ...]], settings: DataConfig
+    ) -> tuple[Table, DataConfig]:
+        """The arrays that have one value for each image, titled without their split; and settings that say so."""
         count = shapes[images][0]
         found = []
         with np.load(self.path) as arrays:
-            names = next(([*map(columns.text_of, arrays[n].tolist())] for n in _NAME_ARRAYS if n in shapes), None)
+            names = next(([*map(cells.text_of, arrays[n].tolist())] for n in _NAME_ARRAYS if n in shapes), None)
             for name, shape in shapes.items():
                 same_split = splits.split_of(name) == splits.split_of(images)
                 if same_split and len(shape) in (1, 2) and shape[0] == count and name not in _NAME_ARRAYS:
                     is_label = _holds_labels(name)
                     title = "label" if is_label else splits.without_split(name)
                     found.append(Column(title, arrays[name].tolist(), names if is_label else None))
-        if wanted not in (None, BY_FOLDER):
+        if (wanted := settings.label_column) not in (None, BY_FOLDER):
             wanted = "label" if _holds_labels(str(wanted)) else splits.without_split(str(wanted))
-        return Table(str(self.path), found, count), wanted
+        return Table(str(self.path), found, count), settings.model_copy(update={"label_column": wanted})
 
 
 def _holds_labels(name: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from logitcache.config.data import DataConfig
-from logitcache.data import columns, depth
+from logitcache.data import cells, columns, depth
 from logitcache.data.source import Contents, Entry, Stat
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError
@@ -39,7 +39,7 @@ class ImageSequence:
         table.columns = [Column(column.title, column.values, self._names(column.title)) for column in table.columns]
         entries = [Entry(str(number), number) for number in range(len(records))]
         contents = Contents()
-        columns.add_rows(contents, entries, table, settings.label_column)
+        columns.add_rows(contents, entries, table, settings)
         return contents
 
     def stat(self, entries: Sequence[Entry]) -> Iterator[Stat]:
@@ -56,7 +56,7 @@ class ImageSequence:
         while not hasattr(owner, "classes") and hasattr(owner, "dataset"):  # such as torch's Subset
             owner = owner.dataset
         names = getattr(owner, "classes", None)
-        return [*map(columns.text_of, names)] if title == "label" and names is not None and len(names) else None
+        return [*map(cells.text_of, names)] if title == "label" and names is not None and len(names) else None
 
     def _read(self, number: int) -> bytes:
         """A file's own bytes; pixels become an uncompressed file."""

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import columns, splits, tables
+from logitcache.data import columns, splits, tables, tags
 from logitcache.data.finder import Finder
-from logitcache.data.names import canonical
 from logitcache.data.source import Contents, Entry, Stat, is_image
 from logitcache.data.sources.folder import Folder
 from logitcache.data.tables import Column, Table
@@ -38,11 +37,11 @@ class ImageList:
         table = tables.parse(read_bytes(self.path), str(self.path))
         contents = Contents(folder=self.folder.path)
         images, keys = self._images(table, settings, contents)
-        columns.add_rows(contents, [Entry(key) for key in keys], table.without(images), settings.label_column)
+        columns.add_rows(contents, [Entry(key) for key in keys], table.without(images), settings)
         if settings.label_column == BY_FOLDER and not contents.labelled_by:
             contents.labels = [posixpath.basename(posixpath.dirname(key)) or None for key in keys]
 
-        return _without_repeats(contents, table)
+        return _without_repeats(contents, table, settings)
 
     def stat(self, entries: Sequence[Entry]) -> Iterator[Stat]:
         return self.folder.stat(entries)
@@ -83,17 +82,23 @@ class ImageList:
         return posixpath.normpath(name)
 
 
-def _without_repeats(contents: Contents, table: Table) -> Contents:
+def _without_repeats(contents: Contents, table: Table, settings: DataConfig) -> Contents:
+    """In multi-label data an image has the tags of all its rows."""
     first: dict[str, int] = {}
+    conflicts: dict[str, str] = {}
     for row, key in enumerate(contents.keys):
         earlier = first.setdefault(key, row)
         if earlier == row:
             continue
         lines = f"lines {table.line(earlier)} and {table.line(row)}"
-        if canonical(contents.labels[earlier] or "") != canonical(contents.labels[row] or ""):
-            raise ConfigError(f"{table.name} gives {key} two labels, on {lines}. {columns.ONE_LABEL}")
         if contents.splits[earlier] != contents.splits[row]:
             raise ConfigError(f"{table.name} puts {key} in two splits, on {lines}. Keep one.")
+        if settings.lists_tags:
+            contents.labels[earlier] = tags.united(contents.labels[earlier], contents.labels[row])
+        elif not tags.same(contents.labels[earlier], contents.labels[row]):
+            conflicts.setdefault(key, f"{table.name} gives {key} two labels, on {lines}.")
+    if conflicts:
+        raise tags.second_labels(next(iter(conflicts.values())), len(conflicts), len(first), separator="none")
     contents.keys = list(first)
     contents.spans = [contents.spans[row] for row in first.values()]
     contents.labels = [contents.labels[row] for row in first.values()]

@@ -84,6 +84,10 @@ def built_in(config: DemoConfig) -> Case:
 def own(config: DemoConfig) -> Case:
     listings = pilot.subset(sources.listings_of(config.data, [], config), OWN_IMAGES)
     samples, roots = index(listings, config).samples, sources.roots_of(listings)
+    if samples.is_tagged or config.lists_tags:
+        raise ConfigError(
+            "The demo needs one class for each image. docs/tags.md has the commands for multi-label data."
+        )
     items: tuple[list[Any], list[Any]] = [], []
     for key, row, held in zip(samples.keys, samples.rows, samples.held_out(OWN_TEST_SHARE)):
         if row["label"] >= 0:

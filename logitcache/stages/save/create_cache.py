@@ -9,7 +9,7 @@ from logitcache.cache import segments, shards
 from logitcache.cache.manifest import MAX_CLASSES, Manifest
 from logitcache.cache.store import HEAD
 from logitcache.config.commands import SaveConfig
-from logitcache.data import sources
+from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
@@ -35,7 +35,7 @@ def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) 
 
 
 def _class_names(listings: list[Listing]) -> list[str]:
-    return natural_order(label for listing in listings for label in listing.labels if label is not None)
+    return natural_order(name for listing in listings for name in tags.classes_in(listing.labels))
 
 
 def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> classes.ClassPlan:

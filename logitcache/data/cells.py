@@ -1,0 +1,115 @@
+"""What the cells of one column say: one label each, or tags."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from logitcache.config.data import DataConfig
+from logitcache.data import tags
+from logitcache.data.source import Notes
+from logitcache.data.tables import Column, Table, plain_title
+from logitcache.data.tags import Label, Tags
+from logitcache.errors import ConfigError
+
+CLASS_AND_BOXES = re.compile(r"(\S*[^\W\d]\S*)( \d+){4}( \1( \d+){4})*")
+_FRACTION = re.compile(r"-?0\.0*[1-9]\d*")
+_TRUTH = {"false": False, "no": False, "true": True, "yes": True}
+
+
+@dataclass(frozen=True)
+class Labels:
+    values: Sequence[Label]
+    origin: str = ""  # such as "the column 'label'"; empty if the table has no labels
+    class_order: list[str] | None = None
+
+
+def text_of(value: Any) -> str:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def truth(value: Any) -> bool | None:
+    """None for a value that is neither a yes nor a no."""
+    try:
+        return {0.0: False, 1.0: True}.get(float(value))
+    except (TypeError, ValueError):
+        return _TRUTH.get(str(value).lower()) if isinstance(value, str) else None
+
+
+def name_in(column: Column, value: Any) -> str | None:
+    if value is None or value != value or value == "" or (value == -1 and not isinstance(value, str)):
+        return None
+    if column.class_names and isinstance(value, int | float) and value in range(len(column.class_names)):
+        return column.class_names[int(value)]
+    return text_of(value).strip() or None
+
+
+def one_label_each(table: Table, column: Column, settings: DataConfig) -> Labels:
+    """Raises SeveralLabels for a column that plainly holds tags."""
+    cells, as_lists = _read(table, column)
+    for row, names in enumerate(cells):
+        if names and len(names) > 1:
+            raise tags.SeveralLabels(f"{table.where(row)} has several labels in '{column.title}'.")
+    labels = [names[0] if names else None for names in cells]
+    distinct = {label: row for row, label in reversed(list(enumerate(labels))) if label}
+    may_be_split = not as_lists and not column.class_names and settings.task is None
+    if may_be_split and (found := tags.find_split(distinct, plain_title(column.title))):
+        where = f"{table.where(distinct[found.example])}: '{found.example}'"
+        if found.certain:
+            raise tags.SeveralLabels(f"{where} is several labels.", found.separator)
+        raise ConfigError(f"{where} may be one name or several labels. {tags.ASK}")
+    return Labels(labels, f"the column '{column.title}'", column.class_names)
+
+
+def tags_in(table: Table, column: Column, settings: DataConfig, notes: Notes, repeated: bool) -> Labels:
+    """`repeated` says whether some image has several rows."""
+    cells, as_lists = _read(table, column)
+    origin = f"the column '{column.title}'"
+    if not as_lists and not column.class_names:
+        distinct = dict.fromkeys(names[0] for names in cells if names)
+        separator = settings.label_separator or tags.separator_for(distinct, plain_title(column.title), repeated)
+        cells = [names and tags.split(names[0], separator) for names in cells]
+        if separator != "none":
+            notes.facts.append(f"The cells of {origin} are split into tags at each {separator} (label_separator).")
+        if distinct and None in cells:
+            notes.facts.append("An empty cell leaves its image unlabelled. Write [] for one that has none of the tags.")
+    distinct_tags = {names: Tags.of(names) for names in {tuple(names) for names in cells if names is not None}}
+    return Labels(
+        [None if names is None else distinct_tags[tuple(names)] for names in cells], origin, column.class_names
+    )
+
+
+def _read(table: Table, column: Column) -> tuple[list[list[str] | None], bool]:
+    """Each cell's names, or None for an empty one; and whether the column is written as lists or vectors."""
+    values = column.values
+    texts = {value for value in values if isinstance(value, str) and value.strip()}
+    if texts and all(tags.is_list(text.strip()) for text in texts):  # as pandas writes lists
+        parsed = {text: tags.parse_list(text.strip()) for text in texts}
+        values = [parsed.get(value, value) if isinstance(value, str) else value for value in values]
+    lists = [value for value in values if isinstance(value, list | tuple)]
+    lengths = set(map(len, lists))
+    vectors = len(lengths) == 1 and max(lengths) > 1 and all(_is_bit(part) for value in lists for part in value)
+    boxes = bool(texts) and all(CLASS_AND_BOXES.fullmatch(text.strip()) for text in texts)  # ImageNet's LOC_*.csv
+    cells: list[list[str] | None] = []
+    as_lists = bool(lists)
+    for row, value in enumerate(values):
+        if isinstance(value, list | tuple):
+            parts = [n for n, part in enumerate(value) if truth(part)] if vectors else value
+            names = list(dict.fromkeys(name for part in parts if (name := name_in(column, part))))
+            if len(parts) > 1 and any(_FRACTION.fullmatch(name) for name in names):
+                raise ConfigError(f"{table.where(row)}: '{column.title}' holds scores. Give classes, or only 0 and 1.")
+            cells.append(names)
+        elif (name := name_in(column, value)) is None:
+            cells.append(None)
+        elif "\n" in name:
+            raise ConfigError(f"{table.where(row)}: a label runs over several lines. Look for an unclosed quote.")
+        elif tags.is_list(name) and not re.fullmatch(r"\[\w+\]", name):  # which is a name, like [UNK]
+            cells.append(tags.parse_list(name))
+            as_lists = as_lists or name != "[]"
+        else:
+            cells.append([name.partition(" ")[0] if boxes else name])
+    return cells, as_lists
+
+
+def _is_bit(value: Any) -> bool:
+    return truth(value) is not None and str(value).lower() not in ("yes", "no")
