@@ -27,6 +27,7 @@ from logitcache.training import loop
 
 TEACHER, STUDENT = "resnet50.a1_in1k", "mobilenetv3_small_100"
 TEACHER_FLOPS = 2 * 4.089e9
+SMALL_STUDENTS = ["lcnet_035", "lcnet_050", "mobilenetv3_small_050", "mobilenetv3_small_075"]
 BATCH = 64
 DEVICE = torch.device(best_device())
 
@@ -128,8 +129,9 @@ def steps_of(stage: Callable[[Any], Any], config: Any) -> Iterator[Callable[[], 
         with mock.patch.object(loop, "train", hand_over):
             stage(config)
     except Ready as ready:
-        (run,), stream, sampler, options, world = ready.args
-    with contextlib.closing(stream.batches(sampler.windows(0, world), options)) as batches:
+        runs, stream, options, world = ready.args
+    (run,) = runs.values()
+    with contextlib.closing(stream.batches(run.sampler.windows(0, world), options)) as batches:
         yield lambda: run.step(next(batches))
 
 
@@ -154,3 +156,22 @@ def student(data: Path, work: Path) -> Iterator[Row]:
         f"{distilling / live:.1f}×",
         f"{distilling:.0f} images/s against {live:.1f}",
     )
+
+
+def several(data: Path, work: Path) -> Iterator[Row]:
+    """Whole calls, in turn: two students alone, all four together, the other two alone."""
+    cache = work / "several-cache"
+    teacher = logitcache.Teacher(timm.create_model("lcnet_035", num_classes=10), 224)
+    logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=cache, epochs=4))
+
+    def seconds(students: list[str], epochs: int = 16) -> float:
+        settings = {"img_size": 48, "batch_size": BATCH, "epochs": epochs, "val_every": epochs, "decoded_mb": 0}
+        with tempfile.TemporaryDirectory() as output:
+            config = logitcache.DistillConfig(student=students, cache=cache, output=output, **settings)
+            return timed(lambda: logitcache.distill(config))
+
+    seconds(SMALL_STUDENTS, 1)
+    first, together = sum(seconds([name]) for name in SMALL_STUDENTS[:2]), seconds(SMALL_STUDENTS)
+    apart = first + sum(seconds([name]) for name in SMALL_STUDENTS[2:])
+    title = "four small students at 48 px in one pass over JPEGs, against four passes"
+    yield title, f"{apart / together:.1f}×", f"{together:.0f} s against {apart:.0f}"

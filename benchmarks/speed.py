@@ -50,7 +50,15 @@ def main() -> None:
     single = [loading.photos, loading.small, loading.large, host.host]
     tables = {
         "On a GPU": [gpu.gpu_photos, gpu.gpu_small, gpu.nvjpeg],
-        "With no GPU": [*single, models.teacher, models.student, storage.tails, storage.store, start_up],
+        "With no GPU": [
+            *single,
+            models.teacher,
+            models.student,
+            models.several,
+            storage.tails,
+            storage.store,
+            start_up,
+        ],
     }
     names = [part.__name__ for parts in tables.values() for part in parts]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
