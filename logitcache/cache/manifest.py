@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from logitcache import files
 from logitcache.cache.codec import MAX_CHUNK_BYTES, Column, record_bytes
-from logitcache.config.fields import Count, Fraction, Seed, Size, since_format_2
+from logitcache.config.fields import Count, Fraction, Seed, Size, Stored, is_since_format_2, since_format_2
 from logitcache.config.prompts import Prompts
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
@@ -21,7 +21,7 @@ SHARD_ROWS = 65536
 SHARD_BYTES = 1 << 25
 
 
-class TeacherInfo(BaseModel):
+class TeacherInfo(Stored):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
@@ -35,7 +35,7 @@ class TeacherInfo(BaseModel):
     head: bytes = since_format_2(b"")  # what the prompts gave: float32 [classes, features + 1], the biases last
 
 
-class Manifest(BaseModel):
+class Manifest(Stored):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: int = 1
@@ -134,8 +134,9 @@ def _uses_additions(value: Any) -> bool:
     if not isinstance(value, BaseModel):
         return False
     for key, each in value:
-        is_default = type(value).model_fields[key].exclude_if
-        if not is_default(each) if is_default else _uses_additions(each):
+        field = type(value).model_fields[key]
+        assert isinstance(value, Stored) or not is_since_format_2(field), f"{type(value).__name__} must be Stored"
+        if each != field.default if is_since_format_2(field) else _uses_additions(each):
             return True
     return False
 

@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic.fields import FieldInfo
 
 MAX_VIEW_SIDE = 4096
+_FORMAT_2: dict[str, Any] = {"since_format": 2}
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic")
 
 
@@ -75,7 +77,24 @@ def _weighted(value: Any) -> Any:
 
 def since_format_2(default: Any) -> Any:
     """A field that format 1 lacks. At its default it is not stored, so older caches keep their id and format."""
-    return Field(default, exclude_if=lambda value: value == default)
+    return Field(default, json_schema_extra=_FORMAT_2)
+
+
+def is_since_format_2(field: FieldInfo) -> bool:
+    return field.json_schema_extra == _FORMAT_2
+
+
+class Stored(BaseModel):
+    """The base of every model that has a `since_format_2` field.
+
+    pydantic's own `exclude_if` needs version 2.12, which cannot be installed beside LiteRT's converter.
+    """
+
+    @model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields.items()
+        unused = {key for key, field in fields if is_since_format_2(field) and getattr(self, key) == field.default}
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
 
 MAY_CHANGE = "may change when a run is resumed"

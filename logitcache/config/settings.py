@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict, ValidationError
 
-from logitcache.config.fields import MAY_CHANGE
+from logitcache.config.fields import MAY_CHANGE, Stored
 from logitcache.errors import ConfigError, suggestion
 
 
-class Settings(BaseModel):
+class Settings(Stored):
     """Frozen, validated when built, and failing with a ConfigError."""
 
     model_config = ConfigDict(
