@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from logitcache.models.model import Model, Normalize
@@ -15,8 +14,9 @@ from logitcache.runtime import memory, processes
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.memory import Ballast
 from logitcache.runtime.ranks import World
-from logitcache.training import methods, sync
+from logitcache.training import methods
 from logitcache.training.agreement import Agreement
+from logitcache.training.calibration import calibrating
 from logitcache.training.method import Transform
 from logitcache.training.optimizers import BatchNorm
 from logitcache.training.sampler import BatchSampler
@@ -34,7 +34,7 @@ class Evaluator:
     compute: Compute
     world: World
     ballast: Ballast
-    _kept_views: list[Tensor] = field(default_factory=list)
+    _kept_views: dict[int, list[Tensor]] = field(default_factory=dict)  # by the number of batches
 
     def exported(self, trained: Model) -> Model:
         """`trained` itself, if there is nothing to fold or recalibrate."""
@@ -56,6 +56,13 @@ class Evaluator:
             return {"agreement": self._with_room(lambda: validation.score(network, device, self.world, size))}
         return asdict(self._with_room(lambda: validation.score(network, device, self.world, size)))
 
+    def first_views(self, model: Model, batches: int) -> Iterator[Tensor]:
+        """This rank's images of the run's first batches as the model takes them: at the final size, and in parts."""
+        normalize = Normalize(model.mean, model.std).to(self.compute.device)
+        for images in self._rendered(batches):
+            for part in images.tensor_split(self.parts):
+                yield normalize(part.to(self.compute.device))
+
     def state_dict(self) -> dict[str, Any]:
         """Which images validate the run, so that it keeps to them as the data grows."""
         return self.validation.state_dict() if self.validation else {}
@@ -63,28 +70,21 @@ class Evaluator:
     def _with_room(self, work: Any) -> Any:
         return memory.with_room(work, self.ballast, MEMORY_ADVICE)
 
-    @torch.no_grad()
     def _recalibrated(self, model: Model) -> Model:
         """A copy with BatchNorm's statistics averaged over the run's first batches, at the final size."""
         batches = self.recalibration or max((transform.recalibration for transform in self.transforms), default=0)
         if not batches or not any(isinstance(layer, BatchNorm) for layer in model.module.modules()):
             return model
-        module = self.compute.place(copy.deepcopy(model.module)).eval()
-        normalize = Normalize(model.mean, model.std).to(self.compute.device)
-        for layer in module.modules():
-            if isinstance(layer, BatchNorm):
-                layer.train().reset_running_stats()
-                layer.momentum = None
-        for images in self._first_views(batches):
-            for part in images.tensor_split(self.parts):
-                module(normalize(part.to(self.compute.device)))
-        sync.average(list(module.buffers()), self.world)
+        module = self.compute.place(copy.deepcopy(model.module))
+        with calibrating(module, self.world):
+            for images in self.first_views(model, batches):
+                module(images)
         return replace(model, module=module)
 
-    def _first_views(self, batches: int) -> Iterator[Tensor]:
+    def _rendered(self, batches: int) -> Iterator[Tensor]:
         """They are rendered on the CPU, and kept for the next validation if they fit."""
-        if self._kept_views:
-            yield from self._kept_views
+        if batches in self._kept_views:
+            yield from self._kept_views[batches]
             return
         sampler = replace(self.sampler, start_size=None, other_specs=(), twins=False)
         size = batches * sampler.batch_size / self.world.size * view_bytes((ViewSpec(sampler.size),))
@@ -95,4 +95,5 @@ class Evaluator:
             if keep:
                 kept.append(batch.images)
             yield batch.images
-        self._kept_views.extend(kept)
+        if keep:
+            self._kept_views[batches] = kept

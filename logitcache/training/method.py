@@ -1,6 +1,6 @@
 """The one contract of objectives, extra objectives and transforms. docs/architecture.md has a worked example."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -70,6 +70,8 @@ class Method(nn.Module):
     teacher_layers: Sequence[str] = ()
     leaves_parameters_unused = False  # whether a step may leave a parameter without a gradient
     graph_obstacle: str | None = None  # why its step cannot be replayed as a graph
+    mode: Hashable = None  # `begin` changes it when other operators are to run, and the step is captured anew
+    copies_student = False  # whether it keeps a copy of the student, which a change of shape would leave behind
 
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__()
@@ -118,6 +120,7 @@ class Transform(Method):
 
     recalibration = 0  # batches over which an export's BatchNorm is recalibrated, unless `recalibrate_bn` is set
     must_be_last = False  # whether it holds on to the names of the parameters, which a later transform may change
+    stands_alone = False  # whether it cannot be chained at all
 
     def prepare(self, model: Model) -> Model:
         """The model to train. Parameters that belong to it go in its module, not in the transform."""

@@ -33,22 +33,36 @@ class Optimization:
         self.decides_on_device = device.type != "cpu"
         """Whether a step that is not finite is skipped without the host looking."""
         self._task = task
-        self._names = {parameter: name for name, parameter in task.named_parameters()}
-        try:
-            self.optimizer = _optimizer(task, config, device)
-            self.scheduler = _scheduler(self.optimizer, config, sampler)
-        except (ValueError, TypeError, AssertionError, ImportError, RuntimeError) as error:
-            raise ConfigError(f"timm cannot set up opt={config.opt} with sched={config.sched}: {error}") from error
-        self.fused = bool(self.optimizer.defaults.get("fused"))
+        self._sampler = sampler
+        self._device = device
         decay = config.model_ema_decay
         self.ema = ModelEmaV3(task.student, decay, use_warmup=True) if decay else None
 
         # CUDA's fused kernels read a float32 rate. The CPU's round like a Python float only with float64.
         dtype = torch.float64 if device.type == "cpu" else torch.float32
-        self._rates = [torch.zeros((), dtype=dtype, device=device) for _ in self.optimizer.param_groups]
         self._ema_weight = torch.zeros((), dtype=dtype, device=device)
         self._loss_scale = torch.full((), FIRST_LOSS_SCALE, device=device) if compute.precision == "fp16" else None
         self._finite_streak = torch.zeros((), device=device)
+        self._build()
+
+    def rebuild(self) -> None:
+        """Follows a change of the student's parameters. Those that are still there keep their state."""
+        names = {parameter: name for name, parameter in self._task.named_parameters()}
+        state = optimizers.optimizer_state(self.optimizer, {each: names.get(each, "") for each in self._names})
+        self._build()
+        self._load_optimizer_state(state)
+
+    def _build(self) -> None:
+        """Makes everything that depends on which parameters and buffers there are."""
+        task, config = self._task, self.config
+        self._names = {parameter: name for name, parameter in task.named_parameters()}
+        try:
+            self.optimizer = _optimizer(task, config, self._device)
+            self.scheduler = _scheduler(self.optimizer, config, self._sampler)
+        except (ValueError, TypeError, AssertionError, ImportError, RuntimeError) as error:
+            raise ConfigError(f"timm cannot set up opt={config.opt} with sched={config.sched}: {error}") from error
+        self.fused = bool(self.optimizer.defaults.get("fused"))
+        self._rates = [torch.zeros_like(self._ema_weight) for _ in self.optimizer.param_groups]
         layers = [layer for layer in task.modules() if isinstance(layer, BatchNorm) and layer.track_running_stats]
         self._statistics: list[Any] = [t for layer in layers for t in (layer.running_mean, layer.running_var)]
         self._statistics_before = flatten(self._statistics) if self._statistics else None
@@ -146,16 +160,24 @@ class Optimization:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizers.load_optimizer_state(self.optimizer, self._names, state)
-        for parameter, values in self.optimizer.state.items():
-            # Fused kernels go through memory in order, so state must be laid out like its parameter.
-            alike = {k: v for k, v in values.items() if isinstance(v, Tensor) and v.shape == parameter.shape and v.ndim}
-            values.update({k: torch.empty_like(parameter, dtype=v.dtype).copy_(v) for k, v in alike.items()})
+        self._load_optimizer_state(state)
         if state["scaler"] and self._loss_scale is not None:
             self._loss_scale.fill_(state["scaler"]["scale"])
             self._finite_streak.fill_(state["scaler"]["_growth_tracker"])
         if self.ema:
             self.ema.module.load_state_dict(state["model_ema"])
+
+    def _load_optimizer_state(self, state: dict[str, Any]) -> None:
+        optimizers.load_optimizer_state(self.optimizer, self._names, state)
+        for parameter, values in self.optimizer.state.items():
+            # Fused kernels go through memory in order, so state must be laid out like its parameter.
+            alike = {k: v for k, v in values.items() if isinstance(v, Tensor) and v.shape == parameter.shape and v.ndim}
+            values.update({k: torch.empty_like(parameter, dtype=v.dtype).copy_(v) for k, v in alike.items()})
+        if self.fused and any("momentum_buffer" in values for values in self.optimizer.state.values()):
+            # Fused SGD wants a momentum buffer for every parameter, or for none.
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    self.optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 def _optimizer(task: TrainingTask, config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from logitcache.models import students
 from logitcache.models.model import Model
-from logitcache.training import methods
+from logitcache.training import methods, reshaping
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.run_folder import MODEL, RunFolder
 
@@ -49,7 +49,7 @@ def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int
     """Exports from the best checkpoint, so that the folder is right whatever an earlier start left in it."""
     weights, exported_weights = folder.best_weights()
     trained = replace(student, module=copy.deepcopy(student.module))
-    trained.module.load_state_dict(weights)
+    reshaping.load_weights(evaluator.transforms, trained.module, weights)
     model = methods.exported(evaluator.transforms, trained)
     best, (parameters, macs) = folder.ranking[0], students.cost(model)
     folder.export(model, exported_weights or weights, parameters=parameters, macs=macs)

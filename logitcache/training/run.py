@@ -1,13 +1,18 @@
 """One student in training, with its losses, optimiser, validation and folder. It knows nothing of the loader."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from logitcache import console
+from logitcache.errors import ConfigError
+from logitcache.models import students
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.stream import ViewStream
-from logitcache.training import run_identity
+from logitcache.training import reshaping, run_identity
 from logitcache.training.divergence import DivergenceWatch
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.run_folder import RunFolder
@@ -29,12 +34,52 @@ class Run:
         self._optimization = self.training_step.optimization
         self._loss: float | None = None
         self._agreements: list[tuple[int, float]] = []  # in this epoch: steps, and the agreement over them
+        self._reshaper = reshaping.reshaper_of(self.evaluator.transforms)
+        if self._reshaper:
+            self._start_reshaper(self._reshaper)
+        resumed = self.folder.resumed
+        if resumed and not self.folder.ranking and resumed["step"] >= self.sampler.epochs * resumed["epoch_steps"]:
+            raise ConfigError(
+                f"{self.folder.path} is past epoch {self.sampler.epochs}, but has no model to export yet. "
+                "Give a larger --epochs."
+            )
+
+    def _start_reshaper(self, reshaper: reshaping.Reshaper) -> None:
+        step = self.training_step
+        if copying := [method.name for method in step.task.methods if method.copies_student]:
+            raise ConfigError(
+                f"{copying[0]} keeps a copy of the student, whose shape {reshaper.name} changes. Drop one."
+            )
+        if step.world.size > 1 and step.config.sync == "gossip_async":
+            raise ConfigError(f"{reshaper.name} needs all ranks at the same step. Use sync=allreduce or sync=gossip.")
+        facts = reshaping.RunFacts(
+            student=self.student.module,
+            average=self._average,
+            steps=self.sampler.steps,
+            batch_size=self.sampler.batch_size,
+            watched_layers=step.task.student_layers,
+            fixed_shapes=step.graphs.enabled or step.compute.device.type != "cpu",
+            views=functools.partial(self.evaluator.first_views, self.student),
+        )
+        reshaper.start(facts)
 
     def step(self, batch: Batch) -> None:
+        reshaper = self._reshaper
+        if reshaper and reshaper.is_due(self.steps):
+            self._settle()
+            with self.training_step.rebuilding():
+                facts = reshaper.reshape(self.steps)
+            self.folder.log({"event": reshaper.name, "step": self.steps, **facts})
         self.training_step(batch, self.steps)
+        if reshaper:
+            reshaper.end(self.steps)
         self.steps += 1
         if self.steps == 1:
             self.divergence.first_loss = self.training_step.world.broadcast(self.training_step.meter.loss_so_far())
+
+    @property
+    def _average(self) -> nn.Module | None:
+        return self._optimization.ema.module if self._optimization.ema else None
 
     def log_if_due(self, stream: ViewStream) -> dict[str, Any] | None:
         """Returns the line, if it has written one."""
@@ -64,8 +109,11 @@ class Run:
 
     def _validate(self, epoch: int) -> None:
         self._settle()
-        ema = self._optimization.ema
-        trained = replace(self.student, module=ema.module) if ema else self.student
+        if self._reshaper and not self._reshaper.can_export:
+            self.folder.save(self.state_dict())
+            self._announce(epoch, None)
+            return
+        trained = self.student if self._average is None else replace(self.student, module=self._average)
         model = self.evaluator.exported(trained)
         if self.steps == self.sampler.steps:
             self.divergence.check_end()
@@ -79,7 +127,12 @@ class Run:
             state["exported"] = model.module.state_dict()
         self.folder.save(state)  # first, so that a model is never there without a checkpoint
         if is_best and scores:
-            self.folder.export(model, model.module.state_dict())
+            # The run's notes have the cost of the student as it began.
+            cost = dict(zip(("parameters", "macs"), students.cost(model))) if self._reshaper else {}
+            self.folder.export(model, model.module.state_dict(), **cost)
+        self._announce(epoch, scores)
+
+    def _announce(self, epoch: int, scores: dict[str, Any] | None) -> None:
         console.say(
             f"epoch {epoch}/{self.sampler.epochs}  {self._summary(scores)}{console.time_text(self.folder.seconds)}"
         )
@@ -126,6 +179,10 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["step"] * self.sampler.epoch_steps // state["epoch_steps"]
         self.divergence.first_loss = state.get("first_loss")
-        self.student.module.load_state_dict(state["model"])
         self.training_step.task.auxiliary_modules().load_state_dict(state["aids"])
+        if self._reshaper:
+            with self.training_step.rebuilding():
+                for module in self._reshaper.run.modules:
+                    self._reshaper.restore(module, state["model"])
+        self.student.module.load_state_dict(state["model"])
         self._optimization.load_state_dict(state)

@@ -1,6 +1,7 @@
 """What must stay the same while a run is resumed, so that no command ever gets another one's result."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from logitcache import console
 from logitcache.errors import ConfigError
 from logitcache.models import weights
 from logitcache.models.model import Model
+from logitcache.training import reshaping
+from logitcache.training.method import Transform
 
 _WAY_OUT = "Give the same ones to resume it, or another --output for a new run."
 
@@ -40,15 +43,17 @@ def response(model: Model) -> Tensor | None:
     return None if model.architecture else model.try_on(model.example())
 
 
-def require_same_module(folder: Path, model: Model, checkpoint: dict[str, Any]) -> None:
+def require_same_module(
+    folder: Path, model: Model, checkpoint: dict[str, Any], transforms: Sequence[Transform]
+) -> None:
     """Tries the checkpoint's weights in a copy, so that a module which is refused stays as it is."""
     if model.architecture:
         return
     trial, then = replace(model, module=copy.deepcopy(model.module)), checkpoint.get("response")
     given = weights.fingerprint(trial.module)
     try:
-        trial.module.load_state_dict(checkpoint["model"])
-    except RuntimeError as error:
+        reshaping.load_weights(transforms, trial.module, checkpoint["model"])
+    except (RuntimeError, KeyError) as error:
         raise ConfigError(f"{folder} holds a run of a student with other layers. Give another --output.") from error
     now = trial.try_on(trial.example())
     # Another device or precision moves the outputs a little.

@@ -182,7 +182,7 @@ def _run(
             raise ConfigError("sync_bn needs CUDA: torch has no synchronised BatchNorm for other devices.")
         setup = replace(setup, student=replace(setup.student, module=convert_sync_batchnorm(setup.student.module)))
     if folder.resumed:
-        run_identity.require_same_module(folder.path, setup.student, folder.resumed)
+        run_identity.require_same_module(folder.path, setup.student, folder.resumed, setup.transforms)
     training_task = TrainingTask(setup, task, source, config)
     compute.place(training_task)
     if config.compile:

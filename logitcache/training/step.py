@@ -1,7 +1,7 @@
 """One training step: a part for the host, and two parts that touch tensors only and can be replayed as graphs."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -49,15 +49,34 @@ class TrainingStep:
     def __post_init__(self) -> None:
         self.meter = Meter(self.compute.device, self.world)
         self.drop_path_share = torch.zeros((), device=self.compute.device)
+        if reason := self._graph_obstacle():
+            self.graphs.rule_out(reason)
+        self._buffers_gradients = self.graphs.enabled  # for good: a rank that drops its graphs must sync as before
+        self._build()
+
+    @contextlib.contextmanager
+    def rebuilding(self) -> Iterator[None]:
+        """The student's parameters may change within. The optimiser, the sync and the graphs then follow."""
+        for parameter in self._trainable.values():
+            parameter.requires_grad_()  # `freeze_epochs` freezes them again at the next step
+        self._graphed_backward.forget()
+        self._graphed_update.forget()
+        self.task.zero_grad()
+        yield
+        self.compute.place(self.task.student)
+        if self.optimization.ema:
+            self.compute.place(self.optimization.ema.module).eval()
+        self.optimization.rebuild()
+        self._build()
+
+    def _build(self) -> None:
+        """Makes everything that depends on which parameters and buffers there are."""
         self._head = students.head_names(self.task.student)
         self._trainable = {name: p for name, p in self.task.student.named_parameters() if p.requires_grad}
         self._frozen: bool | None = None
         self._undo: Snapshot | None = None
-
-        if reason := self._graph_obstacle():
-            self.graphs.rule_out(reason)
         self._gradients: GradientBuffer | None = None
-        if self.graphs.enabled:
+        if self._buffers_gradients:
             self._gradients = GradientBuffer([p for p in self.task.parameters() if p.requires_grad])
             self.optimization.decides_on_device = True
         self._graphed_backward = Graphed(self.graphs, self.ballast)
@@ -115,7 +134,7 @@ class TrainingStep:
                 lambda given: self._backward(batch.with_tensors(given)),
                 batch.tensors(),
                 self._changed_by_backward,
-                self._frozen,
+                (self._frozen, *(method.mode for method in self.task.methods)),
             )
 
         def undo() -> None:

@@ -72,12 +72,20 @@ def apply_transforms(names: list[str], arguments: Mapping[str, Any], setup: Setu
             )
     for name in names:
         if setup.transforms and (last := setup.transforms[-1]).must_be_last:
+            if last.stands_alone or find("transform", name).must_be_last:  # type: ignore[attr-defined]
+                raise ConfigError(_unchainable(last.name, name))
             raise ConfigError(f"The transform '{last.name}' must come last: write transform=[{name}, {last.name}].")
+        if setup.transforms and find("transform", name).stands_alone:  # type: ignore[attr-defined]
+            raise ConfigError(_unchainable(name, setup.transforms[-1].name))
         own = find("transform", name).Config.model_fields
         given = {key: value for key, value in arguments.items() if key in own}
         transform = create("transform", name, given, setup)
         setup = replace(setup, student=transform.prepare(setup.student), transforms=(*setup.transforms, transform))
     return setup
+
+
+def _unchainable(first: str, second: str) -> str:
+    return f"{first} and {second} cannot be chained. Train with {first}, then give its model to a run with {second}."
 
 
 def exported(transforms: Iterable[Transform], model: Model) -> Model:

@@ -22,6 +22,7 @@ class MoCo(Method):
         width: Count = 128
 
     needs = ("features", "twins")
+    copies_student = True
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)
