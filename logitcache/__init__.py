@@ -15,6 +15,7 @@ _HOMES = {
     "reader": ["Cache"],
     "replay.batch": ["Batch"],
     "models.model": ["Teacher"],
+    "models.loading": ["load_model"],
     "errors": ["LogitcacheError", "ConfigError", "CacheError"],
     "config.commands": [
         "SaveConfig",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         TrainConfig,
     )
     from logitcache.errors import CacheError, ConfigError, LogitcacheError
+    from logitcache.models.loading import load_model
     from logitcache.models.model import Teacher
     from logitcache.reader import Cache
     from logitcache.replay.batch import Batch

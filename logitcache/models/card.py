@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from logitcache.models import pruned
 from logitcache.models.model import Model
 
 
@@ -36,7 +37,24 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         facts["accuracy"] = ", ".join(figures) or "not measured"
     lines = "".join(f"- **{name}**: {value}\n" for name, value in facts.items())
     usage = '\n```python\nmodel = timm.create_model("local-dir:THIS_FOLDER", pretrained=True).eval()\n```\n'
+    if not model.architecture:
+        usage = ""
+    if is_pruned := pruned.KEY in model.arguments:
+        usage = _pruning(model)
     task = "image-feature-extraction" if model.headless else "image-classification"
-    library = "logitcache" if found and not model.architecture else "timm"
+    library = "logitcache" if is_pruned or (found and not model.architecture) else "timm"
     header = f"---\nlibrary_name: {library}\npipeline_tag: {task}\n---\n"
-    return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage if model.architecture else ''}"
+    return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage}"
+
+
+def _pruning(model: Model) -> str:
+    """How to load a pruned model, and its widths."""
+    spec = "THIS_FOLDER" if model.architecture else "py:MODULE:FACTORY@THIS_FOLDER"
+    widths = pruned.widths(model.arguments[pruned.KEY])
+    rows = "".join(f"| `{layer}` | {before} | {after} |\n" for layer, (before, after) in widths.items())
+    return (
+        f"\ntimm alone cannot build this pruned model. Every `logitcache` command takes `{spec}`. In Python:\n"
+        f'\n```python\nimport logitcache\n\nmodel = logitcache.load_model("{spec}")\n```\n'
+        "\n## Widths\n\nThese are the output channels of each layer whose weights have been cut.\n"
+        f"\n| layer | before | after |\n|---|---|---|\n{rows}"
+    )

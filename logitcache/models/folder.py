@@ -1,4 +1,4 @@
-"""Writes a trained model as a folder that plain timm loads."""
+"""Writes a trained model as a folder in timm's format. Plain timm loads it, unless it is pruned."""
 
 import copy
 import json
@@ -12,7 +12,7 @@ from timm.models._hub import save_for_hf
 from torch import Tensor
 
 from logitcache import files
-from logitcache.models import card
+from logitcache.models import card, pruned
 from logitcache.models.loading import NOTES
 from logitcache.models.model import Model
 
@@ -34,9 +34,10 @@ def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str,
         "crop_mode": model.crop_mode,
     }
     module.num_classes, module.num_features = len(model.classes), getattr(module, "num_features", 0)
-    arguments = {key: value for key, value in model.arguments.items() if key != "drop_path_rate"}
+    arguments = {key: value for key, value in model.arguments.items() if key not in ("drop_path_rate", pruned.KEY)}
     with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
-        save_for_hf(module, scratch, {"label_names": model.classes}, model_args=arguments, safe_serialization=True)
+        config = {"label_names": model.classes, **pruned.stated(model.arguments)}
+        save_for_hf(module, scratch, config, model_args=arguments, safe_serialization=True)
         for name in ("config.json", "model.safetensors"):
             with files.atomic(folder / name) as target:
                 shutil.copyfile(Path(scratch, name), target)

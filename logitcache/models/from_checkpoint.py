@@ -10,7 +10,7 @@ from torch import nn
 
 from logitcache import console
 from logitcache.errors import ConfigError, some
-from logitcache.models import checkpoint, checkpoint_metadata, factories, hooks, timm_models, weights
+from logitcache.models import checkpoint, checkpoint_metadata, factories, hooks, pruned, timm_models, weights
 from logitcache.models.checkpoint import Checkpoint
 from logitcache.models.model import Model, OldFault, Teacher
 from logitcache.models.weight_search import Found, Search
@@ -39,7 +39,7 @@ def timm_architecture(source: Source, arguments: dict[str, Any], config: dict[st
     if architecture != named or stated:
         console.say(f"Building {architecture}{f' with {stated}' if stated else ''}, as {source.path} states.")
     given = arguments
-    arguments = stated | given
+    arguments = pruned.stated(config) | stated | given
     module: Any = timm_models.create(architecture, arguments)
     head = _layers(module, "classifier")
     found = source.find(Search(file, module, head, timm_models.key_converter(module)))
@@ -113,12 +113,15 @@ def own_architecture(source: Source, arguments: dict[str, Any], config: dict[str
     file = checkpoint.read(source.path)
     made = factories.call(source.architecture, arguments, stand_in_classes=2)
     module = made.module if isinstance(made, Teacher) else made
+    shapes = pruned.stated(config)
+    pruned.narrow(module, shapes.get(pruned.KEY, {}), source.spec)
     found = source.find(Search(file, module, hooks.classifiers(module), None))
     own = module.state_dict()
     resized = [key for key in own if key in found.state and own[key].shape[:1] != found.state[key].shape[:1]]
     if resized:
         made = factories.call(source.architecture, arguments | {"num_classes": len(found.state[resized[-1]])})
-    model = factories.as_model(made, source.spec, quiet=True)
+        pruned.narrow(made.module if isinstance(made, Teacher) else made, shapes.get(pruned.KEY, {}), source.spec)
+    model = replace(factories.as_model(made, source.spec, quiet=True), arguments=shapes)
     weights.load_strictly(model.module, found.state, str(source.path))
     if config:
         return _as_its_folder_states(model, config)

@@ -19,6 +19,7 @@ from logitcache.models import (
     from_checkpoint,
     hugging_face,
     probe_folder,
+    pruned,
     timm_models,
     weights,
 )
@@ -92,6 +93,11 @@ def load(
     return replace(model, notes=_notes(folder))
 
 
+def load_model(model: str | os.PathLike[str]) -> nn.Module:
+    """Returns the network of a MODEL in eval mode, such as that of a pruned folder, which timm alone cannot build."""
+    return load(model).module.eval()
+
+
 def _takes_no_arguments(name: str, arguments: dict[str, Any]) -> None:
     if arguments:
         console.warn(f"{name} is already built, so it ignores the argument(s) {some(list(arguments))}.")
@@ -129,7 +135,12 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
                 f"Cannot get {name} of {spec}: {reason} Check the name and the connection."
             ) from error
 
-    if "architecture" in (config := fetch("config.json")):
+    config = fetch("config.json")
+    if pruned.stated(config):  # timm cannot build it
+        return _from_folder(
+            Path(huggingface_hub.snapshot_download(repository, revision=revision or None)), spec, arguments
+        )
+    if "architecture" in config:
         module = create(spec, arguments, pretrained=True)
         return timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
     _takes_no_arguments(spec, arguments)
@@ -150,6 +161,7 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
             f"{folder} holds a '{config.get('architecture')}', which timm does not know. "
             f"For your own architecture write py:module:factory@{folder}."
         )
+    arguments = pruned.stated(config) | arguments
     # Built empty and then loaded here: timm would quietly drop a head that does not fit.
     module = create(f"local-dir:{folder}", arguments)
     found = Search(checkpoint.read(folder), module, [], None).run(config["architecture"], None)

@@ -1,12 +1,10 @@
 """Builds the model to be trained: at the right size, with a head for the right classes."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from logitcache import console
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
@@ -23,6 +21,8 @@ from logitcache.models import (
     hugging_face,
     imagenet,
     loading,
+    macs,
+    pruned,
 )
 from logitcache.models.model import Model
 
@@ -60,6 +60,7 @@ def build(
         elif model.classes != classes:
             made = factories.call(factory, arguments | {"num_classes": len(classes)})
             fresh = loading.resized(factories.as_model(made, spec, quiet=True), size, in_place=True).module
+            pruned.narrow(fresh, model.arguments.get(pruned.KEY, {}), model.name)
             model.unnamed_head = _carry_over(model, fresh, classes)
             model = replace(model, module=fresh)
     model = replace(model, size=size, classes=classes, notes={}, headless=not classes)
@@ -131,10 +132,4 @@ def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> bool:
 
 def cost(model: Model) -> tuple[int, int]:
     """Returns the parameters, and the multiply-accumulates per image."""
-    module = copy.deepcopy(model.module).cpu().eval()
-    for layer in module.modules():
-        if getattr(layer, "fused_attn", False):  # the counter cannot see inside the CPU's fused attention
-            layer.fused_attn = False  # type: ignore[assignment]
-    with FlopCounterMode(display=False) as counter:
-        module(torch.zeros(1, len(model.mean), *model.size))
-    return sum(parameter.numel() for parameter in module.parameters()), counter.get_total_flops() // 2
+    return sum(parameter.numel() for parameter in model.module.parameters()), macs.count(model)

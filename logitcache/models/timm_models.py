@@ -13,7 +13,7 @@ from torch import nn
 
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, suggestion
-from logitcache.models import checkpoint
+from logitcache.models import checkpoint, pruned
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
 from logitcache.models.weights import State
 
@@ -39,6 +39,14 @@ def changes_weights(argument: str) -> bool:
 
 
 def create(name: str, arguments: dict[str, Any], *, pretrained: bool = False) -> nn.Module:
+    for_timm = {key: value for key, value in arguments.items() if key != pruned.KEY}
+    module = _created(name, for_timm, pretrained)
+    if pruned.KEY in arguments:
+        pruned.narrow(module, arguments[pruned.KEY], name.removeprefix("local-dir:"))
+    return module
+
+
+def _created(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:
     try:
         return timm.create_model(name, pretrained=pretrained, **arguments)
     except Exception as error:  # timm, the hub client and the network each have their own

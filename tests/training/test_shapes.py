@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from support import CLASSES, STUDENT, TINY, cli, log_lines
 
 import logitcache
-from logitcache.models import students
+from logitcache.models import loading, students
 from logitcache.models.model import Normalize
 from logitcache.training import methods
 from logitcache.training.method import Setup
@@ -79,6 +79,28 @@ def test_extracted_widths_give_their_training_time_outputs(name, arguments):
         )
         sizes.append(students.cost(other)[1])
     assert sizes == sorted(set(sizes), reverse=True)
+
+
+@pytest.mark.parametrize("transform", ["sandwich", ["dbb", "sandwich"]])
+def test_other_families_are_cut_to_their_widths(transform):
+    (model, setup), images = transformed("test_efficientnet", transform), torch.randn(8, 3, 32, 32)
+    disturb(setup.student.module)
+    sandwich, sizes = setup.transforms[-1], [students.cost(model)[1]]
+    for width, other in zip((0.75, 0.5, 0.25), sandwich.variants(setup.student).values()):
+        torch.testing.assert_close(other.module.train()(images), sandwich.run(setup.student.module, width, images))
+        exported = methods.exported(setup.transforms[:-1], other)
+        built = loading.create("test_efficientnet", {**exported.arguments, "num_classes": 3})
+        built.load_state_dict(exported.module.state_dict())
+        sizes.append(students.cost(exported)[1])
+    assert sizes == sorted(set(sizes), reverse=True) and sizes[-1] < sizes[0] / 5
+
+
+def test_the_cut_widths_of_a_run_score_what_was_reported(project):
+    student = ["--student", "test_efficientnet", "--img-size", "32", "-b", "8", "--epochs", "1", "--val", "val"]
+    shapes = cli("distill", "-c", "sandwich", *student, "--set", "transform_kwargs.widths=[0.5]").json["shapes"]
+    assert shapes[1]["macs"] < shapes[0]["macs"] / 2
+    for shape in shapes:
+        assert cli("eval", "--model", shape["model"], "--data", "val").json["top1"] == shape["top1"]
 
 
 @pytest.mark.parametrize("teacher", ["cache", "widest"])
@@ -171,8 +193,7 @@ class Leaky(torch.nn.Module):
     [
         ("test_vit", "dbb", {}, "no evenly padded"),
         (Leaky(), "dbb", {}, "feeds more than its BatchNorm"),
-        ("test_efficientnet", "sandwich", {}, "not one of timm's ResNets"),
-        ("seresnext26t_32x4d", "sandwich", {}, "groups"),
+        ("test_efficientnet_gn", "sandwich", {}, "hardly be narrowed. The channels of bn1, "),
         ("resnet10t", "sandwich", {"freeze_bn": True}, "freeze_bn"),
         ("resnet10t", "sandwich", {"transform_kwargs": {"widths": [2]}}, "Bad value for 'widths'"),
         ("resnet10t", ["sandwich", "dbb"], {}, r"must come last: write transform=\[dbb, sandwich\]"),

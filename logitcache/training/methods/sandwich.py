@@ -1,6 +1,7 @@
-"""The sandwich rule (Yu and Huang, 2019): one ResNet's weights, trained at several widths in each step.
+"""The sandwich rule (Yu and Huang, 2019): one network's weights, trained at several widths in each step.
 
-A narrow width is an ordinary timm model that borrows the leading channels of every weight.
+A narrow width is a model that borrows the leading channels of every weight. timm builds it where its constructor takes
+the widths, as that of a ResNet does, so that plain timm loads the export. Otherwise it is cut like a pruned one.
 """
 
 import copy
@@ -13,16 +14,20 @@ from pydantic import Field
 from timm.models import resnet
 from torch import Tensor, nn
 
+from logitcache import console
 from logitcache.config.settings import Settings
 from logitcache.config.training import StepConfig
 from logitcache.errors import ConfigError
-from logitcache.models import loading
+from logitcache.models import loading, pruned
+from logitcache.models.channels import Channels
 from logitcache.models.model import Model
 from logitcache.replay import draws
 from logitcache.runtime.devices import without_thin_strides
+from logitcache.training import methods
 from logitcache.training.method import Losses, Setup, StepContext, Transform
 
 STEPS = 16  # random widths are sixteenths
+MOSTLY_WHOLE = 0.5  # of the MACs: a network that cannot get below it is refused
 _OWN = "narrow_only"
 
 
@@ -45,6 +50,10 @@ class Sandwich(Transform):
         self._exported = sorted(set(config.widths) - {1}, reverse=True)
         self._between = [n / STEPS for n in range(STEPS) if n / STEPS > self._exported[-1]]
         self._shells: dict[float, tuple[nn.Module, dict[str, torch.Size]]] = {}  # networks with no weights of their own
+        self._channels: Channels | None = None
+        if not _timm_narrows(setup.student):
+            self._plain = methods.exported(setup.transforms, setup.student)
+            self._channels = _traced(self._plain)
 
     def prepare(self, model: Model) -> Model:
         module = copy.deepcopy(model.module)
@@ -89,30 +98,56 @@ class Sandwich(Transform):
 
     def _borrowed(self, trained: nn.Module, width: float) -> dict[str, Tensor]:
         weights = dict(trained.named_parameters())
+        if self._channels:  # behind a concatenation, the kept channels are not all at the front
+            counts = self._channels.rounded(width)
+            weights = {name: self._channels.sliced(name, weight, counts) for name, weight in weights.items()}
         return {
             name: weights[name if name in weights else f"{_OWN}.{_key(name)}"][tuple(map(slice, shape))]
             for name, shape in self._shells[width][1].items()
         }
 
     def _narrow(self, width: float) -> Model:
-        def scaled(channels: int) -> int:
-            return min(channels, max(4, round(channels * width / 4) * 4))
-
-        model = self._setup.student
-        network: Any = model.module
-        stages = [getattr(network, stage["module"])[-1] for stage in network.feature_info[1:]]
-        full = [stage["num_chs"] // block.expansion for stage, block in zip(network.feature_info[1:], stages)]
-        arguments: dict[str, Any] = {**model.arguments, "channels": [scaled(channels) for channels in full]}
-        if isinstance(network.conv1, nn.Sequential):
-            arguments["stem_width"] = scaled(network.feature_info[0]["num_chs"] // 2)
-            if network.layer1[0].downsample is None:
-                arguments["channels"][0] = 2 * arguments["stem_width"] // stages[0].expansion
-        assert model.architecture and model.classes
-        module = loading.create(model.architecture, {**arguments, "num_classes": len(model.classes)})
-        narrow = replace(model, module=module, arguments=arguments)
+        if self._channels:
+            narrow = self._channels.narrowed(self._plain, self._channels.rounded(width))
+        else:
+            narrow = _narrow_resnet(self._setup.student, width)
         for transform in self._setup.transforms:  # so that its weights have the names of the widest one's
             narrow = transform.prepare(narrow)
         return narrow
+
+
+def _traced(model: Model) -> Channels:
+    channels = Channels(model)
+    if channels.obstacles and channels.macs(channels.units) > MOSTLY_WHOLE * channels.macs(channels.full):
+        raise ConfigError(f"{model.name} can hardly be narrowed. {channels.obstacles_text()}")
+    if channels.obstacles:
+        console.say(channels.obstacles_text())
+    return channels
+
+
+def _timm_narrows(model: Model) -> bool:
+    network: Any = model.module
+    if type(network) is not resnet.ResNet or not model.architecture or pruned.KEY in model.arguments:
+        return False
+    grouped = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in network.modules())
+    return type(network.layer1[0]) in (resnet.BasicBlock, resnet.Bottleneck) and not grouped
+
+
+def _narrow_resnet(model: Model, width: float) -> Model:
+    def scaled(channels: int) -> int:
+        return min(channels, max(4, round(channels * width / 4) * 4))
+
+    network: Any = model.module
+    stages = [getattr(network, stage["module"])[-1] for stage in network.feature_info[1:]]
+    full = [stage["num_chs"] // block.expansion for stage, block in zip(network.feature_info[1:], stages)]
+    arguments: dict[str, Any] = {**model.arguments, "channels": [scaled(channels) for channels in full]}
+    if isinstance(network.conv1, nn.Sequential):
+        arguments["stem_width"] = scaled(network.feature_info[0]["num_chs"] // 2)
+        if network.layer1[0].downsample is None:
+            arguments["channels"][0] = 2 * arguments["stem_width"] // stages[0].expansion
+    assert model.architecture and model.classes
+    module = loading.create(model.architecture, {**arguments, "num_classes": len(model.classes)})
+    return replace(model, module=module, arguments=arguments)
 
 
 def _key(name: str) -> str:
@@ -120,14 +155,7 @@ def _key(name: str) -> str:
 
 
 def _refuse(model: Model, config: StepConfig, arguments: Sandwich.Config) -> None:
-    network: Any = model.module
-    if type(network) is not resnet.ResNet or not model.architecture:
-        reason = "it is not one of timm's ResNets, such as resnet10t, resnet18, resnet50d or seresnet50"
-    elif type(network.layer1[0]) not in (resnet.BasicBlock, resnet.Bottleneck) or any(
-        isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in network.modules()
-    ):
-        reason = "its blocks split their channels into groups, which would not line up between widths"
-    elif not model.classes:
+    if not model.classes:
         reason = "narrow widths learn from logits or labels, and this run uses neither"
     elif config.freeze_bn or config.sync_bn or config.drop_path_ramp:
         reason = "freeze_bn, sync_bn and drop_path_ramp would reach the widest only, so they must be off"
