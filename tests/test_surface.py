@@ -11,7 +11,7 @@ from logitcache.cli import main
 from logitcache.config import presets
 from logitcache.config.commands import COMMANDS
 from logitcache.replay import loader
-from logitcache.stages import check, demo, plan, predict
+from logitcache.stages import check, demo, distill, plan, predict
 from logitcache.stages.train.probe import Confusion, ProbeResult
 from logitcache.training import methods, outcome
 
@@ -23,6 +23,7 @@ RETURNED = [
     check.Problem,
     plan.Choice,
     outcome.Shape,
+    distill.DivergedRun,
     demo.DemoResult,
     demo.Contestant,
     predict.Prediction,
