@@ -55,6 +55,6 @@ def _pruning(model: Model) -> str:
     return (
         f"\ntimm alone cannot build this pruned model. Every `logitcache` command takes `{spec}`. In Python:\n"
         f'\n```python\nimport logitcache\n\nmodel = logitcache.load_model("{spec}")\n```\n'
-        "\n## Widths\n\nThese are the output channels of each layer whose weights have been cut.\n"
+        "\n## Widths\n\nThese are output channels. Layers that are not listed have kept all of theirs.\n"
         f"\n| layer | before | after |\n|---|---|---|\n{rows}"
     )

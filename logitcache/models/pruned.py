@@ -86,9 +86,9 @@ def sizes_of(layer: nn.Module, leaf: str, tensor: Tensor) -> dict[str, int]:
 
 
 def widths(shapes: Shapes) -> dict[str, tuple[int, int]]:
-    """The output channels, before and after, of each convolution and linear layer that has changed."""
+    """The output channels, before and after, of each convolution and linear layer that has lost some."""
     return {
         name.removesuffix(".weight"): (before[0], after[0])
         for name, (before, after) in shapes.items()
-        if name.endswith(".weight") and len(before) > 1
+        if name.endswith(".weight") and len(before) > 1 and before[0] != after[0]
     }

@@ -129,6 +129,8 @@ class _Tracer(TorchDispatchMode):
         if name in ("bmm", "baddbmm") or "attention" in name:
             self.trace.attention.append(self._layers[-1])
             return None
+        if name.startswith("new_"):  # it takes only the type and the device of its argument
+            return self._fresh(output.shape, self._layers[-1])
         if "batch_norm" in name:
             return self._batch_norm(args)
         if name in _ELEMENTWISE or torch.Tag.pointwise in operator.tags:

@@ -78,6 +78,10 @@ def test_residual_depthwise_and_squeeze_excite_layers_share_their_widths():
     assert 0 not in channels.layouts["classifier.weight"] and 1 not in channels.layouts["conv_stem.weight"]
 
 
+def test_a_dilated_resnet_has_no_obstacle():
+    assert Channels(built("resnet10t", **SMALL, output_stride=16)).obstacles == []
+
+
 def test_sorting_puts_the_channels_that_matter_first():
     layers = nn.Conv2d(3, 16, 1, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2)
     model, images = own(nn.Sequential(*layers)), torch.randn(2, 3, 16, 16)
