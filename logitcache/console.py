@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
+from logitcache.errors import without_secrets
+
 BAR_SECONDS = 0.25
 LOG_SECONDS = 20
 
@@ -54,7 +56,7 @@ def about(subject: str) -> Iterator[None]:
 
 
 def _log(level: int, message: str) -> None:
-    logger.log(level, printable(_subject.get() + message))
+    logger.log(level, printable(without_secrets(_subject.get() + message)))
 
 
 def say(message: str) -> None:

@@ -1,13 +1,25 @@
 """The failures a user can cause. Each carries the exit status of the command line."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+
+_LOGIN = re.compile(r"(\b[a-zA-Z][\w+.-]+://?)(?:[^\s/@]*|[^\s/@:]*:(?!\d+/)[^\s@]*)@")
+_QUERY = re.compile(r"(\b[a-zA-Z][\w+.-]+:/[^?\n]*?)\?[^\s]*[^\s.,:'\")\]]")
+
+
+def without_secrets(text: str) -> str:
+    """Takes the password and the query string, which may be a signature, out of every URL in a message."""
+    return _QUERY.sub(r"\1", _LOGIN.sub(r"\1", text)) if ":/" in text else text
 
 
 class LogitcacheError(Exception):
     """A failure whose message names the cause and the way out."""
 
     status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(LogitcacheError):
@@ -27,6 +39,10 @@ class CacheError(LogitcacheError):
     def __init__(self, message: str, kind: str = "mismatch") -> None:
         super().__init__(message)
         self.kind = kind
+
+
+class RemoteError(LogitcacheError):
+    """A server refuses, or keeps failing. It is no fault of a cache, so `check --repair` deletes nothing for it."""
 
 
 def some(names: Sequence[object], limit: int = 5) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 import msgpack
 import xxhash
+
+from logitcache.remote.url import Location, Url
 
 PARTIAL = ".partial"
 
@@ -68,9 +71,25 @@ def atomic(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_atomic(path: Path, *parts: Any, overwrite: bool = True) -> None:
+def write_atomic(path: Location, *parts: Any, overwrite: bool = True) -> None:
+    if isinstance(path, Url):
+        path.write_bytes(b"".join(parts), overwrite=overwrite)
+        return
     with atomic(path, overwrite=overwrite) as scratch, open(scratch, "wb") as file:
         file.writelines(parts)
+
+
+def size_of(path: Location) -> int:
+    """0 if a server does not tell."""
+    return (path.stat().size or 0) if isinstance(path, Url) else path.stat().st_size
+
+
+def remove_tree(folder: Location) -> None:
+    """As far as it exists."""
+    if isinstance(folder, Url):
+        folder.remove_tree()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def sweep_partials(folder: Path, older_than: float) -> None:

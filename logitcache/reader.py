@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from logitcache.config.commands import CheckConfig
 from logitcache.config.fields import parse_size
 from logitcache.config.runtime import LoaderConfig
 from logitcache.errors import CacheError, ConfigError, some
+from logitcache.remote.url import is_location
 from logitcache.replay import open_cache, probes
 from logitcache.replay.loader import Dataset, Loader
 from logitcache.replay.pairing import Views
@@ -54,11 +54,9 @@ class Cache:
     """
 
     def __init__(self, path: str | os.PathLike[str] = "cache", data: Any = None, *, unlabelled: Any = ()) -> None:
-        given = CheckConfig(cache=Path(path), data=data, unlabelled=unlabelled)
-        self._store = TargetStore(Path(path).absolute())
-        self._data, *self._unlabelled = (
-            s.absolute() if isinstance(s, Path) else s for s in (given.data, *given.unlabelled)
-        )
+        given = CheckConfig(cache=os.fspath(path), data=data, unlabelled=unlabelled)
+        self._store = TargetStore(given.cache.absolute())
+        self._data, *self._unlabelled = (s.absolute() if is_location(s) else s for s in (given.data, *given.unlabelled))
         self._streams: dict[tuple[torch.device, float | None], ViewStream] = {}
         self.complete_epochs: list[int] = self._store.complete_epochs()
         """The numbers of the epochs that can be read."""

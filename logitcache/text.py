@@ -13,15 +13,16 @@ from ruamel import yaml
 
 from logitcache import files
 from logitcache.errors import ConfigError
+from logitcache.remote.url import Location
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_DEPTH = 16
 MAX_YAML_NODES = 200_000
 
 
-def read_bytes(path: Path, limit: int | None = None) -> bytes:
+def read_bytes(path: Location, limit: int | None = None) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             data = file.read(-1 if limit is None else limit + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
@@ -30,7 +31,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     return data
 
 
-def read_text(path: Path, limit: int | None = None) -> str:
+def read_text(path: Location, limit: int | None = None) -> str:
     return decode_text(read_bytes(path, limit), str(path))
 
 

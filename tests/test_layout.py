@@ -10,7 +10,19 @@ import logitcache
 PACKAGE = Path(logitcache.__file__).parent
 # Each may import only from those after it.
 LAYERS = ["__main__", "cli", "stages", "reader", "report", "exporting", "training", "models", "replay", "targets"]
-LAYERS += ["cache", "data", "runtime", "config", "text", "plugins", "files", "console", "errors", "__version__"]
+LAYERS += [
+    "cache",
+    "data",
+    "runtime",
+    "config",
+    "text",
+    "plugins",
+    "files",
+    "remote",
+    "console",
+    "errors",
+    "__version__",
+]
 
 
 def test_imports_point_downwards():

@@ -10,23 +10,35 @@ from pydantic import BaseModel, Field
 from logitcache import files
 from logitcache.data import patterns
 from logitcache.errors import CacheError
+from logitcache.remote.url import Location, Url, is_location
 
 NAME = "local.msgpack"
 
 
 class RememberedPath(BaseModel):
-    """A path kept in two ways, so that it is found after the cache moves alone or together with it."""
+    """A path kept in two ways, so that it is found after the cache moves alone or together with it.
+
+    A URL is kept in one way, and without its signature.
+    """
 
     absolute: str
     relative: str
 
     @classmethod
-    def of(cls, path: str | Path, folder: Path) -> Self:
-        absolute = os.path.abspath(path)
+    def of(cls, path: str | Location, folder: Location) -> Self:
+        absolute = str(path) if isinstance(path, Url) else os.path.abspath(path)
+        if isinstance(path, Url) or isinstance(folder, Url):
+            return cls(absolute=absolute, relative=absolute)
         same_drive = os.path.splitdrive(absolute)[0] == os.path.splitdrive(os.path.abspath(folder))[0]
         return cls(absolute=absolute, relative=os.path.relpath(absolute, folder) if same_drive else absolute)
 
-    def find(self, folder: Path) -> Path:
+    @property
+    def is_url(self) -> bool:
+        return Url.parse(self.absolute) is not None
+
+    def find(self, folder: Location) -> Location:
+        if self.is_url or isinstance(folder, Url):
+            return Url.parse(self.absolute) or Path(self.absolute)
         beside = os.path.abspath(folder / self.relative)
         return Path(beside if patterns.exists(beside) else self.absolute)
 
@@ -35,7 +47,7 @@ class RememberedModel(BaseModel):
     prefix: str  # the whole MODEL if it holds no path
     place: RememberedPath | None = None
 
-    def find(self, folder: Path) -> str:
+    def find(self, folder: Location) -> str:
         return self.prefix + (str(self.place.find(folder)) if self.place else "")
 
 
@@ -53,7 +65,7 @@ class Local(BaseModel):
     finished: int = 0  # how many were once complete: a shard that these lack has been lost
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         try:
             return cls.model_validate(files.unseal((folder / NAME).read_bytes()))
         except FileNotFoundError:
@@ -65,13 +77,21 @@ class Local(BaseModel):
                 "local",
             ) from error
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Location) -> None:
         files.write_atomic(folder / NAME, files.seal(self.model_dump()))
 
-    def sources(self, folder: Path, data: Any, unlabelled: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def sources(self, folder: Location, data: Any, unlabelled: Sequence[Any]) -> tuple[Any, list[Any]]:
         """What was given, and the remembered paths for the rest."""
         remembered = [path.find(folder) for path in self.unlabelled]
         if data is not None or unlabelled:
             remembered = [path for path in remembered if patterns.exists(path)]
-        extra = {os.path.abspath(s) if isinstance(s, Path) else id(s): s for s in (*remembered, *unlabelled)}
+            if any(isinstance(path, Url) for path in unlabelled):  # which may be the same data, signed or moved
+                remembered = [path for path in remembered if not isinstance(path, Url)]
+        extra = {_identity(s): s for s in (*remembered, *unlabelled)}
         return self.data.find(folder) if data is None and self.data else data, list(extra.values())
+
+
+def _identity(source: Any) -> object:
+    if isinstance(source, Path):
+        return os.path.abspath(source)
+    return source if is_location(source) else id(source)

@@ -1,6 +1,5 @@
 """What a cache is: written once, and the same for every job that adds to the cache."""
 
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -11,6 +10,7 @@ from logitcache.config.fields import Count, Fraction, Seed, Size, Stored, is_sin
 from logitcache.config.prompts import Prompts
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
+from logitcache.remote.url import Location
 
 FORMAT = 2  # the newest; a cache gets the lowest that can hold it
 NAME = "manifest.msgpack"
@@ -98,19 +98,19 @@ class Manifest(Stored):
     def embedding_size(self) -> int:
         return next((column.width for column in self.columns if column.name == "embedding"), 0)
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Location) -> None:
         """Does nothing if another writer was first."""
         files.write_atomic(folder / NAME, files.seal(self.model_dump()), overwrite=False)
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         path = folder / NAME
         if not path.is_file():
             if any((folder / part).is_dir() for part in ("shards", "samples")):
                 raise CacheError(f"{path} is missing. Restore it, or run the original `save` command.", "manifest")
             raise ConfigError(f"There is no cache at {folder}. Make one with `logitcache save`, or pass --cache.")
         try:
-            if path.stat().st_size > MAX_MANIFEST_BYTES:
+            if files.size_of(path) > MAX_MANIFEST_BYTES:
                 raise ValueError(f"it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
             fields = files.unseal(path.read_bytes())
             if isinstance(version := fields.get("format"), int) and version > FORMAT:
@@ -141,6 +141,6 @@ def _uses_additions(value: Any) -> bool:
     return False
 
 
-def damaged(folder: Path, reason: object) -> CacheError:
+def damaged(folder: Location, reason: object) -> CacheError:
     remedy = "Restore it from a copy, or run `logitcache check --repair` and then the original `save` command."
     return CacheError(f"{folder / NAME} is damaged: {reason}. {remedy}", "manifest")

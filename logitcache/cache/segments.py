@@ -3,15 +3,17 @@
 import mmap
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from logitcache import files
+from logitcache.cache import inventory
 from logitcache.data.samples import ROW, Keys, Samples
 from logitcache.errors import CacheError
+from logitcache.remote import spool
+from logitcache.remote.url import Location, Url
 
 MAP_ABOVE_BYTES = 1 << 24  # larger lists are mapped, and so shared between processes
 
@@ -27,7 +29,7 @@ def chain(parent: str, samples: Samples) -> str:
     return files.checksum((parent + samples.digest()).encode())
 
 
-def write(folder: Path, number: int, parent: str, samples: Samples, skipped: dict[str, str]) -> None:
+def write(folder: Location, number: int, parent: str, samples: Samples, skipped: dict[str, str]) -> None:
     fields: dict[str, Any] = {"count": len(samples), "classes": samples.classes, "skipped": skipped}
     if samples.tag_sets is not None:
         fields |= {"tag_sets": samples.tag_sets.tobytes(), "most_tags": samples.tag_sets.shape[1]}
@@ -42,11 +44,9 @@ def write(folder: Path, number: int, parent: str, samples: Samples, skipped: dic
     files.write_atomic(path, *parts, state.digest())
 
 
-def read(path: Path, parent: str) -> Segment:
+def read(path: Location, parent: str) -> Segment:
     try:
-        with open(path, "rb") as file:
-            large = path.stat().st_size > MAP_ABOVE_BYTES
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read())
+        data = memoryview(_mapped(path) if files.size_of(path) > MAP_ABOVE_BYTES else path.read_bytes())
         if data[-8:] != xxhash.xxh3_64_digest(data[:-8]):
             raise ValueError("its checksum is wrong")
         length = int.from_bytes(data[-16:-8], "little")
@@ -70,22 +70,27 @@ def read(path: Path, parent: str) -> Segment:
         raise DamagedList(path, str(error)) from error
 
 
+def _mapped(path: Location) -> mmap.mmap:
+    with spool.opened("samples", path) if isinstance(path, Url) else open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 class DamagedList(CacheError):
-    def __init__(self, path: Path, reason: str) -> None:
+    def __init__(self, path: Location, reason: str) -> None:
         remedy = "Restore it from a copy, or run `logitcache check --repair` and then `logitcache save`."
         super().__init__(f"The sample list {path} is damaged: {reason}. {remedy}", "samples")
         self.path = path
 
 
-def read_all(folder: Path, first: str) -> list[Segment]:
-    path = folder / "samples" / f"000-{first}.bin"
-    if not path.is_file():
-        raise CacheError(f"The sample list {path} is missing. `logitcache save` makes it again.", "samples")
-    segments = [read(path, "")]
+def read_all(folder: Location, first: str) -> list[Segment]:
+    lists = {path.name: path for path in inventory.below(folder, "samples")}
+    if (name := f"000-{first}.bin") not in lists:
+        raise CacheError(
+            f"The sample list {folder / 'samples' / name} is missing. `logitcache save` makes it again.", "samples"
+        )
+    segments = [read(lists[name], "")]
     while paths := [
-        path
-        for path in sorted(folder.glob(f"samples/{len(segments):03}-*.bin"))
-        if re.fullmatch(r"\d+-[0-9a-f]{16}", path.stem)
+        path for name, path in lists.items() if re.fullmatch(rf"{len(segments):03}-[0-9a-f]{{16}}\.bin", name)
     ]:
         if len(paths) > 1:
             raise CacheError(

@@ -13,9 +13,11 @@ import lmdb
 
 from logitcache import files
 from logitcache.errors import CacheError, LogitcacheError
+from logitcache.remote.url import Location, Url
 
 _NAME = re.compile(r"s(\d{3,})-e(\d{5})-(\d{9,})-(\d{9,})-([0-9a-f]{16})\.mdb")
 _META = b"meta"
+WRONG_HASH = "its content does not have the hash in its name"
 # Files of engine 0 open in every release of py-lmdb; release 3 added the choice.
 _ENGINE: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
 
@@ -39,9 +41,10 @@ class Cell(NamedTuple):
 
 
 class DamagedShard(CacheError):
-    def __init__(self, path: Path, reason: object) -> None:
+    def __init__(self, path: Location, reason: object) -> None:
         remedy = "Run `logitcache check --repair`, then `logitcache save` to make it again."
         super().__init__(f"The shard {path} is damaged: {reason}. {remedy}", "damaged_shard")
+        self.reason = reason
 
 
 def cell_of(name: str) -> Cell | None:
@@ -49,7 +52,7 @@ def cell_of(name: str) -> Cell | None:
     return Cell(*map(int, match.groups()[:4])) if match else None
 
 
-def write(folder: Path, cell: Cell, meta: dict[str, Any], chunks: list[bytes]) -> Path:
+def write(folder: Location, cell: Cell, meta: dict[str, Any], chunks: list[bytes]) -> Location:
     try:
         # LMDB cannot write on network file systems.
         with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
@@ -67,7 +70,7 @@ def write(folder: Path, cell: Cell, meta: dict[str, Any], chunks: list[bytes]) -
             "then run the same command again: finished work is kept."
         ) from error
     path = folder / f"{cell}-{files.checksum(data)}.mdb"
-    files.write_atomic(path, data, overwrite=False)
+    files.write_atomic(path, data, overwrite=isinstance(path, Url))  # which mends an upload that was cut short
     return path
 
 
@@ -92,7 +95,7 @@ class Shard:
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if stamp != self._verified:
             if files.file_checksum(self.path) != self.path.stem[-16:]:
-                raise DamagedShard(self.path, "its content does not have the hash in its name")
+                raise DamagedShard(self.path, WRONG_HASH)
             with self._opened() as transaction:
                 self._meta = files.unseal(transaction.get(_META, b""))
             if self._meta.get("place") != self.place:

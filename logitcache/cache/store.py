@@ -1,28 +1,30 @@
 """An open cache folder: which records it holds, and reading them."""
 
-import os
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from logitcache import files
-from logitcache.cache import codec, segments
+from logitcache.cache import codec, inventory, segments
 from logitcache.cache.codec import Columns
 from logitcache.cache.manifest import Manifest
+from logitcache.cache.remote_shards import Prefetcher, RemoteShard
 from logitcache.cache.shards import Cell, DamagedShard, Shard, cell_of
 from logitcache.errors import CacheError
+from logitcache.remote.url import Location, Url
 
 HEAD = "head.bin"
 GAPS = "gaps"  # an empty file among the shards, if some records are gaps
 KEPT_CHUNKS = 40  # training shuffles 8 chunks of each of 4 epochs at a time
 
+AnyShard = Shard | RemoteShard
+
 
 class Store:
     """Rows count through all segments in turn, each in the replay order of the epoch."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.segments = segments.read_all(folder, self.manifest.samples)
@@ -30,6 +32,7 @@ class Store:
         self.starts = np.cumsum([0, *self.sizes])
         self.kept_chunks = KEPT_CHUNKS
         self._chunks: OrderedDict[tuple[int, int], Columns] = OrderedDict()
+        self._prefetcher = Prefetcher() if isinstance(folder, Url) else None
         self.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,17 +41,17 @@ class Store:
 
     def refresh(self) -> None:
         """Looks for shards again. Two writers may each have left a good one for a cell."""
-        self.shards: dict[Cell, list[Shard]] = {}
-        self.strays: list[Path] = []  # shards that have no place in this cache's grid
-        folder = self.folder / "shards"
-        self.has_gaps = (folder / GAPS).exists()
-        for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
-            if not (cell := cell_of(name)):
+        self.shards: dict[Cell, list[AnyShard]] = {}
+        self.strays: list[Location] = []  # shards that have no place in this cache's grid
+        paths = inventory.below(self.folder, "shards")
+        self.has_gaps = any(path.name == GAPS for path in paths)
+        for path in paths:
+            if not (cell := cell_of(path.name)):
                 continue
             if cell.segment < len(self.sizes) and cell == self.cell(cell.segment, cell.epoch, cell.start):
-                self.shards.setdefault(cell, []).append(Shard(folder / name, self.place(cell)))
+                self.shards.setdefault(cell, []).append(open_shard(path, self.place(cell)))
             else:
-                self.strays.append(folder / name)
+                self.strays.append(path)
 
     def forget_last_segment(self) -> None:
         del self.segments[-1], self.sizes[-1]
@@ -80,6 +83,8 @@ class Store:
         return sum(cell.end - cell.start for cell in self.shards)
 
     def disk_bytes(self) -> int:
+        if isinstance(self.folder, Url):
+            return sum(inventory.sizes(self.folder).values())
         total = 0
         for path in self.folder.rglob("*"):
             try:
@@ -137,13 +142,15 @@ class Store:
             cell = self.cell(segment, epoch, start)
             if cell not in self.shards:
                 raise CacheError(f"The shard {cell} is missing. `logitcache save` makes it.", "missing_shard")
+            if self._prefetcher:
+                self._prefetcher.reading(epoch, self.shards)
             chunk = self.decode(self.shards[cell][0], cell, start)
         self._chunks[epoch, row] = chunk
         while len(self._chunks) > self.kept_chunks:
             self._chunks.popitem(last=False)
         return chunk
 
-    def decode(self, shard: Shard, cell: Cell, start: int) -> Columns:
+    def decode(self, shard: AnyShard, cell: Cell, start: int) -> Columns:
         manifest = self.manifest
         number, count = (start - cell.start) // manifest.chunk_rows, min(manifest.chunk_rows, cell.end - start)
         try:
@@ -170,6 +177,10 @@ class Store:
         ):
             raise CacheError(f"{path} is missing or damaged. `logitcache save` writes it again.", "head")
         return np.frombuffer(data, "<f2").reshape(len(self.manifest.classes), -1)
+
+
+def open_shard(path: Location, place: str) -> AnyShard:
+    return RemoteShard(path, place) if isinstance(path, Url) else Shard(path, place)
 
 
 def gap_seeds(seeds: np.ndarray) -> np.ndarray:

@@ -15,6 +15,8 @@ from logitcache.cache import codec, shards
 from logitcache.cache.codec import Columns
 from logitcache.cache.shards import Cell
 from logitcache.cache.store import GAPS, Store, gap_seeds
+from logitcache.remote import spool
+from logitcache.remote.url import Url
 
 SYNC_SECONDS = 10
 
@@ -43,8 +45,8 @@ class ShardWriter:
     def add(self, rows: np.ndarray, columns: Columns) -> None:
         self._keep(rows, columns, self.about)
         if self._journal is None:
-            path = self.store.folder / "journals" / f"{self.cell}-{uuid.uuid4().hex}.log"
-            path.parent.mkdir(exist_ok=True)
+            path = _journal_folder(self.store) / f"{self.cell}-{uuid.uuid4().hex}.log"
+            path.parent.mkdir(parents=True, exist_ok=True)
             self._journal = open(path, "xb")  # noqa: SIM115
         records = codec.encode(self._layout, columns, self._place)
         entry = files.seal({"rows": rows.astype("<u4").tobytes(), "records": records, "by": self.about})
@@ -87,12 +89,17 @@ class ShardWriter:
             self._writers.append(about)
 
 
+def _journal_folder(store: Store) -> Path:
+    """An object in a bucket cannot be appended to, so those journals stay on this machine."""
+    return (spool.work_folder(store.folder) if isinstance(store.folder, Url) else store.folder) / "journals"
+
+
 def journals(store: Store, cell: Cell) -> list[Path]:
-    return sorted(store.folder.glob(f"journals/{cell}-*.log"))
+    return sorted(_journal_folder(store).glob(f"{cell}-*.log"))
 
 
 def journalled(store: Store) -> set[Cell]:
-    names = (f"{path.name.rpartition('-')[0]}-{'0' * 16}.mdb" for path in store.folder.glob("journals/*.log"))
+    names = (f"{path.name.rpartition('-')[0]}-{'0' * 16}.mdb" for path in _journal_folder(store).glob("*.log"))
     return {cell for cell in map(shards.cell_of, names) if cell}
 
 

@@ -13,6 +13,7 @@ from logitcache.config.fields import (
     Fraction,
     Part,
     Place,
+    PlaceOrUrl,
     Seed,
     Size,
     Source,
@@ -27,8 +28,8 @@ from logitcache.config.training import TrainerConfig
 
 
 class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
-    cache: Place = Path("cache")
-    """The cache's folder."""
+    cache: PlaceOrUrl = Path("cache")
+    """The cache's folder or [URL](remote.md)."""
     data: Source = None
     """The training images: DATA, with or without labels. Default: what the cache remembers."""
     unlabelled: Sources = ()
@@ -49,7 +50,7 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     """Whose classes the targets cover. Data with no labels always takes the teacher's."""
     class_map: Place | None = None
     """A file that maps the data's class names to the teacher's."""
-    from_cache: Place | None = None
+    from_cache: PlaceOrUrl | None = None
     """`--from`: a cache of embeddings. The teacher's head alone is run on them, for the same images and views."""
     append: bool = False
     """Add the images that the cache does not hold yet."""
@@ -72,8 +73,8 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
 
 
 class CheckConfig(TeacherConfig, RuntimeConfig, DataConfig):
-    cache: Place = Path("cache")
-    """The cache's folder."""
+    cache: PlaceOrUrl = Path("cache")
+    """The cache's folder or [URL](remote.md)."""
     data: Source = None
     """Where the images are, if they have moved."""
     unlabelled: Sources = ()
@@ -120,8 +121,8 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     """The MODEL to train; or a list of them, which share one pass over the views."""
     img_sizes: Changeable[tuple[Size, ...]] = ()
     """An input size for each student, which replaces `img_size`. A repeated `--img-size` sets it."""
-    cache: Changeable[Place] = Path("cache")
-    """The cache's folder."""
+    cache: Changeable[PlaceOrUrl] = Path("cache")
+    """The cache's folder or [URL](remote.md)."""
     data: Changeable[Source] = None
     """Where the images are, if they have moved."""
     unlabelled: Changeable[Sources] = ()
@@ -212,8 +213,8 @@ class PlanConfig(SaveConfig):
 
 
 class InspectConfig(DataConfig):
-    cache: Place = Path("cache")
-    """The cache's folder."""
+    cache: PlaceOrUrl = Path("cache")
+    """The cache's folder or [URL](remote.md)."""
     data: Source = None
     """Where the images are, if they have moved."""
     unlabelled: Sources = ()

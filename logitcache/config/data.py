@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from logitcache.config.fields import Changeable, Place
+from logitcache.config.fields import Changeable, PlaceOrUrl
 from logitcache.config.settings import Settings
 
 BY_FOLDER = "folder"  # the value of `label_column` that takes classes from folder names alone
@@ -17,7 +17,7 @@ class DataConfig(Settings):
     """One class per image (softmax), or any number of tags (sigmoids). Default: by the model or the labels."""
     label_separator: Changeable[Literal["bar", "semicolon", "comma", "space", "none"] | None] = None
     """What parts the tags in a cell; it implies multi-label data. Default: by the cells. A cache remembers it."""
-    image_root: Changeable[Place | None] = None
+    image_root: Changeable[PlaceOrUrl | None] = None
     """The folder that holds the images of a list. Default: the list's own folder. A cache remembers it."""
     pixel_range: tuple[float, float] | None = None
     """The values that are black and white in images of more than 8 bits. Default: the cache's or the model's."""

@@ -4,8 +4,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 from pydantic.fields import FieldInfo
+
+from logitcache.remote.url import Url
 
 MAX_VIEW_SIDE = 4096
 _FORMAT_2: dict[str, Any] = {"since_format": 2}
@@ -28,7 +38,7 @@ def _parse_part(value: Any) -> tuple[int, int]:
 
 
 def _source(value: Any) -> Any:
-    if value is None or isinstance(value := _path(value), Path):
+    if value is None or isinstance(value := _location(value), Path | Url):
         return value
     if isinstance(value, dict | bytes) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
         raise ValueError("Give a path, or a sequence of images")
@@ -46,16 +56,21 @@ def _sources(value: Any) -> Any:
         pixels = isinstance(first, bytes | dict | tuple) or hasattr(first, "getpixel") or getattr(first, "ndim", 4) < 4
         return (
             (value,)
-            if pixels or (isinstance(first, str | Path) and _path(first).suffix.lower() in _PICTURES)
+            if pixels or (isinstance(first, str | Path) and _location(first).suffix.lower() in _PICTURES)
             else value
         )
     return several(value)
 
 
 def _path(value: Any) -> Any:
-    # Path() has already turned s3://bucket into s3:/bucket.
-    if isinstance(value, str | Path) and re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(value)):
-        raise ValueError("That is a URL, and only local paths work here. Copy or mount it, and give the local path")
+    if isinstance(value := _location(value), Url):
+        raise ValueError("That is a URL, and only local paths work here. Data and caches may be at URLs")
+    return value
+
+
+def _location(value: Any) -> Any:
+    if isinstance(value, str | Path) and (url := Url.parse(str(value))):
+        return url
     return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
 
 
@@ -109,7 +124,10 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
 Part = Annotated[tuple[int, int], BeforeValidator(_parse_part)]
 Place = Annotated[Path, BeforeValidator(_path)]
-Source = Annotated[Any, BeforeValidator(_source)]  # a path, or a Python sequence of images
+PlaceOrUrl = Annotated[
+    Path | Annotated[InstanceOf[Url], PlainSerializer(str, when_used="json")], BeforeValidator(_location)
+]
+Source = Annotated[Any, BeforeValidator(_source)]  # a path, a URL, or a Python sequence of images
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources)]
 Models = Annotated[Any, BeforeValidator(several)]  # one or several, kept as a tuple
 Weighted = Annotated[dict[str, dict[str, Any]], BeforeValidator(_weighted)]

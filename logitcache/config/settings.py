@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ConfigDict, ValidationError
 
 from logitcache.config.fields import MAY_CHANGE, Stored
-from logitcache.errors import ConfigError, suggestion
+from logitcache.errors import ConfigError, suggestion, without_secrets
 
 
 class Settings(Stored):
@@ -34,4 +34,6 @@ class Settings(Stored):
             return f"Unknown key '{key}'.{suggestion(key, cls.model_fields)}"
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
             return f"'{key}' is required: pass --{key.replace('_', '-')}."
-        return f"Bad value for '{key}': {str(problem['input'])[:80]}. {reason}." if key else f"{reason}."
+        return (
+            f"Bad value for '{key}': {without_secrets(str(problem['input']))[:80]}. {reason}." if key else f"{reason}."
+        )

@@ -13,6 +13,7 @@ from logitcache.data import holdout, layout, released, sources, splits
 from logitcache.data.listing import Found, Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
+from logitcache.remote.url import Url
 
 
 def allows(settings: DataConfig) -> bool:
@@ -22,6 +23,8 @@ def allows(settings: DataConfig) -> bool:
 
 def find(data: Any, settings: DataConfig) -> Found:
     """Data that the release could not read is no source of its caches, but may be a new copy of one."""
+    if isinstance(data, Url):
+        return sources.find(data, settings)
     with contextlib.suppress(ConfigError):
         found = released.find(data)
         if any(listing.keys for listing in found.listings):
@@ -35,6 +38,8 @@ def find(data: Any, settings: DataConfig) -> Found:
 
 def validation(data: Any, config: LoaderConfig, settings: DataConfig) -> holdout.HeldOut | None:
     """The part of split data that the release validated on."""
+    if isinstance(data, Url):
+        return holdout.own_folder(None, data, config, settings)
     if not isinstance(data, Path) or (data.is_dir() and not sources.may_be_split(data)):
         return None
     try:
@@ -54,7 +59,7 @@ def warn_of_held_out(owner: str, samples: Samples, roots: Sequence[Root], given:
     for data in given:
         if isinstance(data, Path) and (not data.is_dir() or sources.may_be_split(data)):
             for understood in _understood(data):
-                test_files.update(map(os.path.realpath, understood.unopened))
+                test_files.update(os.path.realpath(str(path)) for path in understood.unopened)
                 for listing in (each for split in splits.HELD_OUT for each in understood.parts.get(split, ())):
                     held.update(listing.root.addresses(listing.keys))
     if not held:

@@ -5,13 +5,13 @@ import fnmatch
 import json
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from logitcache.data import label_files, splits, tables, tree
 from logitcache.data.listing import open_source
 from logitcache.data.source import Entry, Notes
 from logitcache.errors import ConfigError, some
+from logitcache.remote.url import Location, Url
 from logitcache.text import parse_yaml, read_text
 
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|tar\.xz|tar\.bz2|zip)$", re.IGNORECASE)
@@ -20,11 +20,11 @@ _PART_FOLDER = re.compile(r"0\d+|(part|shard|chunk|batch)[-_]?\d+|.+=.*", re.IGN
 _SMALL_FILES = (*tables.EXTENSIONS, ".xml", ".cls", ".md", *label_files.METADATA)
 
 
-def stem(path: Path) -> str:
+def stem(path: Location) -> str:
     return _ARCHIVE.sub("", path.name) if _ARCHIVE.search(path.name) else path.stem
 
 
-def is_numbered(path: Path) -> bool:
+def is_numbered(path: Location) -> bool:
     """Whether the name is a shard's, such as train-0007, and so no class."""
     return bool(_NUMBERED.fullmatch(stem(path)))
 
@@ -34,14 +34,14 @@ def is_part(folder: str) -> bool:
     return bool(_PART_FOLDER.fullmatch(folder))
 
 
-def among(folder: Path, files: Sequence[Entry]) -> list[Path]:
+def among(folder: Location, files: Sequence[Entry]) -> list[Location]:
     """The files that a source can open, less those that only accompany the data."""
     paths = [folder / file.key for file in files if not file.key.lower().endswith(_SMALL_FILES)]
-    paths = [path for path in sorted(paths) if open_source(path) is not None]
+    paths = [path for path in sorted(paths) if _can_open(path)]
     archives = {(path.parent, stem(path)) for path in paths if _ARCHIVE.search(path.name)}
-    saved = {parent: _saved_files(parent) for parent in {path.parent for path in paths}}
+    saved = {parent: _saved_files(parent) for parent in {path.parent for path in paths if path.suffix == ".arrow"}}
 
-    def accompanies(path: Path) -> bool:
+    def accompanies(path: Location) -> bool:
         if path.suffix == ".arrow":  # `datasets` keeps the results of map and filter beside the data
             names = saved[path.parent]
             return path.name.startswith("cache-") if names is None else path.name not in names
@@ -50,7 +50,15 @@ def among(folder: Path, files: Sequence[Entry]) -> list[Path]:
     return [path for path in paths if not accompanies(path)]
 
 
-def _saved_files(folder: Path) -> set[str] | None:
+def _can_open(path: Location) -> bool:
+    if isinstance(path, Url):  # by its name, which spares a request for each file
+        from logitcache.data import at_urls
+
+        return at_urls.is_archive(path)
+    return open_source(path) is not None
+
+
+def _saved_files(folder: Location) -> set[str] | None:
     """The files of a Hugging Face data set that `save_to_disk` wrote here."""
     try:
         return {file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]}
@@ -58,9 +66,9 @@ def _saved_files(folder: Path) -> set[str] | None:
         return None
 
 
-def divide(paths: Sequence[Path], base: Path, notes: Notes, *, merge: bool) -> dict[Path, str | None]:
+def divide(paths: Sequence[Location], base: Location, notes: Notes, *, merge: bool) -> dict[Location, str | None]:
     """Each file's split. Those that belong to none are left out."""
-    found: dict[Path, str | None] = {} if merge else _by_card(paths, base, notes)
+    found: dict[Location, str | None] = {} if merge else _by_card(paths, base, notes)
     if not found:
         trails = {path: (*path.relative_to(base).parts[:-1], stem(path)) for path in paths}
         may_be_classes = all(_ARCHIVE.search(path.name) and not is_numbered(path) for path in paths)
@@ -76,9 +84,9 @@ def divide(paths: Sequence[Path], base: Path, notes: Notes, *, merge: bool) -> d
     return found
 
 
-def _by_card(paths: Sequence[Path], base: Path, notes: Notes) -> dict[Path, str | None]:
+def _by_card(paths: Sequence[Location], base: Location, notes: Notes) -> dict[Location, str | None]:
     """The splits that the header of a Hugging Face README.md declares."""
-    present: dict[str, dict[Path, str | None]] = {}
+    present: dict[str, dict[Location, str | None]] = {}
     default = None
     with contextlib.suppress(ConfigError, KeyError, TypeError, AttributeError, IndexError):
         header = re.split(r"^---\s*$", read_text(base / "README.md"), maxsplit=2, flags=re.MULTILINE)[1]
@@ -95,7 +103,9 @@ def _by_card(paths: Sequence[Path], base: Path, notes: Notes) -> dict[Path, str 
     return chosen or {}
 
 
-def _declared(config: dict[str, Any], paths: Sequence[Path], base: Path) -> Iterator[tuple[Path, str | None]]:
+def _declared(
+    config: dict[str, Any], paths: Sequence[Location], base: Location
+) -> Iterator[tuple[Location, str | None]]:
     folder = base / config.get("data_dir", "")
     if "data_files" not in config:
         inside = [path for path in paths if "data_dir" in config and path.is_relative_to(folder)]

@@ -12,6 +12,7 @@ from logitcache.data.layout import has_labels
 from logitcache.data.listing import Found, Listing, Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
+from logitcache.remote.url import is_location
 
 HeldOut = tuple[Samples, tuple[Root, ...]]
 
@@ -23,7 +24,7 @@ def own_folder(val: Any, data: Any, config: LoaderConfig, settings: DataConfig |
         return indexed(sources.find(val, settings, validation=True).listings, val, config)
     if data is None or (isinstance(data, Path) and data.is_dir() and not sources.may_be_split(data)):
         return None
-    if not isinstance(data, Path) and not _names_splits(data):
+    if not is_location(data) and not _names_splits(data):
         return None
     return own_part(sources.find(data, settings, validation=True, quiet=True), data, config)
 

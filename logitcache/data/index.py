@@ -4,7 +4,6 @@ import contextlib
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.samples import ROW, Samples
 from logitcache.data.source import Span
 from logitcache.errors import ConfigError, LogitcacheError, some
+from logitcache.remote.url import Location
 from logitcache.runtime import processes
 
 SLICE_FILES = 512
@@ -34,7 +34,7 @@ class Job(NamedTuple):
     root: Root
     keys: list[str]
     spans: list[Span]
-    memo: Path | None
+    memo: Location | None
 
 
 class Slice(NamedTuple):
@@ -48,7 +48,7 @@ def index(
     runtime: RuntimeConfig,
     *,
     strict: bool = False,
-    memo: Path | None = None,
+    memo: Location | None = None,
     start: float = 0,
     refuse_dark: bool = False,
 ) -> Index:
@@ -122,7 +122,7 @@ def _slice(job: Job) -> Slice:
     return result
 
 
-def _memo_file(job: Job) -> Path | None:
+def _memo_file(job: Job) -> Location | None:
     """Its name changes whenever an image of the slice may have."""
     if job.memo is None:
         return None

@@ -1,13 +1,11 @@
 """Works out which images are for training and which for validation, and what their classes are."""
 
 import itertools
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from logitcache import console
@@ -19,6 +17,7 @@ from logitcache.data.opening import Opened, open_all
 from logitcache.data.source import Notes
 from logitcache.data.tables import LABEL_TITLES
 from logitcache.errors import counted, some
+from logitcache.remote.url import Location, is_location
 
 _MISSING = ("n/a", "#n/a", "na", "nan", "null")
 
@@ -30,7 +29,7 @@ class Layout:
     name: str
     parts: dict[str, list[Listing]]  # by split; data with no splits is all for training
     notes: Notes = field(default_factory=Notes)
-    unopened: list[Path] = field(default_factory=list)  # files of a test split
+    unopened: list[Location] = field(default_factory=list)  # files of a test split
 
     @property
     def validation_split(self) -> str | None:
@@ -90,7 +89,7 @@ def describe(listings: Sequence[Listing]) -> str:
 
 
 def name_of(data: Any) -> str:
-    return os.fspath(data) if isinstance(data, str | Path) else f"the {type(data).__name__}"
+    return str(data) if isinstance(data, str) or is_location(data) else f"the {type(data).__name__}"
 
 
 def understand(data: Any, settings: DataConfig) -> Layout:

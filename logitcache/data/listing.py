@@ -12,6 +12,7 @@ from logitcache import plugins
 from logitcache.data.source import NO_SPAN, Entry, Source, Span, Stat
 from logitcache.data.tags import Label
 from logitcache.errors import LogitcacheError
+from logitcache.remote.url import Url
 
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 MAX_FILE_BYTES = 2**31 - 1
@@ -21,6 +22,10 @@ PixelRange = tuple[float, float]
 
 def open_source(data: Any) -> Source | None:
     """The source that takes `data`. Plain folders come last, so that another kind can claim a folder."""
+    if isinstance(data, Url):
+        from logitcache.data import at_urls
+
+        return at_urls.open_source(data)
     kinds = plugins.discover("logitcache.data.sources", Source)
     opened = (kinds[name].open(data) for name in sorted(kinds, key=lambda name: name == "folder"))
     return next((source for source in opened if source is not None), None)
@@ -36,17 +41,29 @@ class Root:
     """A source as one origin of a sample list."""
 
     source: Source
-    path: str | None  # of the folder or file that holds the images; None for a Python object
+    path: str | None  # of the folder or file that holds the images, or its URL; None for a Python object
     prefix: str = ""  # stands before the source's own keys, to tell several files apart
     pixel_range: PixelRange | None = None
 
     @classmethod
     def of(cls, source: Source, data: Any) -> Self:
+        if isinstance(data, Url):
+            return cls(source, str(data))
         return cls(source, os.path.abspath(data) if isinstance(data, Path) else None)
 
     @property
     def name(self) -> str:
         return self.path or str(self.source)
+
+    @property
+    def is_distant(self) -> bool:
+        """Whether each read waits for a server. Such a source also has `request(entry)`, which starts one."""
+        return getattr(self.source, "is_distant", False)
+
+    def requested(self, keys: Sequence[str], spans: Sequence[Span]) -> Self:
+        """A root that gives each of these images once, and whose requests for all of them are under way."""
+        waiting: Any = _Requested(self.source, self._entries(keys, spans))
+        return replace(self, source=waiting)
 
     def addresses(self, keys: Iterable[str]) -> list[str]:
         """Names that are the same whichever folder, list or pattern led to an image."""
@@ -80,6 +97,15 @@ class Root:
 
     def _entries(self, keys: Sequence[str], spans: Sequence[Span]) -> list[Entry]:
         return [Entry(key.removeprefix(self.prefix), *span) for key, span in zip(keys, spans)]
+
+
+class _Requested:
+    def __init__(self, source: Any, entries: Sequence[Entry]) -> None:
+        self._source = source
+        self._answers = {entry.key: source.request(entry) for entry in {e.key: e for e in entries}.values()}
+
+    def read(self, entries: Sequence[Entry]) -> Iterator[bytes | None]:
+        return ((self._answers.pop(entry.key, None) or self._source.request(entry))() for entry in entries)
 
 
 @dataclass

@@ -17,6 +17,7 @@ from logitcache.data.source import Span
 # file's hash is verified when it is read.
 HASH_ALL_FILES = 100_000
 HASH_ALL_BYTES = 1 << 30
+DISTANT_SHARE = 1 / 64  # of those limits, where each read is a request to a server
 
 Measure = Callable[[Root, Sequence[str], Sequence[Span]], Iterable[int]]
 
@@ -40,7 +41,10 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
     labels = [label for listing in listings for label in listing.labels]
     keys, named = list(samples.keys), _by_name(samples, entries)
 
-    small = len(samples) <= HASH_ALL_FILES and samples.rows["bytes"].sum(dtype=np.int64) <= HASH_ALL_BYTES
+    distant = any(root.is_distant for root in roots)
+    share = DISTANT_SHARE if distant else 1
+    total = samples.rows["bytes"].sum(dtype=np.int64)
+    small = len(samples) <= share * HASH_ALL_FILES and total <= share * HASH_ALL_BYTES
 
     def measured(function: Measure, chosen: np.ndarray) -> np.ndarray:
         def of_part(part: np.ndarray) -> np.ndarray:
@@ -52,7 +56,7 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
 
         order = np.argsort(chosen)  # each source is read in its own order
         result = np.zeros(len(chosen), np.uint64)
-        if small or not all(root.path for root in roots):
+        if small or distant or not all(root.path for root in roots):
             result[order] = of_part(chosen[order])
         else:
             with ThreadPoolExecutor(16) as threads:  # large data often lies on a network
@@ -63,7 +67,13 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
     doubted = np.flatnonzero(named >= 0)
     unhashed = 0
     if not thorough and not small:
-        same_size = measured(_sizes, named[doubted]) == samples.rows["bytes"][doubted]
+        sizes = measured(_sizes, named[doubted])
+        same_size = sizes == samples.rows["bytes"][doubted]
+        if (
+            distant
+        ):  # a list or a web server's listing gives no sizes, and asking for each would cost as much as reading
+            is_distant = np.array([root.is_distant for root in roots])
+            same_size |= (sizes == 0) & is_distant[[entries[n][0] for n in named[doubted].tolist()]]
         unhashed = int(same_size.sum())
         doubted = doubted[~same_size]
     found[doubted[measured(_hashes, named[doubted]) != samples.rows["hash"][doubted]]] = -1

@@ -11,9 +11,10 @@ from typing import Any
 from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import columns, containers, patterns, splits, tree
 from logitcache.data.listing import Root, open_source
-from logitcache.data.source import Contents, NoImages, Notes
+from logitcache.data.source import Contents, NoImages, Notes, Source
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
+from logitcache.remote.url import Location, Url, is_location
 
 MOST_STRAYS = 50  # more pictures than this beside archives are the data themselves
 
@@ -22,7 +23,7 @@ MOST_STRAYS = 50  # more pictures than this beside archives are the data themsel
 class Opened:
     root: Root
     contents: Contents
-    file: Path | None = None  # if it is one of the files of a folder or a pattern
+    file: Location | None = None  # if it is one of the files of a folder or a pattern
     split: str | None = None  # by that file's path
 
 
@@ -30,7 +31,7 @@ class Opened:
 class Sources:
     opened: list[Opened]
     around: Opened | None = None  # the folder in which they lie, with no images
-    unopened: list[Path] = field(default_factory=list)  # files of a test split that nothing needs
+    unopened: list[Location] = field(default_factory=list)  # files of a test split that nothing needs
 
 
 def paths_of(data: Path) -> list[Path]:
@@ -42,6 +43,8 @@ def paths_of(data: Path) -> list[Path]:
 
 
 def open_all(data: Any, settings: DataConfig, notes: Notes) -> Sources:
+    if isinstance(data, Url):
+        return _open_url(data, settings, notes)
     if not isinstance(data, Path):
         return Sources([_open(data, settings)])
     if data.is_dir():
@@ -51,21 +54,38 @@ def open_all(data: Any, settings: DataConfig, notes: Notes) -> Sources:
     return _open_files(paths, base, settings, notes, merge=True)
 
 
-def _open(data: Any, settings: DataConfig) -> Opened:
-    source = open_source(data)
+def _open_url(url: Url, settings: DataConfig, notes: Notes) -> Sources:
+    from logitcache.data import at_urls
+
+    urls = at_urls.expand(url)
+    if urls == [url] and urls[0].is_dir() and not at_urls.is_archive(url):
+        return _open_folder(urls[0], settings, notes)
+    return _open_files(urls, at_urls.common_folder(urls), settings, notes, merge=True)
+
+
+def _archives_at_urls(by_path: dict[Location, str | None], notes: Notes) -> dict[Any, Source]:
+    if not (urls := [path for path in by_path if isinstance(path, Url)]):
+        return {}
+    from logitcache.data import at_urls
+
+    return at_urls.open_archives(urls, [url for url in urls if by_path[url] != splits.TEST], notes.facts)
+
+
+def _open(data: Any, settings: DataConfig, source: Source | None = None) -> Opened:
+    source = source or open_source(data)
     if source is None:
         raise ConfigError(
             f"{data} is not a folder, a list (CSV, TSV, JSON), or a tar, zip, Parquet, Arrow or .npz file."
         )
     contents = source.list(settings)
     _check_listing(contents, data)
-    root = Root.of(source, Path(contents.folder) if contents.folder else data)
+    root = Root.of(source, contents.folder or data)
     return Opened(replace(root, pixel_range=settings.pixel_range), contents)
 
 
 def _check_listing(contents: Contents, data: Any) -> None:
     """A source may pass on its format's own words for splits. Any other word would silently lose its images."""
-    name = data if isinstance(data, Path) else type(data).__name__
+    name = data if is_location(data) else type(data).__name__
     words = set(contents.splits) - {None, splits.TRAIN, splits.LEFT_OUT, *splits.HELD_OUT}
     meanings = {word: splits.plain_split(str(word)) for word in words}
     for word, split in meanings.items():
@@ -78,17 +98,17 @@ def _check_listing(contents: Contents, data: Any) -> None:
         raise ConfigError(f"{name} lists {some(twice)} more than once. Give each image a name of its own.")
 
 
-def _open_part(path: Path, split: str | None, settings: DataConfig) -> Opened:
+def _open_part(path: Location, split: str | None, settings: DataConfig, source: Source | None) -> Opened:
     """A test file often lacks the column of labels."""
     try:
-        return _open(path, settings)
+        return _open(path, settings, source)
     except columns.NoLabelColumn:
         if split != splits.TEST:
             raise
-        return _open(path, settings.model_copy(update={"label_column": BY_FOLDER}))
+        return _open(path, settings.model_copy(update={"label_column": BY_FOLDER}), source)
 
 
-def _open_folder(folder: Path, settings: DataConfig, notes: Notes) -> Sources:
+def _open_folder(folder: Location, settings: DataConfig, notes: Notes) -> Sources:
     """The folder's own images, or else the files in it that hold images."""
     top = _open(folder, settings)
     files = containers.among(folder, top.contents.other_files)
@@ -120,9 +140,12 @@ def _could_be_strays(keys: Sequence[str]) -> bool:
     return sum(main) <= MOST_STRAYS and sum(count > 1 for count in main) < 2
 
 
-def _open_files(paths: Sequence[Path], base: Path, settings: DataConfig, notes: Notes, *, merge: bool) -> Sources:
+def _open_files(
+    paths: Sequence[Location], base: Location, settings: DataConfig, notes: Notes, *, merge: bool
+) -> Sources:
     """With `merge`, all the files belong together, even in folders that look like configurations."""
     by_path = containers.divide(paths, base, notes, merge=merge)
+    remote = _archives_at_urls(by_path, notes)
     sources = Sources([])
     empty = []
     for path, split in sorted(by_path.items(), key=lambda item: item[1] == splits.TEST):
@@ -132,7 +155,7 @@ def _open_files(paths: Sequence[Path], base: Path, settings: DataConfig, notes: 
             sources.unopened.append(path)
             continue
         try:
-            sources.opened.append(replace(_open_part(path, split, settings), file=path, split=split))
+            sources.opened.append(replace(_open_part(path, split, settings, remote.get(path)), file=path, split=split))
         except NoImages as error:
             empty.append(error)
     if empty and not any(each.contents.keys for each in sources.opened):
@@ -148,7 +171,7 @@ def _open_files(paths: Sequence[Path], base: Path, settings: DataConfig, notes: 
     return sources
 
 
-def _refuse_mixtures(opened: Sequence[Opened], base: Path, merge: bool) -> None:
+def _refuse_mixtures(opened: Sequence[Opened], base: Location, merge: bool) -> None:
     training = [each for each in opened if each.split in (None, splits.TRAIN) and each.contents.keys and each.file]
     by_column = {each.contents.labelled_by for each in training if each.contents.labelled_by.startswith("the column")}
     if len(by_column) > 1:

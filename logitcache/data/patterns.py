@@ -1,11 +1,11 @@
 """One path that names many files."""
 
 import os
-from pathlib import Path
 
 import bracex
 
 from logitcache.errors import ConfigError
+from logitcache.remote.url import Location, Url
 
 MAX_PATTERN_FILES = 1_000_000
 
@@ -18,5 +18,8 @@ def expand(pattern: str) -> list[str]:
         raise ConfigError(f"{pattern} names more than the limit of {MAX_PATTERN_FILES:,} files.") from None
 
 
-def exists(path: str | Path) -> bool:
+def exists(path: str | Location) -> bool:
+    """A URL is taken on trust: the request for it says why it fails."""
+    if isinstance(path, Url):
+        return True
     return os.path.exists(path) or any(map(os.path.exists, expand(os.fspath(path))[:1]))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 from logitcache.config.data import DataConfig
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError
+from logitcache.remote.url import Location
 
 IMAGE_EXTENSIONS = frozenset(
     [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"]
@@ -56,7 +57,7 @@ class Contents:
     keys_are_paths: bool = False  # if so, their folders are read as splits and classes
     class_order: list[str] | None = None  # the data set's own numbering of its classes
     labelled_by: str = ""  # such as "the column 'label'"
-    folder: str | None = None  # where the images lie, if not in the source itself
+    folder: Location | None = None  # where the images lie, if not in the source itself
     notes: Notes = field(default_factory=Notes)
 
     def add(self, entry: Entry, label: Label = None, split: str | None = None) -> None:

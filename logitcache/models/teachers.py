@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from logitcache.errors import CacheError, ConfigError
 from logitcache.models import ensemble, hooks, loading, old_faults, timm_models, zero_shot
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, WrongSize
+from logitcache.remote.url import Location
 from logitcache.runtime.devices import Compute, pick_device
 
 _SETTINGS = ("teacher_kwargs", "teacher_mean", "teacher_std")
@@ -65,7 +65,7 @@ def teacher_settings(config: TeacherConfig, local: Local) -> dict[str, Any]:
 
 def load_teachers(
     config: TeacherConfig,
-    folder: Path,
+    folder: Location,
     local: Local,
     sizes: list[tuple[int, int] | None],
     topk: int | str,
@@ -109,7 +109,7 @@ def _with_zero_shot_heads(models: list[Model], config: TeacherConfig, saved: Seq
     ]
 
 
-def _remembered(folder: Path, local: Local) -> list[str]:
+def _remembered(folder: Location, local: Local) -> list[str]:
     specs = [teacher.find(folder) for teacher in local.teachers]
     if not specs:
         raise ConfigError(f"Give the teacher with --teacher: {folder} does not remember one.")
@@ -125,7 +125,7 @@ def _remembered(folder: Path, local: Local) -> list[str]:
     return specs
 
 
-def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> list[RememberedModel]:
+def teachers_to_remember(config: TeacherConfig, folder: Location, local: Local) -> list[RememberedModel]:
     """The teachers that were given, or else the remembered ones at their present paths."""
     named = config.teacher and all(isinstance(spec, str | os.PathLike) for spec in config.teacher)
     specs = map(os.fspath, config.teacher) if named else [teacher.find(folder) for teacher in local.teachers]
@@ -136,7 +136,7 @@ def teachers_to_remember(config: TeacherConfig, folder: Path, local: Local) -> l
     ]
 
 
-def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Path, local: Local) -> Teachers:
+def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Location, local: Local) -> Teachers:
     try:
         sizes: list[tuple[int, int] | None] = [info.size for info in manifest.teachers]
         teachers = load_teachers(

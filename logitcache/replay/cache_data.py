@@ -1,7 +1,6 @@
 """Lists the data of an existing cache by the rules and settings that the cache was made with."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from logitcache.cache.local import Local
@@ -12,9 +11,10 @@ from logitcache.data import as_released, holdout, released, sources
 from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
+from logitcache.remote.url import Location
 
 
-def settings_for(folder: Path, local: Local, manifest: Manifest | None, given: DataConfig) -> DataConfig:
+def settings_for(folder: Location, local: Local, manifest: Manifest | None, given: DataConfig) -> DataConfig:
     """What was given, over what the cache remembers. `manifest` is None for a cache that is yet to be made."""
     remembered: dict[str, Any] = {
         "label_column": local.label_column,

@@ -1,13 +1,14 @@
 """Decoded images for a renderer: from their files, or from host memory where they are kept once for all workers."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
 
-from logitcache.data import images
+from logitcache.data import images, sources
 from logitcache.data.listing import Root
 from logitcache.runtime.shared_memory import SharedBytes
 
@@ -51,16 +52,32 @@ class ImageReader:
     roots: tuple[Root, ...]
     kept: DecodedImages | None = None
 
+    @functools.cached_property
+    def is_distant(self) -> bool:
+        """Whether some images come from a server, each by a request."""
+        return any(root.is_distant for root in self.roots)
+
+    def requested(self, refs: ImageRefs) -> Self:
+        """A reader for these images, whose requests are under way."""
+        if not self.is_distant:
+            return self
+        wanted = np.isin(refs.positions, list(refs.keys))
+        if self.kept is not None:
+            wanted &= self.kept.ready.array[refs.positions] == 0
+        keys = [refs.keys[position] for position in refs.positions[wanted].tolist()]
+        return replace(self, roots=sources.requested(self.roots, keys, refs.rows[wanted]))
+
     def read(self, refs: ImageRefs) -> Iterator[np.ndarray]:
         """uint8 [height, width, 3] for each image in turn."""
         stop_opencv_threads()  # a spawned worker starts with them
+        roots = self.requested(refs).roots
         for n, (position, (height, width)) in enumerate(zip(refs.positions.tolist(), refs.shapes.tolist())):
             if self.kept is None or refs.offsets is None:
-                yield images.decoded(self.roots, refs.keys[position], refs.rows[n], (height, width))
+                yield images.decoded(roots, refs.keys[position], refs.rows[n], (height, width))
                 continue
             offset = int(refs.offsets[n])
             pixels = self.kept.get(position, offset, (height, width))
             if pixels is None:
-                pixels = images.decoded(self.roots, refs.keys[position], refs.rows[n], (height, width))
+                pixels = images.decoded(roots, refs.keys[position], refs.rows[n], (height, width))
                 self.kept.put(position, offset, pixels)
             yield pixels

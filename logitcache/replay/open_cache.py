@@ -80,7 +80,7 @@ def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range:
     roots = []
     for origin, remembered in enumerate(local.roots):
         path = remembered.find(store.folder)
-        source = open_source(path) if path.exists() else None
+        source = open_source(path) if isinstance(path, Path) and path.exists() else None
         if source is None:
             return ()
         above, name, _ = first_keys.get(origin, "").partition(f"{path.name}/")
@@ -94,7 +94,9 @@ def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[
     if len(located.samples) <= LIST_UP_TO or not all(isinstance(data, Path) for data in given):
         return []
     lists = any(data.suffix.lower() in tables.EXTENSIONS for data in given)
-    if lists or any(listing.labelled_by and os.path.isdir(listing.root.name) for listing in located.unknown):
+    if lists or any(root.is_distant for root in located.roots):
+        return []
+    if any(listing.labelled_by and os.path.isdir(listing.root.name) for listing in located.unknown):
         return []
     stored = stored_samples(store)
     same = not len(located.lost) and not located.moved and np.array_equal(stored.rows, located.samples.rows)

@@ -120,7 +120,7 @@ class ViewStream:
             self.loader.keep_decoded(self._config.decoded_mb)
         self._pipeline += 1
         pipeline = self._pipeline
-        with contextlib.closing(renderer.render(backlog.merged(), options)) as rendered:
+        with contextlib.closing(renderer.render(backlog.merged(), self.loader.worker_options(options))) as rendered:
             for batches in rendered:
                 self._prove(renderer, backlog.pending[0][0], batches[0])
                 backlog.pending.popleft()

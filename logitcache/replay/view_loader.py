@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from logitcache.targets import Targets
 
 TASK_BYTES = 1 << 22  # of output: enough to pay for a task's set-up, and little enough to stay in the CPU's cache
 SMALL_DECODED_BYTES = 4 * 10**9
+DISTANT_WORKERS = 2  # for each one asked for: one waits for the server while the other decodes
 
 
 @dataclass
@@ -116,6 +117,9 @@ class ViewLoader:
     def reader(self) -> ImageReader:
         return ImageReader(self.roots, self._decoded)
 
+    def worker_options(self, asked: WorkerOptions) -> WorkerOptions:
+        return replace(asked, workers=DISTANT_WORKERS * asked.workers) if self.reader().is_distant else asked
+
     def refs(self, positions: np.ndarray, reader: ImageReader) -> ImageRefs:
         """What `reader`, or a worker's copy of it, needs to get these images."""
         unread = positions if reader.kept is None else positions[reader.kept.ready.array[positions] == 0]
@@ -147,6 +151,7 @@ class ViewLoader:
         windows = iter(windows)
         if (first := next(windows, None)) is None:
             return
+        options = self.worker_options(options)
         renderer = Renderer(self.recipe, self.aspect, self.reader())
         jobs = (self._job(window, options.workers, renderer.reader) for window in itertools.chain([first], windows))
         if options.workers:

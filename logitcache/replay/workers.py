@@ -1,8 +1,9 @@
 """Renders windows of views ahead of their use, in worker processes that write straight into shared buffers."""
 
 import collections
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +12,8 @@ from logitcache.replay.plan import ViewSpec, view_bytes
 from logitcache.replay.render import Renderer, RenderTask
 from logitcache.runtime import processes
 from logitcache.runtime.shared_memory import SharedBytes
+
+REQUESTED_VIEWS = 256  # at least, beyond the job at hand
 
 Note = TypeVar("Note")
 
@@ -28,11 +31,24 @@ def _outputs(memory: np.ndarray, specs: tuple[ViewSpec, ...], count: int) -> lis
 
 
 def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Generator[tuple[Note, list[np.ndarray]], None, None]:
-    for job in jobs:
+    for job, renderers in _requested_ahead(renderer, jobs):
         outputs = [np.empty((job.views, *spec.size, 3), np.uint8) for spec in job.specs]
-        for task in job.tasks:
-            renderer.render(task, job.specs, outputs)
+        for task, own in zip(job.tasks, renderers):
+            own.render(task, job.specs, outputs)
         yield job.note, outputs
+
+
+def _requested_ahead(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Iterator[tuple[Job[Note], list[Renderer]]]:
+    """Each job with a renderer for each task. Images on a server are on their way while earlier jobs are used."""
+    if not renderer.reader.is_distant:
+        yield from ((job, [renderer] * len(job.tasks)) for job in jobs)
+        return
+    waiting = collections.deque[tuple[Job[Note], list[Renderer]]]()
+    for job in jobs:
+        waiting.append((job, [replace(renderer, reader=renderer.reader.requested(task.images)) for task in job.tasks]))
+        while sum(each.views for each, _ in waiting) - waiting[0][0].views >= REQUESTED_VIEWS:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def render_ahead(

@@ -21,6 +21,7 @@ from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import activations, ensemble, hooks, imagenet, loading, zero_shot
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
+from logitcache.remote.url import is_location
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.text import write_rows
@@ -101,7 +102,7 @@ def predict(config: PredictConfig) -> PredictResult:
 def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     """The images, and whether they are the validation part of split data."""
     data = config.data
-    if isinstance(data, Path) and is_image(data.name) and data.is_file():
+    if is_location(data) and is_image(data.name) and data.is_file():
         return [sources.one_image(data, config)], False
     found = sources.find(data, config, validation=True)
     sources.require_images(found.listings, data)
@@ -118,7 +119,7 @@ def _in_range(listings: list[Listing], config: PredictConfig, model: Model) -> l
 
 
 def _in_order(samples: Samples) -> Samples:
-    places = list(zip(samples.rows["origin"].tolist(), samples.rows["offset"].tolist(), samples.keys))
+    places = list(zip(samples.rows["origin"].tolist(), samples.rows["offset"].clip(min=-1).tolist(), samples.keys))
     return samples.take(np.array(sorted(range(len(places)), key=places.__getitem__)))
 
 

@@ -2,12 +2,12 @@
 
 import functools
 from dataclasses import replace
-from pathlib import Path
 
 from logitcache.cache import manifest as manifests
 from logitcache.cache.codec import Columns
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
+from logitcache.remote.url import Location
 from logitcache.targets import Targets
 from logitcache.targets.kind import TargetSpec
 
@@ -19,7 +19,7 @@ def spec_of(manifest: Manifest) -> TargetSpec:
 
 
 class TargetStore(Store):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         super().__init__(folder)
         self.layout = Targets(spec_of(self.manifest))
         """Enough to encode, compare and describe records. It needs no head.bin."""

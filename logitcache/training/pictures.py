@@ -1,6 +1,7 @@
 """Whole images as a model's inputs, prepared exactly as timm would prepare them."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logitcache import console
-from logitcache.data import images
+from logitcache.data import images, sources
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import CacheError, LogitcacheError
@@ -57,14 +58,19 @@ class Pictures:
         with ThreadPoolExecutor(min(processes.cores(), MAX_THREADS)) as threads:
             waiting = collections.deque[Iterator[np.ndarray]]()
             for part in parts:
-                waiting.append(threads.map(self._one, part))
+                waiting.append(threads.map(functools.partial(self._one, self._requested(part)), part))
                 if len(waiting) > 1:
                     yield _stacked(waiting.popleft())
             yield from map(_stacked, waiting)
 
-    def _one(self, position: int) -> np.ndarray:
+    def _requested(self, part: Sequence[int]) -> Sequence[Root]:
+        if not any(root.is_distant for root in self.roots):
+            return self.roots
+        return sources.requested(self.roots, [self.samples.keys[n] for n in part], self.samples.rows[list(part)])
+
+    def _one(self, roots: Sequence[Root], position: int) -> np.ndarray:
         try:
-            image = images.whole(self.roots, self.samples.keys[position], self.samples.rows[position])
+            image = images.whole(roots, self.samples.keys[position], self.samples.rows[position])
         except CacheError as error:
             key = self.samples.keys[position]
             raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.") from error

@@ -46,11 +46,10 @@ def test_renamed_classes_are_known_by_their_images(project):
     assert "in order" not in scored.stderr and scored.json["recall"] == result.json["recall"]
 
 
-@pytest.mark.parametrize("key", ["data", "cache", "output"])
 @pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x")])
-def test_a_url_is_refused(empty, key, url):
+def test_a_url_is_refused_as_output(empty, url):
     with pytest.raises(logitcache.ConfigError, match="URL"):
-        logitcache.distill(logitcache.DistillConfig(student="resnet10t", **{key: url}))
+        logitcache.distill(logitcache.DistillConfig(student="resnet10t", output=url))
     assert not os.listdir()
 
 

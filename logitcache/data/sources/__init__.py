@@ -15,8 +15,9 @@ from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import layout, splits, tables
 from logitcache.data.listing import Found, Listing, PixelRange, Root
 from logitcache.data.source import is_clutter
-from logitcache.data.sources.folder import Folder
+from logitcache.data.sources.folder import open_folder
 from logitcache.errors import ConfigError, some
+from logitcache.remote.url import Location, is_location
 
 DEFAULTS = DataConfig()
 _MANY_CLASSES = 64
@@ -40,9 +41,9 @@ def find(data: Any, settings: DataConfig = DEFAULTS, *, validation: bool = False
     return Found(understood.parts.get(split, []), held_out is not None)
 
 
-def one_image(path: Path, settings: DataConfig = DEFAULTS) -> Listing:
+def one_image(path: Location, settings: DataConfig = DEFAULTS) -> Listing:
     """A single image file, with no label."""
-    listing = Listing(Root(Folder(path.parent), os.path.abspath(path.parent), pixel_range=settings.pixel_range))
+    listing = Listing(replace(Root.of(open_folder(path.parent), path.parent), pixel_range=settings.pixel_range))
     listing.add(path.name, None)
     return listing
 
@@ -106,7 +107,7 @@ def require_images(listings: Sequence[Listing], data: Any) -> None:
 def warn_of_unused(settings: DataConfig, listings: Sequence[Listing], given: Sequence[Any]) -> None:
     if settings.label_column not in (None, BY_FOLDER) and not any(listing.labelled_by for listing in listings):
         console.warn(f"label_column has no effect: no table of these images has a column '{settings.label_column}'.")
-    if settings.image_root and not any(isinstance(p, Path) and p.suffix.lower() in tables.EXTENSIONS for p in given):
+    if settings.image_root and not any(is_location(p) and p.suffix.lower() in tables.EXTENSIONS for p in given):
         console.warn("image_root has no effect: it is for data that is a list, such as train.csv.")
 
 
@@ -123,6 +124,17 @@ def read_sample(roots: Sequence[Root], key: str, row: np.void) -> bytes | None:
     """The bytes that a row of the sample list points at, which may have changed."""
     (data,) = roots[row["origin"]].read([key], [(int(row["offset"]), int(row["bytes"]))])
     return data
+
+
+def requested(roots: Sequence[Root], keys: Sequence[str], rows: np.ndarray) -> tuple[Root, ...]:
+    """Roots for reading these samples once. Requests for those on a server all start now, and run side by side."""
+    own = list(roots)
+    spans = rows[["offset", "bytes"]].tolist()
+    for origin in np.unique(rows["origin"]).tolist():
+        if roots[origin].is_distant:
+            chosen = np.flatnonzero(rows["origin"] == origin).tolist()
+            own[origin] = roots[origin].requested([keys[n] for n in chosen], [spans[n] for n in chosen])
+    return tuple(own)
 
 
 def content_hash(data: bytes) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from logitcache.config.data import DataConfig
 from logitcache.data.listing import require_size
 from logitcache.data.source import NO_SPAN, Contents, Entry, Stat, file_stat, is_clutter, is_image
+from logitcache.remote.url import Location, Url
 
 
 class Folder:
@@ -42,6 +43,9 @@ class Folder:
         contents.splits = [None] * len(contents.keys)
         return contents
 
+    def holds(self, key: str) -> bool:
+        return os.path.lexists(os.path.join(self.path, key))
+
     def stat(self, entries: Sequence[Entry]) -> Iterator[Stat]:
         return (file_stat(os.path.join(self.path, entry.key)) for entry in entries)
 
@@ -57,3 +61,12 @@ class Folder:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
                 return None
             raise
+
+
+def open_folder(path: Location) -> Any:
+    """The source for a folder on disk or at a URL."""
+    if isinstance(path, Url):
+        from logitcache.data.at_urls.folder import RemoteFolder
+
+        return RemoteFolder(path)
+    return Folder(path)

@@ -1,8 +1,7 @@
 """A list of images, by path or by id, with their labels: CSV, TSV, plain text, JSON or JSON Lines."""
 
-import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,38 +9,46 @@ from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import columns, splits, tables, tags
 from logitcache.data.finder import Finder
 from logitcache.data.source import Contents, Entry, Stat, is_image
-from logitcache.data.sources.folder import Folder
+from logitcache.data.sources.folder import open_folder
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError, some
+from logitcache.remote.url import Location, Url, is_location
 from logitcache.text import read_bytes
 
 _TRIED_PATHS = 20
 
 
 class ImageList:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
-        self.folder = Folder(path.parent)
+        self.folder = open_folder(path.parent)
 
     @classmethod
     def open(cls, data: Any) -> Self | None:
-        accepted = isinstance(data, Path) and data.suffix.lower() in tables.EXTENSIONS and not data.is_dir()
+        accepted = is_location(data) and data.suffix.lower() in tables.EXTENSIONS and not data.is_dir()
         return cls(data) if accepted else None
 
     def list(self, settings: DataConfig) -> Contents:
         """Keys are paths below the list's folder, or below `image_root`."""
         if settings.image_root:
-            if not settings.image_root.is_dir():
+            if isinstance(settings.image_root, Path) and not settings.image_root.is_dir():
                 raise ConfigError(f"image_root is {settings.image_root}, and there is no such folder.")
-            self.folder = Folder(settings.image_root)
+            self.folder = open_folder(settings.image_root)
         table = tables.parse(read_bytes(self.path), str(self.path))
-        contents = Contents(folder=self.folder.path)
+        contents = Contents(folder=self.folder.path if self.is_distant else Path(self.folder.path))
         images, keys = self._images(table, settings, contents)
         columns.add_rows(contents, [Entry(key) for key in keys], table.without(images), settings)
         if settings.label_column == BY_FOLDER and not contents.labelled_by:
             contents.labels = [posixpath.basename(posixpath.dirname(key)) or None for key in keys]
 
         return _without_repeats(contents, table, settings)
+
+    @property
+    def is_distant(self) -> bool:
+        return isinstance(self.folder.path, Url)
+
+    def request(self, entry: Entry) -> Callable[[], bytes | None]:
+        return self.folder.request(entry)
 
     def stat(self, entries: Sequence[Entry]) -> Iterator[Stat]:
         return self.folder.stat(entries)
@@ -54,7 +61,7 @@ class ImageList:
         paths = table.path_column()
         keys = [self._key(table, paths, row) for row in range(table.length)] if paths else []
         tried = keys[:: len(keys) // _TRIED_PATHS + 1]
-        if paths and any(os.path.lexists(os.path.join(self.folder.path, key)) for key in tried):
+        if paths and any(map(self.folder.holds, tried)):
             return paths, keys
         finder = Finder(self.folder.list(settings).keys)
         images = paths or finder.id_column(table)
@@ -67,7 +74,7 @@ class ImageList:
         if folders := sorted({posixpath.dirname(finder.keys[n]) or "." for n in found if n is not None}):
             contents.notes.facts.append(f"The images of {self.path} are in {some(folders, 3)}.")
         elif "://" in str(images.values[0]):
-            raise ConfigError(f"{self.path} lists URLs. Download the images, and set image_root to their folder.")
+            raise ConfigError(f"{self.path} lists URLs. Give paths, and set image_root to the folder or URL of those.")
         else:
             contents.notes.warnings.append(f"The images of {self.path} are not in {self.folder.path}. Set image_root.")
         names = keys or [str(value) for value in images.values]
@@ -77,7 +84,7 @@ class ImageList:
         name = str(paths.values[row] or "")
         if not is_image(name):
             raise ConfigError(f"{table.where(row)}: '{name}' in the column {paths.title} is not an image's path.")
-        if "\\" in name and not os.path.exists(os.path.join(self.folder.path, name)):
+        if "\\" in name and (self.is_distant or not self.folder.holds(name)):
             name = name.replace("\\", "/")
         return posixpath.normpath(name)
 

@@ -7,7 +7,7 @@ import lzma
 import shutil
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -16,7 +16,7 @@ from logitcache.data import spool
 from logitcache.data.listing import require_size
 from logitcache.data.source import Contents, Entry, Span, Stat, member_stats
 
-_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"\xfd7z": lzma, b"BZh": bz2}
 
 
@@ -26,13 +26,13 @@ class Tar:
 
     @classmethod
     def open(cls, data: Any) -> Self | None:
-        return cls(data) if isinstance(data, Path) and data.name.lower().endswith(_ENDINGS) and data.is_file() else None
+        return cls(data) if isinstance(data, Path) and data.name.lower().endswith(ENDINGS) and data.is_file() else None
 
     def list(self, settings: DataConfig) -> Contents:
         contents = Contents(keys_are_paths=True)
         try:
             with open(self._plain, "rb") as file:
-                for name, span in _members(file).items():
+                for name, span in members(file).items():
                     contents.add_file(name, *span)
         except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise spool.damaged(self.path, error) from error
@@ -65,14 +65,24 @@ def read_spans(path: Path, entries: Sequence[Entry]) -> Iterator[bytes]:
             yield file.read(entry.size)
 
 
-def _members(file: BinaryIO) -> dict[str, Span]:
+def is_compressed(file: BinaryIO) -> bool:
+    start = file.read(3)
+    file.seek(0)
+    return start in _COMPRESSED
+
+
+def members(file: BinaryIO, visit: Callable[[tarfile.TarInfo], None] | None = None) -> dict[str, Span]:
+    """`visit` gets each member as the pass reaches it."""
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
-        members = archive.getmembers()
+        if visit:
+            for member in archive:
+                visit(member)
+        found = archive.getmembers()
         file.seek(archive.offset)
     if file.read(512) != bytes(512):  # tarfile takes a broken or missing header for the end
         raise tarfile.ReadError("it has no end marker")
     spans: dict[str, Span] = {}
-    for member in members:
+    for member in found:
         if member.isreg() and not member.issparse():
             spans[member.name] = member.offset_data, member.size
         elif member.islnk() and member.linkname in spans:  # symbolic links, which may point anywhere, are left out

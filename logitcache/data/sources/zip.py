@@ -12,6 +12,7 @@ from logitcache.data import spool
 from logitcache.data.listing import require_size
 from logitcache.data.source import Contents, Entry, Stat, member_stats
 from logitcache.errors import ConfigError
+from logitcache.remote.url import Location
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
@@ -26,32 +27,10 @@ class Zip:
         return cls(data) if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file() else None
 
     def members(self) -> Iterator[zipfile.ZipInfo]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                members = archive.infolist()
-        except (zipfile.BadZipFile, EOFError, UnicodeDecodeError) as error:
-            raise spool.damaged(self.path, error) from error
-        for member in members:
-            if member.flag_bits & _ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise ConfigError(f"{member.filename} in {self.path} is encrypted or not deflated. Unpack the archive.")
-            if not member.is_dir():
-                yield member
+        return _members(self.path, self.path)
 
     def list(self, settings: DataConfig) -> Contents:
-        contents = Contents(keys_are_paths=True)
-        for member in self.members():
-            name = member.filename
-            if not member.flag_bits & _UTF8_NAME and name == member.orig_filename:
-                try:  # macOS and Info-ZIP write UTF-8 without saying so
-                    name = name.encode("cp437").decode()
-                except UnicodeDecodeError:
-                    if not os.path.dirname(name).isascii() and not contents.notes.warnings:
-                        contents.notes.warnings.append(
-                            f"{self.path} does not say how its names are encoded. If '{os.path.dirname(name)}' is "
-                            "garbled, unpack it with the right code page (unzip -O) and give the folder."
-                        )
-            contents.add_file(name, member.header_offset, member.file_size)
-        return contents
+        return contents_of(self.path, self.path)
 
     def stat(self, entries: Sequence[Entry]) -> Iterable[Stat]:
         return member_stats(self.path, entries)
@@ -60,17 +39,56 @@ class Zip:
         with open(self.path, "rb") as file:
             for entry in entries:
                 require_size(entry.key, entry.size)
-                yield _read_member(file, entry.offset, entry.size)
+                yield read_member(file, entry.offset, entry.size)
 
 
-def _read_member(file: BinaryIO, offset: int, size: int) -> bytes:
+def _members(file: Path | BinaryIO, path: Location) -> Iterator[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, EOFError, UnicodeDecodeError) as error:
+        raise spool.damaged(path, error) from error
+    for member in members:
+        if member.flag_bits & _ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ConfigError(f"{member.filename} in {path} is encrypted or not deflated. Unpack the archive.")
+        if not member.is_dir():
+            yield member
+
+
+def contents_of(file: Path | BinaryIO, path: Location) -> Contents:
+    contents = Contents(keys_are_paths=True)
+    for member in _members(file, path):
+        name = member.filename
+        if not member.flag_bits & _UTF8_NAME and name == member.orig_filename:
+            try:  # macOS and Info-ZIP write UTF-8 without saying so
+                name = name.encode("cp437").decode()
+            except UnicodeDecodeError:
+                if not os.path.dirname(name).isascii() and not contents.notes.warnings:
+                    contents.notes.warnings.append(
+                        f"{path} does not say how its names are encoded. If '{os.path.dirname(name)}' is "
+                        "garbled, unpack it with the right code page (unzip -O) and give the folder."
+                    )
+        contents.add_file(name, member.header_offset, member.file_size)
+    return contents
+
+
+def header_bytes(header: bytes) -> int:
+    """The length of a member's own header, from its first 30 bytes."""
+    return 30 + int.from_bytes(header[26:28], "little") + int.from_bytes(header[28:30], "little")
+
+
+def most_packed(size: int) -> int:
+    return size + size // 8 + 1024
+
+
+def read_member(file: BinaryIO, offset: int, size: int) -> bytes:
     """Starts at the member's own header: ZipFile would parse the whole directory for each read."""
     file.seek(offset)
     header = file.read(30)
-    file.seek(int.from_bytes(header[26:28], "little") + int.from_bytes(header[28:30], "little"), os.SEEK_CUR)
+    file.seek(offset + header_bytes(header))
     if header[8:10] == b"\0\0" or not size:
         return file.read(size)
     try:
-        return zlib.decompressobj(-15).decompress(file.read(size + size // 8 + 1024), size)
+        return zlib.decompressobj(-15).decompress(file.read(most_packed(size)), size)
     except zlib.error:
         return b""  # the content hash or the decoder rejects it

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from logitcache import console
+from logitcache.cache import inventory
 from logitcache.cache import local as locals_
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local
@@ -15,6 +15,7 @@ from logitcache.config.commands import CheckConfig
 from logitcache.errors import CacheError, LogitcacheError, some
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.teachers import teachers_of
+from logitcache.remote.url import Location, Url
 from logitcache.replay import open_cache, probes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
@@ -58,7 +59,7 @@ class _Findings:
     def __init__(self, repair: bool) -> None:
         self.result, self._repair = CheckResult(), repair
 
-    def add(self, error: CacheError, culprit: Path | None = None) -> None:
+    def add(self, error: CacheError, culprit: Location | None = None) -> None:
         self.result.problems.append(Problem(error.kind, str(error)))
         self.result.ok = False
         if self._repair and culprit and culprit.exists():
@@ -69,7 +70,7 @@ class _Findings:
             self.result.repaired.append(str(culprit))
 
     @contextlib.contextmanager
-    def noting(self, culprit: Path | None = None) -> Iterator[None]:
+    def noting(self, culprit: Location | None = None) -> Iterator[None]:
         try:
             yield
         except CacheError as error:
@@ -80,6 +81,8 @@ class _Findings:
 @leaves_untouched("teacher")
 def check(config: CheckConfig) -> CheckResult:
     """Problems with the cache are returned, not raised."""
+    if config.repair and isinstance(config.cache, Url):
+        config.cache.require_writable()
     compute = Compute.set_up(config)
     with ranks.joined(compute.device) as world:
         findings = _Findings(config.repair)
@@ -94,6 +97,8 @@ def check(config: CheckConfig) -> CheckResult:
     result = results[0]
     result.problems = list(dict.fromkeys(problem for each in results for problem in each.problems))
     result.repaired, result.ok = [path for each in results for path in each.repaired], not result.problems
+    if result.repaired and world.leads:
+        inventory.update(config.cache)
     return result
 
 

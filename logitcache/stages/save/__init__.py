@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from logitcache import console, files
-from logitcache.cache import codec, writer
+from logitcache.cache import codec, inventory, writer
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
@@ -18,7 +18,7 @@ from logitcache.config.commands import SaveConfig
 from logitcache.data import sources
 from logitcache.data.index import MEMO
 from logitcache.data.locate import Located, locate
-from logitcache.errors import ConfigError, LogitcacheError, counted, some
+from logitcache.errors import ConfigError, LogitcacheError, RemoteError, counted, some
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.teachers import (
     Teachers,
@@ -28,6 +28,7 @@ from logitcache.models.teachers import (
     teachers_to_remember,
     verify_teachers,
 )
+from logitcache.remote.url import Location, Url, is_location
 from logitcache.replay import cache_data, open_cache, probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime import ranks
@@ -65,6 +66,8 @@ class SaveResult:
 @leaves_untouched("teacher")
 def save(config: SaveConfig) -> SaveResult:
     """Creates the cache or carries on with it, until it holds the epochs asked for."""
+    if isinstance(config.cache, Url):
+        config.cache.require_writable()
     if config.cache.exists() and not config.cache.is_dir():
         raise ConfigError(f"{config.cache} is a file. A cache is a folder: give another --cache.")
     started, compute = time.monotonic(), Compute.set_up(config)
@@ -99,7 +102,7 @@ def _run_teacher(
     store, teachers, located, local, skipped = _open(config, compute, part[0] / part[1])
     world.wait()
     loader = open_cache.view_loader(store, located, records=False)
-    units = write_targets.work(store, local.epochs, loader.views_per_decode(config.views_per_decode), part)
+    units = write_targets.work(store, local, loader.views_per_decode(config.views_per_decode), part)
     if world.size > 1 and 0 < (busy := int(world.sum([bool(units)])[0])) < world.size:
         console.warn(f"Only {busy} of the {world.size} ranks have work: they share out whole shards.")
     tally = write_targets.Tally()
@@ -160,8 +163,8 @@ def _open(
     open_cache.notices(store, located)
     cache_data.warn_of_held_out(manifest, located, [data, *unlabelled], settings)
     local = Local(
-        data=RememberedPath.of(data, folder) if isinstance(data, Path) else None,
-        unlabelled=[RememberedPath.of(path, folder) for path in unlabelled if isinstance(path, Path)],
+        data=RememberedPath.of(data, folder) if is_location(data) else None,
+        unlabelled=[RememberedPath.of(path, folder) for path in unlabelled if is_location(path)],
         roots=open_cache.settled_roots(store, located, [data] * (data is not None) + unlabelled),
         label_column=settings.label_column,
         image_root=RememberedPath.of(settings.image_root, folder) if settings.image_root else None,
@@ -175,14 +178,18 @@ def _open(
 
 
 @contextlib.contextmanager
-def _no_trace_if_refused(folder: Path) -> Iterator[None]:
+def _no_trace_if_refused(folder: Location) -> Iterator[None]:
     """A first `save` that is refused takes its new folder away again, unless indexing has put real work into it."""
-    new_folders, started = [path for path in (folder, *folder.parents) if not path.exists()], time.monotonic()
+    started = time.monotonic()
+    is_new = not folder.exists()
+    new_folders = [path for path in (folder, *folder.parents) if not path.exists()] if isinstance(folder, Path) else []
     try:
         yield
+    except RemoteError:  # which is no refusal
+        raise
     except LogitcacheError:
-        if new_folders and time.monotonic() - started < WORTH_KEEPING_SECONDS:
-            shutil.rmtree(folder / MEMO, ignore_errors=True)
+        if is_new and time.monotonic() - started < WORTH_KEEPING_SECONDS:
+            files.remove_tree(folder / MEMO)
             with contextlib.suppress(OSError):  # it was never made, or another job is using it
                 for path in new_folders:
                     path.rmdir()
@@ -210,7 +217,7 @@ def _announce(store: TargetStore, epochs: int, teachers: Teachers) -> None:
         f"{' + '.join(model.name for model in teachers.models)} at {'x'.join(map(str, manifest.size))}. "
         f"Expect at most {console.size_text(most)} of records."
     )
-    if (free := shutil.disk_usage(store.folder).free) < most - store.disk_bytes():
+    if isinstance(store.folder, Path) and (free := shutil.disk_usage(store.folder).free) < most - store.disk_bytes():
         console.warn(
             f"Only {console.size_text(free)} is free there. If the disk fills up, make room and run this again."
         )
@@ -220,12 +227,14 @@ def _tidy(store: TargetStore, local: Local, alone: bool) -> None:
     for cell in writer.journalled(store):
         if cell in store.shards:
             writer.drop_journals(store, cell)
-    files.sweep_partials(store.folder, time.time() - 600)
+    if isinstance(store.folder, Path):
+        files.sweep_partials(store.folder, time.time() - 600)
     lacking = [epoch for epoch in range(local.epochs) if store.lacking(epoch)]
     if alone or (local.epochs and not lacking):  # other jobs may still be reading the slices
-        shutil.rmtree(store.folder / MEMO, ignore_errors=True)
+        files.remove_tree(store.folder / MEMO)
     if lacking:
         console.say(f"This part is done. Epochs {some(lacking)} wait for the other parts.")
     elif local.epochs > local.finished:
         with contextlib.suppress(OSError):
             local.model_copy(update={"finished": local.epochs}).write(store.folder)
+    inventory.update(store.folder)

@@ -1,13 +1,12 @@
 """Makes a new cache: its classes, its first sample list and its manifest."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 from logitcache import files
 from logitcache.cache import segments, shards
 from logitcache.cache.manifest import MAX_CLASSES, Manifest
-from logitcache.cache.store import HEAD
+from logitcache.cache.store import HEAD, open_shard
 from logitcache.config.commands import SaveConfig
 from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
@@ -15,6 +14,7 @@ from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
 from logitcache.models import class_map, classes, hooks, zero_shot
 from logitcache.models.teachers import Teachers
+from logitcache.remote.url import Location
 from logitcache.replay import open_cache, probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
@@ -153,11 +153,11 @@ def restore_head(store: TargetStore, teachers: Teachers) -> None:
     files.write_atomic(folder / HEAD, head)
 
 
-def refuse_foreign_shards(folder: Path, manifest: Manifest) -> None:
+def refuse_foreign_shards(folder: Location, manifest: Manifest) -> None:
     """A lost manifest may be made again, but only the same one."""
     for path in sorted(folder.glob("shards/s000-*.mdb"))[:1]:
         try:
-            shards.Shard(path, f"{manifest.id}/{manifest.samples}/{shards.cell_of(path.name)}").verify()
+            open_shard(path, f"{manifest.id}/{manifest.samples}/{shards.cell_of(path.name)}").verify()
         except CacheError as error:
             raise CacheError(
                 f"{folder} has no manifest, and holds shards from other images or settings than these. "

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,13 +21,14 @@ from logitcache.data.locate import Located
 from logitcache.errors import CacheError, ConfigError, counted
 from logitcache.models.ensemble import Ensemble
 from logitcache.models.teachers import Teachers, load_teachers, teacher_settings, teachers_of, teachers_to_remember
+from logitcache.remote.url import is_location
 from logitcache.replay import cache_data, open_cache, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.stages.check.verify import TOLERANCES
-from logitcache.stages.save import create_cache, identity, pilot, same_backbone, teacher_classes
+from logitcache.stages.save import create_cache, identity, pilot, same_backbone, teacher_classes, uploads
 from logitcache.stages.save.write_targets import Tally, hits
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
@@ -75,13 +75,14 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
     )
     local.write(config.cache)
     cells = [cell for epoch in range(epochs) for cell in store.cells(epoch) if cell.segment < len(source.segments)]
+    uploads.drop_broken(store, local, cells[part[0] :: part[1]])
     missing = [cell for cell in cells[part[0] :: part[1]] if cell not in store.shards]
     return store, local, _fill(store, source, located, teacher, missing)
 
 
 def _source(config: SaveConfig) -> TargetStore:
     assert config.from_cache
-    if os.path.realpath(config.from_cache) == os.path.realpath(config.cache):
+    if os.path.realpath(str(config.from_cache)) == os.path.realpath(str(config.cache)):
         raise ConfigError(f"--from {config.from_cache} makes a new cache. Give its folder with --cache.")
     if not (config.from_cache / manifests.NAME).exists():
         raise ConfigError(f"There is no cache at {config.from_cache}, which --from names.")
@@ -120,8 +121,8 @@ def _local(config: SaveConfig, source: TargetStore) -> Local:
     inherits = not config.teacher and not own.teachers
     return theirs.model_copy(
         update={
-            "data": RememberedPath.of(data, config.cache) if isinstance(data, Path) else None,
-            "unlabelled": [RememberedPath.of(path, config.cache) for path in unlabelled if isinstance(path, Path)],
+            "data": RememberedPath.of(data, config.cache) if is_location(data) else None,
+            "unlabelled": [RememberedPath.of(path, config.cache) for path in unlabelled if is_location(path)],
             "roots": [],
             "label_column": settings.label_column,
             "image_root": settings.image_root and RememberedPath.of(settings.image_root, config.cache),

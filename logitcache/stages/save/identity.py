@@ -1,6 +1,5 @@
 """Holds a command to the settings that an existing cache was saved with."""
 
-from pathlib import Path
 from typing import Any
 
 from logitcache.cache.manifest import Manifest
@@ -8,9 +7,10 @@ from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError
+from logitcache.remote.url import Location
 
 
-def refuse_changes(folder: Path, pairs: dict[str, tuple[Any, Any]]) -> None:
+def refuse_changes(folder: Location, pairs: dict[str, tuple[Any, Any]]) -> None:
     """`pairs` holds (saved, asked for) by key."""
     if changes := [
         f"\n  {key}: the cache has {old}, you gave {new}" for key, (old, new) in pairs.items() if old != new

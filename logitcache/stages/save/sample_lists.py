@@ -1,7 +1,6 @@
 """A cache's sample lists: the first, its restoration, and those that `--append` adds."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 from logitcache import console
@@ -17,6 +16,7 @@ from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
 from logitcache.data.names import canonical
 from logitcache.errors import CacheError, some
+from logitcache.remote.url import Location
 from logitcache.replay import cache_data, open_cache
 
 COUNT_UP_TO = 5000  # images that `plan` opens to count them
@@ -60,7 +60,7 @@ def training_index(listings: list[Listing], config: SaveConfig, val_fraction: fl
     return Index(found.samples.take(~held), found.skipped)
 
 
-def surviving_list(folder: Path) -> Index | None:
+def surviving_list(folder: Location) -> Index | None:
     """The samples of a cache that has lost its manifest. The data may have grown since."""
     for path in sorted(folder.glob("samples/000-*.bin"))[: int(any(folder.glob("shards/*.mdb")))]:
         with contextlib.suppress(CacheError):

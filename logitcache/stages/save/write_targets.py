@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from logitcache import console
+from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.shards import Cell
 from logitcache.cache.writer import ShardWriter
@@ -30,6 +31,7 @@ from logitcache.runtime import memory, transfers
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.graphs import Graphed, Graphs, ImagesThenGraphs, Outputs
 from logitcache.runtime.memory import Ballast
+from logitcache.stages.save import uploads
 from logitcache.targets import Targets
 from logitcache.targets.store import TargetStore
 
@@ -58,10 +60,11 @@ class Tally:
         }
 
 
-def work(store: TargetStore, epochs: int, per_decode: int, part: tuple[int, int]) -> list[list[Cell]]:
+def work(store: TargetStore, local: Local, per_decode: int, part: tuple[int, int]) -> list[list[Cell]]:
     """This part's missing cells, in units that share decodes. The split does not depend on what is already done."""
-    runs = order.passes(range(epochs), store.manifest.recipe.block_epochs, per_decode)
+    runs = order.passes(range(local.epochs), store.manifest.recipe.block_epochs, per_decode)
     units = [list(cells) for run in runs for cells in zip(*map(store.cells, run))]
+    uploads.drop_broken(store, local, [cell for unit in units[part[0] :: part[1]] for cell in unit])
     mine = [[cell for cell in unit if cell not in store.shards] for unit in units[part[0] :: part[1]]]
     return [unit for unit in mine if unit]
 

@@ -1,0 +1,1 @@
+"""Files at URLs. `Url` needs nothing but the standard library; fsspec is imported with the first request."""
