@@ -90,6 +90,16 @@ class Cache:
         """The height and width at which the teacher saw the views."""
         return self._store.manifest.size
 
+    @property
+    def modality(self) -> str:
+        """`image`, `audio` or `video`."""
+        return self._store.manifest.recipe.modality
+
+    @property
+    def sample_rate(self) -> int | None:
+        """That of `Batch.audio`. None for images."""
+        return self._store.manifest.recipe.decode_rate
+
     def __repr__(self) -> str:
         return f"<Cache {self._store.folder}: {sum(self._store.sizes):,} samples, {self.epochs} epochs, k={self.topk}>"
 
@@ -141,8 +151,8 @@ class Cache:
             renderer = self._stream(pick_device(str(device)), decoded_mb)
         usable = TrainData(views, (), 0, lost).usable if views.has_gaps else None
         options = WorkerOptions(workers, start_method, pinned=torch.cuda.is_initialized())
-        spec, world = self._spec(img_size), World(rank, world_size)
-        return Loader(views, renderer, self.complete_epochs, epoch, batch_size, spec, options, world, usable)
+        specs, world = self._specs(img_size), World(rank, world_size)
+        return Loader(views, renderer, self.complete_epochs, epoch, batch_size, specs, options, world, usable)
 
     def dataset(
         self,
@@ -162,7 +172,7 @@ class Cache:
                 "missing_image",
             )
         return Dataset(
-            self._views, self.complete_epochs, epoch, self._spec(img_size), None if embeddings else temperature
+            self._views, self.complete_epochs, epoch, self._specs(img_size)[0], None if embeddings else temperature
         )
 
     @functools.cached_property
@@ -190,9 +200,9 @@ class Cache:
             )
         return self._streams[device, decoded_mb]
 
-    def _spec(self, size: int | tuple[int, int] | None) -> ViewSpec:
+    def _specs(self, size: int | tuple[int, int] | None) -> tuple[ViewSpec, ...]:
         try:
-            return self._views.spec(None if size is None else parse_size(size))
+            return self._views.all_specs(None if size is None else parse_size(size))
         except ValueError as error:
             raise ConfigError(f"Bad img_size: {error}.") from error
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from logitcache import files
 from logitcache.cache.codec import MAX_CHUNK_BYTES, Column, record_bytes
+from logitcache.config.clips import ClipInput
 from logitcache.config.fields import Count, Fraction, Seed, Size, Stored, is_since_format_2, since_format_2
 from logitcache.config.prompts import Prompts
 from logitcache.config.recipe import Recipe
@@ -33,6 +34,7 @@ class TeacherInfo(Stored):
     response: list[float]  # its first outputs for a built-in picture: the same weights can sit in other code
     prompts: Prompts | None = since_format_2(None)  # of a zero-shot teacher
     head: bytes = since_format_2(b"")  # what the prompts gave: float32 [classes, features + 1], the biases last
+    clip: ClipInput | None = since_format_2(None)  # how it takes sound or video
 
 
 class Manifest(Stored):
@@ -87,7 +89,14 @@ class Manifest(Stored):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.teachers[0].size
+        """That of the first teacher that takes pictures. Videos that every teacher only hears are cropped square."""
+        unseen = (224, 224) if self.recipe.modality == "video" else self.teachers[0].size
+        return next((info.size for info in self.teachers if not (info.clip and info.clip.sample_rate)), unseen)
+
+    @property
+    def frames(self) -> int | None:
+        """How many of a video's clip the first teacher that sees was given."""
+        return next((info.clip.frames for info in self.teachers if info.clip and info.clip.frames), None)
 
     @property
     def embeddings(self) -> str | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from logitcache.config.clips import Frames, Seconds
 from logitcache.config.data import DataConfig
 from logitcache.config.fields import (
     Amount,
@@ -44,6 +45,8 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     """Seed of the views."""
     img_size: Size | None = None
     """The size at which the teacher sees views. Default: its own."""
+    frames: Frames | None = None
+    """How many frames of a video's clip the teacher sees. Default: its own number, or 8."""
     val_fraction: Fraction = 0.0
     """Share of the labelled images held out for validation. Default: that of a teacher made by `train`."""
     classes: Literal["data", "teacher"] = "data"
@@ -158,6 +161,13 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
 
 class _AskingConfig(PromptConfig, RuntimeConfig, DataConfig):
     """What `eval` and `predict` share. Their own classes declare the keys, each with its own description."""
+
+    clip_seconds: Seconds | None = None
+    """The length of each clip of sound or video. Default: the model's own, or else 5 for sound and 2 for video."""
+    frames: Frames | None = None
+    """How many frames of a video's clip the model sees. Default: its own number, or 8."""
+    clips: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many evenly spaced clips of a longer sound or video are averaged. Default: 4."""
 
     @model_validator(mode="after")
     def _names_or_neighbours(self) -> Self:

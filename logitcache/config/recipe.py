@@ -1,14 +1,15 @@
 """The augmentation and mixing settings that a cache freezes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
-from logitcache.config.fields import Probability
-from logitcache.config.settings import Settings
-from logitcache.errors import suggestion
+from logitcache.config.clips import DEFAULT_RATE, ClipInput, ModalityConfig, SampleRate, Seconds
+from logitcache.config.fields import Probability, since_format_2
+from logitcache.errors import ConfigError, suggestion
 
 # A view draws an operation by its place here: the order is part of the cache format.
 OPERATIONS = (
@@ -18,6 +19,17 @@ OPERATIONS = (
 SMALL_IMAGE_SIDE = 64
 SMALL_IMAGE_RECIPE: dict[str, Any] = {
     "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.125, "aa": None, "reprob": 0.0,
+}  # fmt: skip
+_CLIP_RECIPES: dict[str, dict[str, Any]] = {
+    "audio": {"gain_db": 6.0, "time_shift": 0.5, "time_mask": 0.1, "freq_mask": 0.1},
+    "video": {"gain_db": 6.0, "time_mask": 0.1, "freq_mask": 0.1, "scale": (0.35, 1.0)},
+}
+_CLIP_KEYS = ("clip_seconds", "decode_rate", "gain_db", "time_shift", "time_mask", "freq_mask")
+# The keys that sound has no use for, at the values that say so.
+_NO_PICTURE: dict[str, Any] = {
+    "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.0, "hflip": 0.0, "vflip": 0.0, "color_jitter": 0.0,
+    "grayscale_prob": 0.0, "aa": None, "aa_ops": OPERATIONS, "reprob": 0.0, "cutmix": 0.0, "mixup_switch_prob": 0.5,
+    "decode_size": 256,
 }  # fmt: skip
 
 
@@ -47,7 +59,7 @@ class RandAugment:
         return parsed
 
 
-class Recipe(Settings):
+class Recipe(ModalityConfig):
     scale: tuple[float, float] = (0.08, 1.0)
     """Range of the crop's share of the image's area."""
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
@@ -80,6 +92,18 @@ class Recipe(Settings):
     """Images are halved on decoding while their short side stays at least this long. Grows with views above 224."""
     block_epochs: Annotated[int, Field(ge=1, le=16)] = 4
     """Epochs for which mixing partners come from one group of eight; the upper limit of `views_per_decode`."""
+    clip_seconds: Seconds | None = since_format_2(None)
+    """The length of a view of sound or video. Default: the model's own, or else 5 for sound and 2 for video."""
+    decode_rate: SampleRate | None = since_format_2(None)
+    """The rate at which sound is augmented and mixed. Default: the highest that the teacher hears, or 16,000."""
+    gain_db: Annotated[float, Field(ge=0, le=40)] = since_format_2(0.0)
+    """Largest change of a clip's loudness, up or down. Default for clips: 6."""
+    time_shift: Annotated[float, Field(ge=0, le=0.5)] = since_format_2(0.0)
+    """Largest circular shift of the sound, as a share of the clip. Default for sound files: 0.5."""
+    time_mask: Annotated[float, Field(ge=0, le=0.5)] = since_format_2(0.0)
+    """Largest share of the clip that each of two masks silences. Default for clips: 0.1."""
+    freq_mask: Annotated[float, Field(ge=0, le=0.5)] = since_format_2(0.0)
+    """Largest share of the mel scale that each of two masks filters out. Default for clips: 0.1."""
 
     @field_validator("scale", "ratio")
     @classmethod
@@ -109,12 +133,42 @@ class Recipe(Settings):
         """The recipe keys that were set, as opposed to left at their defaults."""
         return {key: getattr(self, key) for key in Recipe.model_fields if key in self.model_fields_set}
 
-    def resolve_recipe(self, side: int, size: tuple[int, int], inherited: dict[str, Any] | None = None) -> "Recipe":
-        """The keys that were set, over an inherited recipe, over the defaults for images of this short side."""
-        defaults = SMALL_IMAGE_RECIPE if side <= SMALL_IMAGE_SIDE else {}
-        values = {**defaults, **(inherited or {})}
+    def resolve_recipe(
+        self,
+        side: int,
+        size: tuple[int, int],
+        inherited: dict[str, Any] | None = None,
+        clips: Sequence[ClipInput | None] = (),
+    ) -> "Recipe":
+        """The keys that were set, over an inherited recipe, over the defaults for samples of this short side.
+
+        `clips` say how the models take sound or video.
+        """
+        origin = inherited.get("modality", "image") if inherited else None
+        values = {} if origin == self.modality else dict(_CLIP_RECIPES.get(self.modality, {}))
+        if side <= SMALL_IMAGE_SIDE:
+            values |= SMALL_IMAGE_RECIPE
+        if inherited and (origin == self.modality or (origin, self.modality) == ("image", "video")):
+            values |= inherited
         values["decode_size"] = max(values.get("decode_size", 256), min(size) * 8 // 7)
-        return Recipe(**{**values, **self.given_recipe()})
+        values |= self._idle_values() | self.given_recipe()
+        if own := [clip for clip in clips if clip]:
+            rate = max(clip.sample_rate or 0 for clip in own) or DEFAULT_RATE
+            values |= {"clip_seconds": own[0].seconds, "decode_rate": self.decode_rate or rate}
+        for key, idle in self._idle_values().items():
+            if values[key] != idle:
+                meant = "pictures, and the data is sound" if key in _NO_PICTURE else "clips (-c audio or -c video)"
+                raise ConfigError(f"{key} is for {meant}. Leave it out.")
+        return Recipe(**values)
+
+    def _idle_values(self) -> dict[str, Any]:
+        if self.modality == "image":
+            return {key: Recipe.model_fields[key].default for key in _CLIP_KEYS}
+        return _NO_PICTURE if self.modality == "audio" else {}
+
+    def in_use(self) -> dict[str, Any]:
+        """The keys that this modality has a use for."""
+        return self.model_dump(exclude=set(self._idle_values()))
 
     def label_changing(self) -> list[str]:
         """The active operations that can turn an image of one class into one of another."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from logitcache.config.clips import Frames, SampleRate
 from logitcache.config.fields import (
     Amount,
     Changeable,
@@ -31,6 +32,12 @@ class StudentConfig(Settings):
     """Arguments for timm's constructor."""
     drop_path: Fraction = 0.0
     """Stochastic depth."""
+    hears: bool = False
+    """The model takes the sound of videos instead of their frames."""
+    sample_rate: SampleRate | None = None
+    """The rate of the waveform that a model which hears takes. Default: its own, the cache's, or 16,000."""
+    frames: Frames | None = None
+    """How many frames of a video's clip the model sees. Default: its own number, the teacher's, or 8."""
 
 
 class SamplerConfig(LoaderConfig):

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from logitcache.data import depth
+from logitcache.data.samples import HAS_SOUND
 from logitcache.errors import missing_extra
 
 MAX_PIXELS = 178_000_000
@@ -21,14 +22,20 @@ _JPEG_SCALES = (0, cv2.IMREAD_REDUCED_GRAYSCALE_2, cv2.IMREAD_REDUCED_GRAYSCALE_
 
 
 class Undecodable(Exception):
-    """The bytes are no whole image."""
+    """The bytes are no whole image, sound or video."""
 
 
 class Header(NamedTuple):
     height: int
     width: int
-    jpeg: int  # the EXIF orientation (1 to 8) of an RGB or grey JPEG; 0 for anything else
+    # Of an image: the EXIF orientation (1 to 8) of an RGB or grey JPEG, and else 0.
+    # Of a sound or a video: its length in milliseconds, plus HAS_SOUND unless it is silent.
+    detail: int
     extremes: depth.Extremes | None = None  # of an image with more than 8 bits
+
+    @classmethod
+    def of_clip(cls, height: int, width: int, seconds: float, has_sound: bool) -> "Header":
+        return cls(height, width, round(1000 * seconds) + (HAS_SOUND if has_sound else 0))
 
 
 @functools.cache
@@ -131,11 +138,11 @@ def decode(
 ) -> np.ndarray:
     """uint8 [height, width, 3] at `shape`, which comes from `decoded_shape`."""
     pixels = None
-    if header.jpeg:
+    if header.detail:
         halvings = min(3, round(header.height / shape[0]).bit_length() - 1)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _JPEG_SCALES[halvings]
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    pixels = np.asarray(open_rgb(data, pixel_range)) if pixels is None else _upright(pixels, header.jpeg)
+    pixels = np.asarray(open_rgb(data, pixel_range)) if pixels is None else _upright(pixels, header.detail)
     return pixels if pixels.shape[:2] == shape else cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA)
 
 

@@ -7,26 +7,27 @@ from PIL import Image
 
 from logitcache.data import decode, sources
 from logitcache.data.listing import Root
+from logitcache.data.source import NOUNS
 from logitcache.errors import CacheError
 
 
 def decoded(roots: Sequence[Root], key: str, row: np.void, shape: tuple[int, int]) -> np.ndarray:
     """uint8 [height, width, 3] at `shape`, which comes from `decode.decoded_shape`. Views are made from these."""
-    header = decode.Header(int(row["height"]), int(row["width"]), int(row["jpeg"]))
-    return decode.decode(_verified(roots, key, row), header, shape, roots[row["origin"]].pixel_range)
+    header = decode.Header(int(row["height"]), int(row["width"]), int(row["detail"]))
+    return decode.decode(verified(roots, key, row), header, shape, roots[row["origin"]].pixel_range)
 
 
 def whole(roots: Sequence[Root], key: str, row: np.void) -> Image.Image:
     """The upright RGB image at full size. Models are scored on these."""
-    return decode.open_rgb(_verified(roots, key, row), roots[row["origin"]].pixel_range)
+    return decode.open_rgb(verified(roots, key, row), roots[row["origin"]].pixel_range)
 
 
-def _verified(roots: Sequence[Root], key: str, row: np.void) -> bytes:
+def verified(roots: Sequence[Root], key: str, row: np.void) -> bytes:
     data = sources.read_sample(roots, key, row)
     if data is None or sources.content_hash(data) != row["hash"]:
         what, kind = ("is gone", "missing_image") if data is None else ("has changed", "changed_image")
         raise CacheError(
-            f"The image {key} in {roots[row['origin']].name} {what}. Restore it, give --data to "
+            f"The {NOUNS[roots[0].modality]} {key} in {roots[row['origin']].name} {what}. Restore it, give --data to "
             "look for it, or leave its views out with --skip-changed.",
             kind,
         )

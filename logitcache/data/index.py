@@ -10,16 +10,16 @@ import numpy as np
 
 from logitcache import console, files
 from logitcache.config.runtime import RuntimeConfig
-from logitcache.data import depth, sources
-from logitcache.data.decode import Undecodable, examine
+from logitcache.data import depth, modalities
 from logitcache.data.listing import Listing, PixelRange, Root
-from logitcache.data.samples import ROW, Samples
-from logitcache.data.source import Span
+from logitcache.data.samples import ROW, Samples, is_silent
+from logitcache.data.source import NOUNS, Span
 from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.remote.url import Location
 from logitcache.runtime import processes
 
 SLICE_FILES = 512
+SLICE_CLIPS = 32
 MEMO = ".indexing"  # the folder of finished slices, in a cache or a run
 
 
@@ -51,15 +51,19 @@ def index(
     memo: Location | None = None,
     start: float = 0,
     refuse_dark: bool = False,
+    hears: bool = False,
 ) -> Index:
     """`memo` is a folder for finished slices. Jobs that share it split the work by starting at different shares.
 
     Deep images that come out nearly black or clipped get a warning. With `refuse_dark`, a majority of them stops it.
+    With `hears`, videos with no sound are left out.
     """
+    modality = listings[0].root.modality if listings else "image"
+    step = SLICE_FILES if modality == "image" else SLICE_CLIPS
     jobs = [
-        Job(origin, listing.root, listing.keys[n : n + SLICE_FILES], listing.spans[n : n + SLICE_FILES], memo)
+        Job(origin, listing.root, listing.keys[n : n + step], listing.spans[n : n + step], memo)
         for origin, listing in enumerate(listings)
-        for n in range(0, len(listing.keys), SLICE_FILES)
+        for n in range(0, len(listing.keys), step)
     ]
     keys = [key for listing in listings for key in listing.keys]
     labels = [label for listing in listings for label in listing.labels]
@@ -78,13 +82,28 @@ def index(
     done = [slices[turn] for turn in sorted(slices)]
     rows = np.concatenate([np.zeros(0, ROW), *(each.rows for each in done)])
     skipped = dict(sorted(failure for each in done for failure in each.failures.items()))
-    good = np.flatnonzero(rows["height"])
+    good = np.flatnonzero(rows["bytes"])
     order = good[np.argsort(rows["hash"][good], kind="stable")].tolist()
-    _report(listings, skipped)
+    _report(listings, skipped, modality)
     if jobs:
         deep = [image for each in done for image in each.deep]
         _report_depth(deep, len(good), jobs[0].root.pixel_range, refuse_dark)
-    return Index(Samples.of(rows[order], [keys[n] for n in order], [labels[n] for n in order]), skipped)
+    found = Index(Samples.of(rows[order], [keys[n] for n in order], [labels[n] for n in order]), skipped)
+    return with_sound(found, strict) if hears else found
+
+
+def with_sound(found: Index, strict: bool = False) -> Index:
+    """For a model that hears: leaves out the videos that have no sound track, or a silent one."""
+    silent = is_silent(found.samples.rows)
+    if not silent.any():
+        return found
+    keys = sorted(found.samples.take(silent).keys)
+    if strict:
+        raise LogitcacheError(f"{keys[0]} has no sound. Remove it, or drop --strict to leave it out.")
+    if silent.all():
+        raise ConfigError(f"The model takes sound, and no video has any: {some(keys)}.")
+    console.warn(f"Left out {len(keys):,} video(s) with no sound, since the model hears: {some(keys, 20)}")
+    return Index(found.samples.take(~silent), found.skipped | dict.fromkeys(keys, "it has no sound"))
 
 
 def _run(jobs: list[Job], runtime: RuntimeConfig) -> Generator[Slice, None, None]:
@@ -104,16 +123,12 @@ def _slice(job: Job) -> Slice:
             deep = [(key, depth.Extremes(*extremes)) for key, extremes in done["deep"]]
             return Slice(np.frombuffer(done["rows"], ROW), done["failures"], deep)
     result = Slice(np.zeros(len(job.keys), ROW), {}, [])
-    for number, data in enumerate(job.root.read(job.keys, job.spans)):
-        try:
-            if data is None:
-                raise Undecodable("there is no such file")
-            height, width, jpeg, extremes = examine(data)
-        except Undecodable as error:
-            result.failures[job.keys[number]] = str(error)
+    for number, found in enumerate(modalities.examined(job.root, job.keys, job.spans)):
+        if isinstance(found, str):
+            result.failures[job.keys[number]] = found
             continue
-        offset = job.spans[number][0]
-        result.rows[number] = (sources.content_hash(data), offset, len(data), height, width, -1, job.origin, jpeg)
+        digest, size, (height, width, detail, extremes) = found
+        result.rows[number] = (digest, job.spans[number][0], size, height, width, -1, job.origin, detail)
         if extremes:
             result.deep.append((job.keys[number], extremes))
     if path:
@@ -144,10 +159,12 @@ def _report_depth(
         console.warn("pixel_range has no effect: none of these images has more than 8 bits.")
 
 
-def _report(listings: Sequence[Listing], skipped: dict[str, str]) -> None:
+def _report(listings: Sequence[Listing], skipped: dict[str, str], modality: str) -> None:
     if ignored := sum((listing.ignored for listing in listings), Counter[str]()):
-        console.say("Ignored files that are not images: " + some([f"{n:,} {ext}" for ext, n in ignored.most_common()]))
+        kinds = some([f"{count:,} {extension}" for extension, count in ignored.most_common()])
+        console.say(f"Ignored files that are not {NOUNS[modality]}s: {kinds}")
     if skipped:
         lines = [f"\n  {key}: {reason}" for key, reason in list(skipped.items())[:20]]
         more = f"\n  and {len(skipped) - 20:,} more (save --json lists all)" if len(skipped) > 20 else ""
-        console.warn(f"Left out {len(skipped):,} file(s) that cannot be decoded:{''.join(lines)}{more}")
+        why = "cannot be decoded" if modality == "image" else "cannot be used"
+        console.warn(f"Left out {len(skipped):,} file(s) that {why}:{''.join(lines)}{more}")

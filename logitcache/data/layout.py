@@ -14,7 +14,7 @@ from logitcache.data import containers, label_files, sidecars, splits, tags, tre
 from logitcache.data.listing import Listing, by_extension
 from logitcache.data.names import canonical, natural_order
 from logitcache.data.opening import Opened, open_all
-from logitcache.data.source import Notes
+from logitcache.data.source import NOUNS, Notes, listing_of
 from logitcache.data.tables import LABEL_TITLES
 from logitcache.errors import counted, some
 from logitcache.remote.url import Location, is_location
@@ -67,7 +67,7 @@ def has_labels(listings: Sequence[Listing]) -> bool:
 def describe(listings: Sequence[Listing]) -> str:
     """Such as "9 images in train/, 3 classes (cat, dog, fox)"."""
     labels = Counter(label for listing in listings for label in listing.labels)
-    text = counted(labels.total(), "image")
+    text = counted(labels.total(), NOUNS[listings[0].root.modality] if listings else "image")
     ends = [
         key.split("/")[:-1] for listing in listings if listing.keys for key in (min(listing.keys), max(listing.keys))
     ]
@@ -94,12 +94,14 @@ def name_of(data: Any) -> str:
 
 def understand(data: Any, settings: DataConfig) -> Layout:
     """One table that plainly has several labels for an image makes all of the data multi-label."""
-    try:
-        return _understand(data, settings)
-    except tags.SeveralLabels as found:
-        if settings.task:
-            raise
-        return _understand(data, settings.model_copy(update={"task": "multilabel", "label_separator": found.separator}))
+    with listing_of(settings.modality):
+        try:
+            return _understand(data, settings)
+        except tags.SeveralLabels as found:
+            if settings.task:
+                raise
+            several = {"task": "multilabel", "label_separator": found.separator}
+            return _understand(data, settings.model_copy(update=several))
 
 
 def _understand(data: Any, settings: DataConfig) -> Layout:

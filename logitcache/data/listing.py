@@ -33,7 +33,7 @@ def open_source(data: Any) -> Source | None:
 
 def require_size(key: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
-        raise LogitcacheError(f"{key} is larger than the limit of 2 GB per image. Move it away.")
+        raise LogitcacheError(f"{key} is larger than the limit of 2 GB per file. Move it away.")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Root:
     path: str | None  # of the folder or file that holds the images, or its URL; None for a Python object
     prefix: str = ""  # stands before the source's own keys, to tell several files apart
     pixel_range: PixelRange | None = None
+    modality: str = "image"
 
     @classmethod
     def of(cls, source: Source, data: Any) -> Self:

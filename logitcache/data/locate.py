@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from logitcache.data import sources
+from logitcache.data import modalities, sources
 from logitcache.data.listing import Listing, Root
 from logitcache.data.samples import Samples
 from logitcache.data.source import Span
@@ -76,14 +76,15 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
             same_size |= (sizes == 0) & is_distant[[entries[n][0] for n in named[doubted].tolist()]]
         unhashed = int(same_size.sum())
         doubted = doubted[~same_size]
-    found[doubted[measured(_hashes, named[doubted]) != samples.rows["hash"][doubted]]] = -1
+    found[doubted[measured(modalities.hashes, named[doubted]) != samples.rows["hash"][doubted]]] = -1
     free = np.ones(len(entries), bool)
     free[found[found >= 0]] = False
 
     moved = 0
     if (found < 0).any():
         candidates = defaultdict(list)
-        for entry, digest in zip(np.flatnonzero(free).tolist(), measured(_hashes, np.flatnonzero(free)).tolist()):
+        unclaimed = np.flatnonzero(free)
+        for entry, digest in zip(unclaimed.tolist(), measured(modalities.hashes, unclaimed).tolist()):
             candidates[digest].append(entry)
         for position in np.flatnonzero(found < 0).tolist():
             if matches := candidates.get(int(samples.rows["hash"][position])):
@@ -106,10 +107,6 @@ def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = Fa
     )
     changed = [keys[n] for n in lost if named[n] >= 0]
     return Located(today, roots, lost, changed, [keys[n] for n in lost if named[n] < 0], moved, unknown, unhashed)
-
-
-def _hashes(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterable[int]:
-    return (0 if data is None else sources.content_hash(data) for data in root.read(keys, spans))
 
 
 def _sizes(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterable[int]:

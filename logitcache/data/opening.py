@@ -80,7 +80,7 @@ def _open(data: Any, settings: DataConfig, source: Source | None = None) -> Open
     contents = source.list(settings)
     _check_listing(contents, data)
     root = Root.of(source, contents.folder or data)
-    return Opened(replace(root, pixel_range=settings.pixel_range), contents)
+    return Opened(replace(root, pixel_range=settings.pixel_range, modality=settings.modality), contents)
 
 
 def _check_listing(contents: Contents, data: Any) -> None:

@@ -19,9 +19,10 @@ ROW = np.dtype(
         ("width", "<u4"),
         ("label", "<i4"),  # an index into `Samples.classes`, or into `tag_sets` if there are any; or -1
         ("origin", "<u4"),  # which folder or archive holds it
-        ("jpeg", "<u4"),  # see decode.Header
+        ("detail", "<u4"),  # see decode.Header
     ]
 )
+HAS_SOUND = 1 << 31
 
 
 PADDING, UNLABELLED = -1, -2  # in a row of tags
@@ -180,3 +181,13 @@ def several_hot(tags: np.ndarray, classes: int) -> np.ndarray:
 
 def in_share(hashes: Any, fraction: float) -> np.ndarray:
     return hashes & np.uint64(0xFFFFFFFF) < fraction * 2**32  # the high bits set the order of the list
+
+
+def milliseconds(rows: Any) -> np.ndarray:
+    """The lengths of sounds or videos."""
+    return rows["detail"].astype(np.int64) % HAS_SOUND
+
+
+def is_silent(rows: np.ndarray) -> np.ndarray:
+    """Which videos have no sound track, or a silent one."""
+    return rows["detail"] < HAS_SOUND

@@ -1,7 +1,9 @@
 """What a kind of source must do. Each file in `sources/` holds one class that does it."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -13,6 +15,13 @@ from logitcache.remote.url import Location
 IMAGE_EXTENSIONS = frozenset(
     [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"]
 ) | {".heic", ".heif"}
+EXTENSIONS = {
+    "image": IMAGE_EXTENSIONS,
+    "audio": frozenset([".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"]),
+    "video": frozenset([".mp4", ".m4v", ".mov", ".webm", ".mkv"]),
+}
+NOUNS = {"image": "image", "audio": "sound", "video": "video"}
+_listed = contextvars.ContextVar("the modality that is being listed", default="image")
 
 Span = tuple[int, int]  # an entry's offset and size
 NO_SPAN: Span = (-1, 0)
@@ -97,6 +106,22 @@ class Source(Protocol):
         """Each entry as the bytes of an image file, in order; None for one that is gone."""
 
 
+class Place(NamedTuple):
+    """Where an entry's bytes lie, as they are, in a local file."""
+
+    path: str
+    offset: int
+    size: int
+
+
+@runtime_checkable
+class InPlace(Protocol):
+    """A source may have this too. Long sounds and videos are then never held in memory whole."""
+
+    def place(self, entry: Entry) -> Place | None:
+        """None if the entry can only be had through `read`."""
+
+
 def file_stat(path: str | os.PathLike[str]) -> Stat:
     try:
         status = os.stat(path)
@@ -111,8 +136,24 @@ def member_stats(path: str | os.PathLike[str], entries: Sequence[Entry]) -> list
     return [Stat(entry.size or None, version) for entry in entries]
 
 
+@contextlib.contextmanager
+def listing_of(modality: str) -> Iterator[None]:
+    """Within it, every source and table takes the files of this modality for the samples."""
+    token = _listed.set(modality)
+    try:
+        yield
+    finally:
+        _listed.reset(token)
+
+
+def modality_of(name: str) -> str | None:
+    extension = name[name.rfind(".") :].lower()
+    return next((modality for modality, own in EXTENSIONS.items() if extension in own), None)
+
+
 def is_image(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_EXTENSIONS
+    """Whether the name is a sample's: an image's, unless this is called within `listing_of` another modality."""
+    return name[name.rfind(".") :].lower() in EXTENSIONS[_listed.get()]
 
 
 def is_clutter(name: str) -> bool:

@@ -41,14 +41,16 @@ def final_activation(model: Model, outputs: Tensor) -> str | None:
     """Returns "softmax", "sigmoid" or None. `outputs` are the model's for any one image."""
     if model.headless or outputs.min() < 0 or outputs.max() > 1:
         return None
-    picture = model.example()
     with _SigmoidWatch() as watch:
-        outputs = model.try_on(torch.cat([picture, 255 - picture, picture.flip(1) // 3]))
+        outputs = model.try_on(model.examples())
     if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 0.01:
         return "softmax"
-    if watch.last is not None and torch.equal(watch.last.float().cpu().flatten(), outputs.flatten()):
-        return "sigmoid"
-    return None
+    last = watch.last
+    if last is None or last.numel() % outputs.numel():
+        return None
+    # Of a video there is a row for each frame.
+    by_view = last.float().cpu().reshape(len(outputs), -1, outputs.shape[1]).mean(1)
+    return "sigmoid" if torch.equal(by_view, outputs) else None
 
 
 def to_logits(model: Model) -> Tensor:

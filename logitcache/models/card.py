@@ -19,6 +19,10 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         "recipe": ", ".join(f"{key}={value}" for key, value in notes["recipe"].items()),
         "accuracy": "not measured: the run had no validation data",
     }
+    if model.clip:
+        each = f"{model.clip.describe(model.size)}; the network takes"
+        facts["input"] = f"{each} {facts['input']}. `logitcache export` writes both steps into one file"
+        facts["data"] = facts["data"].removesuffix("images") + "files"
     if scores:
         facts["accuracy"] = (
             f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
@@ -42,6 +46,8 @@ def text(model: Model, notes: dict[str, Any]) -> str:
     if is_pruned := pruned.KEY in model.arguments:
         usage = _pruning(model)
     task = "image-feature-extraction" if model.headless else "image-classification"
+    if model.clip:
+        task = "feature-extraction" if model.headless else f"{'audio' if model.hears else 'video'}-classification"
     library = "logitcache" if is_pruned or (found and not model.architecture) else "timm"
     header = f"---\nlibrary_name: {library}\npipeline_tag: {task}\n---\n"
     return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage}"

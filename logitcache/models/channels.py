@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from logitcache.errors import ConfigError, first_line, some
 from logitcache.models import macs, pruned, tracing
 from logitcache.models.coupling import FIXED, Coupling, Layout
-from logitcache.models.model import Model, Normalize
+from logitcache.models.model import Model
 
 MULTIPLE = 8  # of channels, which vector units and tensor cores want
 FEWEST_CHOICES = 4  # a layer with fewer multiples than this gets a finer unit
 
 Counts = Sequence[int] | np.ndarray  # the channels of each width
+EXAMPLES = 2  # views in a trace
 
 
 class Channels:
@@ -60,7 +61,7 @@ class Channels:
         for product in trace.products:
             outputs = self._shares(coupling.layout(product.outputs))
             inputs = self._shares(coupling.layout(product.inputs) if product.inputs else ())
-            self.cost_matrix += product.macs / len(images) * np.outer(outputs, inputs)
+            self.cost_matrix += product.macs / EXAMPLES * np.outer(outputs, inputs)
         self.cost_matrix[FIXED, FIXED] += macs.count(model) - self.cost_matrix.sum()
         self._prove(model)
 
@@ -226,5 +227,4 @@ def _unit(channels: int, block: int) -> int:
 
 
 def _examples(model: Model) -> Tensor:
-    picture = model.example()
-    return Normalize(model.mean, model.std)(torch.cat([picture, 255 - picture]))
+    return model.front()(model.examples()[-EXAMPLES:])

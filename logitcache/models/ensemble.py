@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from logitcache.cache.manifest import TeacherInfo
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import activations, folding, hooks, imagenet, onnx, weights
+from logitcache.models import activations, folding, fronts, hooks, imagenet, onnx, weights
 from logitcache.models.classes import Outputs
-from logitcache.models.model import Model, Normalize
-from logitcache.replay.plan import ViewSpec
+from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.topk_softmax import unit_head
@@ -26,14 +25,22 @@ CPU_SMALL_BATCH = 64  # for small views, where re-reading the weights costs more
 ACCELERATOR_PIXELS = 256 * 224 * 224
 
 
-def micro_batch(size: tuple[int, int], device: torch.device) -> int:
+def micro_batch(size: tuple[int, int], device: torch.device, pictures: int = 1) -> int:
+    """For views that are each this many pictures."""
     pixels = CPU_PIXELS * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_PIXELS
-    count = max(1, pixels // math.prod(size))
-    return max(count, CPU_SMALL_BATCH) if max(size) <= 112 else count
+    count = max(pixels // math.prod(size), CPU_SMALL_BATCH if max(size) <= 112 else 1)
+    return max(1, count // pictures)
 
 
-def require_backend(backend: str, compute: Compute) -> None:
+def scoring_batch(model: Model, device: torch.device) -> int:
+    """For whole samples, which may be several clips each."""
+    return micro_batch(model.size, device, model.frames * model.scored_clips if model.clip else 1)
+
+
+def require_backend(backend: str, compute: Compute, *models: Model) -> None:
     if backend == "onnx":
+        if any(model.clip for model in models):
+            raise ConfigError("backend=onnx is for images. For clips, export the teacher and give that file.")
         if compute.device.type != "cpu" or compute.precision != "fp32":
             raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
         onnx.require()
@@ -70,6 +77,7 @@ def identify(model: Model, logits: Tensor) -> TeacherInfo:
         mean=model.mean,
         std=model.std,
         projection=None,
+        clip=model.clip,
         response=(logits - logits.mean())[:64].tolist(),
     )
 
@@ -84,7 +92,7 @@ def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.
     finally:
         for handle in handles:
             handle.remove()
-    if not seen or not torch.equal(seen[-1][1].flatten(1), logits):
+    if not seen or not torch.equal(fronts.pooled(seen[-1][1].flatten(1), 1), logits):
         return None
     rows = seen[-1][0].weight.detach().cpu().float().flatten(1)
     labels = torch.tensor(projection or range(classes))
@@ -105,14 +113,14 @@ class _Member:
         compute: Compute,
     ) -> None:
         self.compute, self.classes, self.headless = compute, classes, model.headless
-        self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device)
+        self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device, model.frames)
         self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
         model = replace(model, module=folding.folded(model))
         self.model = hooks.with_features(model) if embeds and not model.headless else model
-        network = nn.Sequential(Normalize(model.mean, model.std), self.model.module).eval()
+        network = self.model.network().eval()
         self.run: Callable[[Tensor], Tensor]
         if settings.backend == "onnx":
-            require_backend(settings.backend, compute)
+            require_backend(settings.backend, compute, model)
             share = settings.micro_batch or max(1, CPU_PIXELS // 2 // math.prod(model.size))
             self.run, self.micro_batch = onnx.runner(onnx.convert(network.cpu(), model.size), share), 1 << 20
         else:
@@ -172,15 +180,15 @@ class Ensemble:
             raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
         self.models, self.compute = models, compute
         self.name = " + ".join(model.name for model in models)
-        self.specs = tuple(dict.fromkeys(ViewSpec(model.size) for model in models))
+        self.specs = tuple(dict.fromkeys(model.spec for model in models))
         self._members = [_Member(model, p, classes, embeds, settings, compute) for model, p in zip(models, projections)]
         self.embedding_size = self._members[0].embedding_size
 
     @torch.no_grad()
     def __call__(self, images: Sequence[Tensor], layers: Sequence[str] = ()) -> TeacherOutput:
-        """Takes one uint8 batch for each of `specs`. `layers` are those of a lone teacher whose outputs are wanted."""
+        """Takes one batch for each of `specs`. `layers` are those of a lone teacher whose outputs are wanted."""
         placed = {spec: part.to(self.compute.device, non_blocking=True) for spec, part in zip(self.specs, images)}
-        answers, seen = zip(*(member(placed[ViewSpec(member.model.size)], layers) for member in self._members))
+        answers, seen = zip(*(member(placed[member.model.spec], layers) for member in self._members))
         if len(answers) > 1:
             return TeacherOutput(
                 torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers))

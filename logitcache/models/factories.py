@@ -4,11 +4,14 @@ import importlib
 import inspect
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
 from logitcache import console
+from logitcache.config.clips import DEFAULT_SECONDS, ClipInput
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError
 from logitcache.models import timm_models
@@ -46,7 +49,21 @@ def as_model(given: Teacher | nn.Module, name: str, *, quiet: bool = False) -> M
             raise ConfigError(f"Bad size for a Teacher: {error}.") from error
         mean = tuple(map(float, given.mean))
         std = tuple(map(float, given.std))
-        return Model(given.module, name, size, mean, std, classes, "bilinear", 1.0, headless=given.headless)
+        model = Model(given.module, name, size, mean, std, classes, "bilinear", 1.0, headless=given.headless)
+        return replace(model, clip=_clip_of(given), any_length=True)
     if not quiet and not hasattr(given, "pretrained_cfg"):
         console.say(f"{name} gets ImageNet's mean and std. Wrap it in a logitcache.Teacher to state others.")
     return timm_models.described(given, name, {"pretrained_cfg": getattr(given, "pretrained_cfg", {})})
+
+
+def _clip_of(teacher: Teacher) -> ClipInput | None:
+    if teacher.sample_rate is None and teacher.frames is None:
+        return None
+    if teacher.sample_rate and teacher.frames:
+        raise ConfigError("A Teacher takes sound or frames, not both. For both, give two teachers.")
+    seconds = DEFAULT_SECONDS["video" if teacher.frames else "audio"]
+    try:
+        return ClipInput(seconds=seconds, sample_rate=teacher.sample_rate, frames=teacher.frames, whole=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ConfigError(f"Bad {problem['loc'][0]} for a Teacher: {problem['msg']}.") from error

@@ -37,6 +37,8 @@ def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str,
     arguments = {key: value for key, value in model.arguments.items() if key not in ("drop_path_rate", pruned.KEY)}
     with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
         config = {"label_names": model.classes, **pruned.stated(model.arguments)}
+        if model.clip:
+            config["clip"] = model.clip.model_dump()
         save_for_hf(module, scratch, config, model_args=arguments, safe_serialization=True)
         for name in ("config.json", "model.safetensors"):
             with files.atomic(folder / name) as target:

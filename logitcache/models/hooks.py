@@ -60,7 +60,8 @@ def feature_size(model: Model) -> int:
         return model.output_count()
     names = classifiers(model.module)
     seen = sample(model, names)
-    if not names or len(seen) < len(names) or any(x.numel() != x.shape[1] for x, _ in seen.values()):
+    rows = 1 if model.clip and model.clip.whole else model.frames
+    if not names or len(seen) < len(names) or any(x.numel() != rows * x.shape[1] for x, _ in seen.values()):
         raise _hidden(model)
     return features(seen, names).shape[1]
 

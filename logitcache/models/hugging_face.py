@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
+from logitcache.models import hugging_face_clips
 from logitcache.models.image_processor import Preprocessing
 from logitcache.models.model import Model, OldFault
 
@@ -50,7 +51,13 @@ def load(source: str, revision: str | None, name: str) -> Model:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
-    network, classifies = _network(transformers, source, options, name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, **options)
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise LogitcacheError(f"transformers cannot load {name}: {_first_line(error)}") from error
+    if hugging_face_clips.takes_clips(transformers, config):
+        return hugging_face_clips.load(transformers, config, source, options, name)
+    network, classifies = _network(transformers, config, source, options, name)
     config = network.config
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
@@ -78,7 +85,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
     return replace(model, old_faults=(_processor_fault(model, processor, inputs.bgr),))
 
 
-def _network(transformers: Any, source: str, options: dict[str, Any], name: str) -> tuple[Any, bool]:
+def _network(transformers: Any, config: Any, source: str, options: dict[str, Any], name: str) -> tuple[Any, bool]:
     """Returns the network, and whether it is a classifier."""
 
     def build(maker: Any) -> tuple[Any, list[str]]:
@@ -86,7 +93,6 @@ def _network(transformers: Any, source: str, options: dict[str, Any], name: str)
         return network, sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
 
     try:
-        config = transformers.AutoConfig.from_pretrained(source, **options)
         if config.architectures:
             classifies = any("Classification" in kind for kind in config.architectures)
         else:  # then the weights decide, below

@@ -90,7 +90,9 @@ def load(
         model = from_checkpoint.timm_architecture(source, arguments, _folder_config(folder))
     else:
         model = from_checkpoint.own_architecture(source, arguments, _folder_config(folder))
-    return replace(model, notes=_notes(folder))
+    return replace(
+        model, notes=_notes(folder), clip=timm_models.clip_in(_folder_config(folder) or {}, spec) or model.clip
+    )
 
 
 def load_model(model: str | os.PathLike[str]) -> nn.Module:
@@ -142,7 +144,8 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
         )
     if "architecture" in config:
         module = create(spec, arguments, pretrained=True)
-        return timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
+        model = timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
+        return replace(model, clip=timm_models.clip_in(config, spec))
     _takes_no_arguments(spec, arguments)
     return hugging_face.load(repository, revision, spec)
 
@@ -167,4 +170,4 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     found = Search(checkpoint.read(folder), module, [], None).run(config["architecture"], None)
     weights.load_strictly(module, found.state, str(folder))
     model = timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
-    return replace(model, notes=_notes(folder))
+    return replace(model, notes=_notes(folder), clip=timm_models.clip_in(config, spec))

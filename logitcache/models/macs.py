@@ -1,8 +1,7 @@
-"""What a network computes for one image, in multiply-accumulates (MACs)."""
+"""What a network computes for one image or clip, in multiply-accumulates (MACs)."""
 
 import copy
 
-import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from logitcache.models.model import Model
@@ -14,6 +13,7 @@ def count(model: Model) -> int:
     for layer in module.modules():
         if getattr(layer, "fused_attn", False):  # the counter cannot see inside the CPU's fused attention
             layer.fused_attn = False  # type: ignore[assignment]
+    inputs = model.front()(model.blank())
     with FlopCounterMode(display=False) as counter:
-        module(torch.zeros(1, len(model.mean), *model.size))
+        module(inputs)
     return counter.get_total_flops() // 2

@@ -11,8 +11,11 @@ from PIL import Image
 from timm.data import create_transform
 from torch import Tensor, nn
 
+from logitcache.config.clips import ClipInput
 from logitcache.errors import ConfigError
-from logitcache.replay import operations, probes
+from logitcache.models import fronts
+from logitcache.replay import clip_probes, operations, probes
+from logitcache.replay.plan import ViewSpec
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -37,6 +40,10 @@ class Teacher:
     """A name for each output."""
     headless: bool = False
     """The outputs are embeddings, not logits."""
+    sample_rate: int | None = None
+    """The module takes mono waveforms [B, samples] at this rate instead. `size`, `mean` and `std` do not apply."""
+    frames: int | None = None
+    """The module takes clips of this many frames instead, as [B, frames, channels, H, W]."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +76,44 @@ class Model:
     doubt: str | None = None  # why its mean and std may be wrong
     unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order
     old_faults: tuple[OldFault, ...] = ()
+    clip: ClipInput | None = None  # how it takes sound or video
+    any_length: bool = False  # the length in `clip` is a default, and not one that it was trained on
+    scored_clips: int = 4  # of a longer file
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
             raise ConfigError(f"{self.name} needs a mean and a positive std for each of one or three channels.")
+
+    @property
+    def hears(self) -> bool:
+        return bool(self.clip and self.clip.sample_rate)
+
+    @property
+    def frames(self) -> int:
+        """How many pictures make one view."""
+        return (self.clip and self.clip.frames) or 1
+
+    @property
+    def spec(self) -> ViewSpec:
+        return ViewSpec.of(self.size, self.clip)
+
+    def describe_input(self) -> str:
+        return self.clip.describe(self.size) if self.clip else "x".join(map(str, self.size))
+
+    def front(self) -> nn.Module:
+        """From views to the module's input: normalised pictures, unless the module takes whole clips."""
+        clip = self.clip
+        if clip is None:
+            return Normalize(self.mean, self.std)
+        if not clip.sample_rate:
+            return fronts.Frames(Normalize(self.mean, self.std), together=clip.whole)
+        if clip.whole:
+            return fronts.Waveforms()
+        return fronts.LogMel(clip.sample_rate, clip.samples, self.size, self.mean, self.std)
+
+    def network(self) -> nn.Module:
+        """From views to one row of outputs each. It shares the module."""
+        return fronts.ClipNetwork(self.front(), self.module) if self.clip else nn.Sequential(self.front(), self.module)
 
     def image_transform(self) -> Callable[[Image.Image], np.ndarray]:
         """Returns the function that resizes and crops a whole image for this model, to uint8 [3, H, W]."""
@@ -85,10 +126,10 @@ class Model:
         )
 
     def try_on(self, images: Tensor) -> Tensor:
-        """Returns the outputs for uint8 images, in eval mode, or raises a clear error."""
+        """Returns the outputs for uint8 images or for clips, in eval mode, or raises a clear error."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         device = next((tensor.device for tensor in tensors), torch.device("cpu"))
-        inputs = Normalize(self.mean, self.std).to(device)(images.to(device))
+        inputs = self.front().to(device)(images.to(device))
         try:
             with torch.no_grad():
                 outputs = self.module.eval()(inputs)
@@ -97,15 +138,31 @@ class Model:
             raise WrongSize(f"{self.name} cannot take {shape} inputs: {error}. Try another --img-size.") from error
         if not isinstance(outputs, Tensor) or outputs.ndim != 2:
             raise ConfigError(f"{self.name} must return one tensor of shape [batch, outputs].")
-        return outputs.float().cpu()
+        outputs = outputs.float().cpu()
+        return fronts.pooled(outputs, len(images)) if self.clip else outputs
 
     def example(self) -> Tensor:
-        """Returns a built-in picture as a uint8 batch of one."""
+        """Returns a built-in picture, sound or video as a batch of one."""
+        if self.hears:
+            return torch.from_numpy(clip_probes.waveform(self.spec.samples))[None]
         operations.resize(probes.picture(), picture := np.empty((*self.size, 3), np.uint8))
-        return torch.from_numpy(picture).permute(2, 0, 1)[None]
+        still = torch.from_numpy(picture).permute(2, 0, 1)[None]
+        return torch.stack([still.roll(frame, 3) for frame in range(self.frames)], 1) if self.clip else still
+
+    def examples(self) -> Tensor:
+        """Returns three built-in inputs that differ clearly."""
+        first = self.example()
+        others = [first.flip(1), first.square()] if self.hears else [first.flip(-2), 255 - first]
+        return torch.cat([first, *others])
+
+    def blank(self, count: int = 1) -> Tensor:
+        """Returns a batch of black pictures or of silence."""
+        if self.hears:
+            return torch.zeros(count, self.spec.samples)
+        return torch.zeros(count, *self.spec.shape[:-3], 3, *self.size, dtype=torch.uint8)
 
     def output_count(self) -> int:
-        return self.try_on(torch.zeros(1, 3, *self.size, dtype=torch.uint8)).shape[1]
+        return self.try_on(self.blank()).shape[1]
 
 
 class Normalize(nn.Module):

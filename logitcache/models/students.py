@@ -7,18 +7,22 @@ import torch
 from torch import nn
 
 from logitcache import console
+from logitcache.config.clips import ClipInput
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
 from logitcache.config.training import TrainerConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError
 from logitcache.models import (
     activations,
+    clips,
     exported,
     factories,
     from_checkpoint,
+    fronts,
     heads,
     hooks,
     hugging_face,
+    hugging_face_clips,
     imagenet,
     loading,
     macs,
@@ -28,9 +32,14 @@ from logitcache.models.model import Model
 
 
 def build(
-    spec: Any, classes: list[str], config: TrainerConfig, image_side: int, size: tuple[int, int] | None = None
+    spec: Any,
+    classes: list[str],
+    config: TrainerConfig,
+    image_side: int,
+    size: tuple[int, int] | None = None,
+    clip: ClipInput | None = None,
 ) -> Model:
-    """`size` is the default input size, if that is not the model's own. With no classes it gets no head."""
+    """`size` and `clip` are the default input, where the model has none of its own. With no classes it gets no head."""
     arguments = dict(config.model_kwargs)
     if "num_classes" in arguments:
         raise ConfigError("Leave num_classes out of model_kwargs: the data or the cache sets it.")
@@ -40,9 +49,21 @@ def build(
     model = loading.load(
         spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
     )
-    if isinstance(model.module, hugging_face.Network | heads.HeadedBackbone | exported.Network):
+    if isinstance(
+        model.module,
+        hugging_face.Network
+        | hugging_face_clips.Hearing
+        | hugging_face_clips.Seeing
+        | heads.HeadedBackbone
+        | exported.Network,
+    ):
         raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
-    size = config.img_size or _default_size(model, size or model.size, image_side)
+    heard_before = model.hears
+    model = clips.as_student(model, config, clip)
+    if model.clip and model.hears:
+        size = config.img_size or (model.size if heard_before else fronts.mel_size(model.clip.seconds))
+    else:
+        size = config.img_size or _default_size(model, size or model.size, image_side)
     if model.trained or not model.architecture:
         model = loading.resized(model, size, in_place=True)
     elif getattr(model.module, "pretrained_cfg", {}).get("fixed_input_size"):
@@ -64,7 +85,7 @@ def build(
             model.unnamed_head = _carry_over(model, fresh, classes)
             model = replace(model, module=fresh)
     model = replace(model, size=size, classes=classes, notes={}, headless=not classes)
-    outputs = model.try_on(torch.zeros(1, 3, *size, dtype=torch.uint8))[0]
+    outputs = model.try_on(model.blank())[0]
     if not (count := len(outputs)):
         raise ConfigError(f"{model.name} has no outputs. Given num_classes=0, it must return its pooled features.")
     if classes and count != len(classes):
@@ -120,6 +141,8 @@ def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> bool:
                 tensor[[new for new, _ in pairs]] = source[name][[was for _, was in pairs]]
             elif tensor.shape == source[name].shape:
                 tensor.copy_(source[name])
+            elif tensor.ndim == 4 and tensor.shape == source[name][:, :1].shape:  # colour filters for a log-mel picture
+                tensor.copy_(source[name].sum(1, keepdim=True))
             else:
                 raise ConfigError(f"{old.name}'s weight {name} does not fit this input size. Keep its own --img-size.")
     console.say(f"Starting from the weights of {old.name}.")

@@ -10,9 +10,10 @@ import numpy as np
 from logitcache.cache.local import Local, RememberedModel, RememberedPath
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
+from logitcache.config.recipe import Recipe
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import ensemble, hooks, loading, old_faults, timm_models, zero_shot
+from logitcache.models import clips, ensemble, hooks, loading, old_faults, timm_models, zero_shot
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, WrongSize
 from logitcache.remote.url import Location
@@ -48,6 +49,11 @@ class Teachers:
                 changed = True
         return self.of(self.models) if changed else self
 
+    def recipe(self, config: Recipe, side: int) -> Recipe:
+        """That of a new cache of samples with this short side."""
+        size, inherited = max(model.size for model in self.models), self.models[0].notes.get("recipe")
+        return config.resolve_recipe(side, size, inherited, [model.clip for model in self.models])
+
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
 
@@ -71,10 +77,12 @@ def load_teachers(
     topk: int | str,
     saved: Sequence[TeacherInfo] = (),
     for_old_cache: bool = False,
+    cache: Manifest | None = None,
 ) -> Teachers:
     """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads.
 
-    `saved` are a cache's teachers, whose prompts stand in for those that the settings leave out.
+    `saved` are a cache's teachers, whose prompts stand in for those that the settings leave out. The teachers take
+    clips as those of `cache` did, or else as the settings of `save` say.
     """
     specs, chosen = list(config.teacher) or _remembered(folder, local), TeacherConfig(**teacher_settings(config, local))
     arguments = chosen.teacher_kwargs or {}
@@ -85,13 +93,25 @@ def load_teachers(
         model = model if topk else hooks.features_alone(model)
         return replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std)
 
+    loaded = _for_data([loading.load(spec, arguments, for_old_cache=for_old_cache) for spec in specs], config, cache)
     models = []
-    for spec, size in zip(specs, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
-        model = loading.resized(loading.load(spec, arguments, for_old_cache=for_old_cache), size)
+    for model, size in zip(loaded, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
+        model = clips.resized(model, size)
         if model.doubt and not for_old_cache and not (chosen.teacher_mean and chosen.teacher_std):
             raise ConfigError(f"{model.doubt} Give the right ones as teacher_mean and teacher_std.")
         models.append(old_faults.through(model, as_configured))
     return Teachers.of(_with_zero_shot_heads(models, config, saved))
+
+
+def _for_data(models: list[Model], config: Any, cache: Manifest | None) -> list[Model]:
+    recipe = cache.recipe if cache else config
+    seconds = clips.seconds_for(models, recipe.modality, recipe.clip_seconds)
+    if cache:
+        frames = [info.clip and info.clip.frames for info in cache.teachers] + [None] * len(models)
+    else:  # in an ensemble, the key is for the members that see
+        all_hear = all(model.hears for model in models)
+        frames = [config.frames if all_hear or not model.hears else None for model in models]
+    return [clips.trained_for(model, recipe.modality, seconds, count) for model, count in zip(models, frames)]
 
 
 def _with_zero_shot_heads(models: list[Model], config: TeacherConfig, saved: Sequence[TeacherInfo]) -> list[Model]:
@@ -140,7 +160,7 @@ def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Location, loc
     try:
         sizes: list[tuple[int, int] | None] = [info.size for info in manifest.teachers]
         teachers = load_teachers(
-            config, folder, local, sizes, manifest.topk, manifest.teachers, old_faults.is_old(manifest)
+            config, folder, local, sizes, manifest.topk, manifest.teachers, old_faults.is_old(manifest), manifest
         )
     except WrongSize as error:
         raise _different(manifest, f"this one cannot take its views ({error})") from error
@@ -158,7 +178,7 @@ def verify_teachers(manifest: Manifest, teachers: Teachers) -> None:
         if saved.prompts != now.prompts:
             both = saved.prompts and now.prompts and saved.prompts.difference(now.prompts)
             raise _different(manifest, both or "only one of the two was made from class names")
-        for key in ("weights", "size", "mean", "std"):
+        for key in ("weights", "size", "mean", "std", "clip"):
             if getattr(saved, key) != getattr(now, key):
                 raise _different(manifest, f"{key} {getattr(saved, key)} then, {getattr(now, key)} for {now.name}")
         expected, got = np.array(saved.response), np.array(now.response)

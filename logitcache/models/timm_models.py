@@ -11,6 +11,7 @@ from typing import Any
 import timm
 from torch import nn
 
+from logitcache.config.clips import ClipInput
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, suggestion
 from logitcache.models import checkpoint, pruned
@@ -86,7 +87,16 @@ def described(module: nn.Module, name: str, config: dict[str, Any]) -> Model:
         crop_pct=data.get("crop_pct") or 0.875,
         crop_mode=data.get("crop_mode") or "center",
         headless=config.get("num_classes", getattr(module, "num_classes", None)) == 0,
+        clip=clip_in(config, name),
     )
+
+
+def clip_in(config: dict[str, Any], name: str) -> ClipInput | None:
+    """How a model that was trained on sound or video takes it, by its config.json or its file's metadata."""
+    try:
+        return ClipInput.model_validate(config["clip"]) if config.get("clip") else None
+    except ValueError as error:
+        raise ConfigError(f"{name} states its clips in a way that cannot be read: {config['clip']}.") from error
 
 
 def key_converter(module: Any) -> Callable[[State], State] | None:

@@ -17,7 +17,7 @@ from logitcache.targets.topk_softmax import TopKSoftmax, soften
 @dataclass
 class Batch:
     images: Tensor
-    """uint8 [B, 3, H, W], RGB, augmented and mixed, in channels-last memory."""
+    """uint8 [B, 3, H, W], RGB, augmented and mixed, in channels-last memory. Of clips: `video`, or else `audio`."""
     samples: Tensor
     """int64 [B]: positions in `Cache.keys`."""
     labels: Tensor
@@ -43,6 +43,16 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    @property
+    def audio(self) -> Tensor | None:
+        """float32 [B, samples], mono, augmented and mixed. Silent for a video with no sound, and None for images."""
+        return next((views for views in (self.images, *self.other_images) if views.ndim == 2), None)
+
+    @property
+    def video(self) -> Tensor | None:
+        """uint8 [B, frames, 3, H, W], RGB, from the same interval as `audio`. None for images and sounds."""
+        return next((views for views in (self.images, *self.other_images) if views.ndim == 5), None)
 
     @property
     def main_labels(self) -> Tensor:

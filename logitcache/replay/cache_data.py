@@ -22,13 +22,15 @@ def settings_for(folder: Location, local: Local, manifest: Manifest | None, give
         "label_separator": local.label_separator,
         "image_root": local.image_root.find(folder) if local.image_root else None,
         "pixel_range": manifest.pixel_range if manifest else None,
+        "modality": manifest.recipe.modality if manifest else "image",
     }
     settings = DataConfig(**remembered | {key: getattr(given, key) for key in given.model_fields_set & set(remembered)})
-    if manifest and settings.pixel_range != manifest.pixel_range:
-        raise CacheError(
-            f"{folder} was saved with other settings:\n  pixel_range: the cache has {manifest.pixel_range}, "
-            f"you gave {settings.pixel_range}\nDrop it, or use another --cache."
-        )
+    for key in ("pixel_range", "modality") if manifest else ():
+        if getattr(settings, key) != remembered[key]:
+            raise CacheError(
+                f"{folder} was saved with other settings:\n  {key}: the cache has {remembered[key]}, "
+                f"you gave {getattr(settings, key)}\nDrop it, or use another --cache."
+            )
     return settings
 
 

@@ -1,9 +1,9 @@
 """Decoded images for a renderer: from their files, or from host memory where they are kept once for all workers."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -20,21 +20,12 @@ def stop_opencv_threads() -> None:
 
 
 class DecodedImages:
-    """Each image's pixels, filled in by whichever process decodes it first. Two that race write the same bytes."""
+    """Each sample's pixels or sound, filled in by whichever process is first. Two that race write the same bytes."""
 
     def __init__(self, count: int, size: int) -> None:
         self.pixels = SharedBytes(size)
         self.ready = SharedBytes(count)
         self.ready.array[:] = 0
-
-    def get(self, position: int, offset: int, shape: tuple[int, int]) -> np.ndarray | None:
-        if not self.ready.array[position]:
-            return None
-        return np.ndarray((*shape, 3), np.uint8, self.pixels.array, offset)
-
-    def put(self, position: int, offset: int, pixels: np.ndarray) -> None:
-        self.pixels.array[offset : offset + pixels.size] = pixels.reshape(-1)
-        self.ready.array[position] = 1
 
 
 class ImageRefs(NamedTuple):
@@ -70,14 +61,23 @@ class ImageReader:
     def read(self, refs: ImageRefs) -> Iterator[np.ndarray]:
         """uint8 [height, width, 3] for each image in turn."""
         stop_opencv_threads()  # a spawned worker starts with them
-        roots = self.requested(refs).roots
-        for n, (position, (height, width)) in enumerate(zip(refs.positions.tolist(), refs.shapes.tolist())):
-            if self.kept is None or refs.offsets is None:
-                yield images.decoded(roots, refs.keys[position], refs.rows[n], (height, width))
-                continue
-            offset = int(refs.offsets[n])
-            pixels = self.kept.get(position, offset, (height, width))
-            if pixels is None:
-                pixels = images.decoded(roots, refs.keys[position], refs.rows[n], (height, width))
-                self.kept.put(position, offset, pixels)
-            yield pixels
+        reader = self.requested(refs)
+        for number, (height, width) in enumerate(refs.shapes.tolist()):
+            decode = functools.partial(reader._decoded, refs, number, (height, width))
+            yield self.cached(refs, number, (height, width, 3), np.uint8, decode)
+
+    def _decoded(self, refs: ImageRefs, number: int, shape: tuple[int, int]) -> np.ndarray:
+        return images.decoded(self.roots, refs.keys[int(refs.positions[number])], refs.rows[number], shape)
+
+    def cached(
+        self, refs: ImageRefs, number: int, shape: tuple[int, ...], dtype: Any, decode: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        """What `decode` gives for one of the samples. If samples are kept, it runs for the first process only."""
+        if self.kept is None or refs.offsets is None:
+            return decode()
+        position = refs.positions[number]
+        values = np.ndarray(shape, dtype, self.kept.pixels.array, refs.offsets[number])
+        if not self.kept.ready.array[position]:
+            values[:] = decode()
+            self.kept.ready.array[position] = 1
+        return values

@@ -28,6 +28,8 @@ class Stream(enum.IntEnum):
     GREY = 13
     TWIN = 14
     WIDTH = 15
+    START = 32
+    SOUND = 33
 
 
 def scramble(words: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ class Loader:
         stored: Sequence[int],
         epoch: int,
         batch_size: int,
-        spec: ViewSpec,
+        specs: tuple[ViewSpec, ...],
         worker_options: WorkerOptions,
         world: World,
         usable: Callable[[Views], np.ndarray] | None,
@@ -48,7 +48,7 @@ class Loader:
         self._renderer = renderer
         self._stored = stored
         self._batch_size = batch_size
-        self._spec = spec
+        self._specs = specs
         self._worker_options = worker_options
         self._world = world
         self._order = order.Order(views.pairing, views.store.manifest.chunk_rows, views.pairing.seed, usable)
@@ -75,7 +75,7 @@ class Loader:
         stream = self._order.stream([(abs(self._turn), [self.epoch])], first)
         step = max(1, WINDOW_VIEWS // max(sizes, default=1))
         dealt = order.deal(stream, (sizes[n : n + step] for n in range(0, len(sizes), step)))
-        return self._serve((Window(batches, (self._spec,)) for batches in dealt), len(sizes))
+        return self._serve((Window(batches, self._specs) for batches in dealt), len(sizes))
 
     def _share(self) -> tuple[int, list[int]]:
         """This rank's first view in the epoch's order, and the sizes of its batches."""
@@ -102,7 +102,7 @@ def _batch_sizes(total: int, share: slice, batch_size: int, world_size: int) -> 
 class Dataset(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """Item n is the view of sample n in the current epoch: (uint8 [3, H, W], soft target).
 
-    With no temperature, the target is the embedding.
+    Of a sound the view is the waveform, and of a video the frames. With no temperature, the target is the embedding.
     """
 
     def __init__(

@@ -11,6 +11,7 @@ from logitcache import console
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
+from logitcache.config.clips import DEFAULT_FRAMES
 from logitcache.config.data import DataConfig
 from logitcache.data import holdout, patterns, sources, tables
 from logitcache.data.listing import PixelRange, Root, open_source
@@ -85,7 +86,7 @@ def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range:
             return ()
         above, name, _ = first_keys.get(origin, "").partition(f"{path.name}/")
         prefix = above + name if name and path.is_file() else ""
-        roots.append(Root(source, str(path), prefix, pixel_range))
+        roots.append(Root(source, str(path), prefix, pixel_range, store.manifest.recipe.modality))
     return tuple(roots)
 
 
@@ -200,4 +201,5 @@ def view_loader(store: TargetStore, located: Located, *, records: bool = True) -
         label_index(store.manifest) | renamed_classes(store, located),
         store if records else None,
         store.targets if records else None,
+        manifest.frames or DEFAULT_FRAMES,
     )

@@ -1,10 +1,12 @@
 """What to render, as plain arrays. Both renderers, OpenCV's and the device's, follow the same plan."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from logitcache.config.clips import ClipInput
 from logitcache.config.recipe import Recipe
 from logitcache.replay import choices, draws
 from logitcache.replay.choices import Choices, Mixes
@@ -16,6 +18,30 @@ class ViewSpec(NamedTuple):
 
     size: tuple[int, int]
     twin: bool = False  # the same images and mix, augmented independently
+    frames: int = 0  # of a video
+    samples: int = 0  # of a waveform, which has no size
+    rate: int = 0
+
+    @classmethod
+    def of(cls, size: tuple[int, int], clip: ClipInput | None, twin: bool = False) -> "ViewSpec":
+        """For a model that takes pictures of this size, or such clips."""
+        if clip and clip.sample_rate:
+            return cls((0, 0), twin, samples=clip.samples, rate=clip.sample_rate)
+        return cls(size, twin, (clip and clip.frames) or 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one view as it is rendered, with the colours last."""
+        if self.samples:
+            return (self.samples,)
+        return (self.frames, *self.size, 3) if self.frames else (*self.size, 3)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if self.samples else np.uint8)
+
+    def empty(self, count: int) -> np.ndarray:
+        return np.empty((count, *self.shape), self.dtype)
 
 
 class Window(NamedTuple):
@@ -64,9 +90,13 @@ class Plan:
         heights, widths = shapes[self.image].T
         drawn = {}
         for twin in {spec.twin for spec in specs}:
-            seeds = draws.hashed(draws.Stream.TWIN, self.seeds).astype(np.uint32) if twin else self.seeds
+            seeds = twin_seeds(self.seeds) if twin else self.seeds
             drawn[twin] = choices.choose(recipe, seeds, heights, widths, aspect)
         return [drawn[spec.twin] for spec in specs]
+
+
+def twin_seeds(seeds: np.ndarray) -> np.ndarray:
+    return draws.hashed(draws.Stream.TWIN, seeds).astype(np.uint32)
 
 
 def in_pixels(boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
@@ -75,4 +105,4 @@ def in_pixels(boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 
 def view_bytes(specs: tuple[ViewSpec, ...]) -> int:
-    return sum(3 * height * width for (height, width), _ in specs)
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)

@@ -32,8 +32,12 @@ SAMPLE_VIEWS = 8  # compared with the reference after 1, 2, 4, ... windows, and 
 SAMPLE_WINDOWS = 512
 
 
-def wants_kernels(render: str, device: torch.device) -> bool:
+def wants_kernels(render: str, device: torch.device, modality: str = "image") -> bool:
     """Whether to try the device renderer. Raises if `render=device` cannot be had, so call it before any work."""
+    if modality != "image":
+        if render == "device":
+            raise ConfigError("render=device is for images; clips are rendered on the CPU. Use render=auto or cpu.")
+        return False
     if render == "device" and (reason := kernels.obstacle(device)):
         raise ConfigError(f"render=device cannot run: {reason}. Use render=auto or render=cpu.")
     return render == "device" or (render == "auto" and kernels.pays(device))
@@ -53,10 +57,11 @@ class ViewStream:
 
         With `interpreted_too`, `render=auto` tries the kernels wherever they can run, even in Triton's interpreter.
         """
-        possible = interpreted_too and not kernels.obstacle(device)
+        modality = loader.recipe.modality
+        possible = interpreted_too and modality == "image" and not kernels.obstacle(device)
         self.loader = loader
         self.device = device
-        self.render = "device" if wants_kernels(config.render, device) or possible else "cpu"
+        self.render = "device" if wants_kernels(config.render, device, modality) or possible else "cpu"
         """Where the views are rendered now. With `render=auto` it may turn to "cpu"."""
         self.waited = 0.0
         """Seconds spent getting batches, while the device was not known to be busy."""

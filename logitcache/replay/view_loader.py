@@ -10,18 +10,19 @@ import numpy as np
 import torch
 
 from logitcache.cache.store import Store
+from logitcache.config.clips import DEFAULT_FRAMES, ClipInput
 from logitcache.config.recipe import Recipe
 from logitcache.data.decode import decoded_shape
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
-from logitcache.replay import choices, workers
+from logitcache.replay import choices, modalities, workers
 from logitcache.replay.batch import Batch
 from logitcache.replay.decoded import DecodedImages, ImageReader, ImageRefs, stop_opencv_threads
 from logitcache.replay.order import require_shareable
 from logitcache.replay.pairing import GROUP, Drawn, Pairing, Views
 from logitcache.replay.plan import Mixed, Plan, ViewSpec, Window, view_bytes
-from logitcache.replay.render import Renderer, RenderTask
+from logitcache.replay.render import RenderTask
 from logitcache.runtime import processes
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.targets import Targets
@@ -41,17 +42,24 @@ class ViewLoader:
     label_index: dict[str, int]  # canonical class name: label
     store: Store | None = None  # where batches get their records
     targets: Targets | None = None  # what decodes them
+    frames: int = DEFAULT_FRAMES  # of a video, where no model states another number
     _decoded: DecodedImages | None = field(default=None, init=False)
     _offsets: np.ndarray | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        self._modality = modalities.of(self.recipe)
         self._label_table = self.samples.label_table(self.label_index)
         stop_opencv_threads()  # before any worker is forked
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_decoded": None, "_offsets": None}
 
-    def spec(self, size: tuple[int, int] | None = None) -> ViewSpec:
+    def spec(self, size: tuple[int, int] | None = None, clip: ClipInput | None = None) -> ViewSpec:
+        """For a model with this size and these clips; by default, for the first teacher's kind of view."""
+        if size is None and self.recipe.modality != "image":
+            return self.all_specs()[0]
+        if clip and clip.sample_rate:
+            return ViewSpec.of(self.size, clip)
         (height, width), (own_height, own_width) = size or self.size, self.size
         if abs(width * own_height - height * own_width) >= max(self.size):
             raise ConfigError(
@@ -59,7 +67,19 @@ class ViewLoader:
                 f"would not show what the teacher saw. Use {height}x{round(height * own_width / own_height)}, "
                 "or save a cache of that shape."
             )
-        return ViewSpec((height, width))
+        return ViewSpec.of((height, width), clip)
+
+    def all_specs(self, size: tuple[int, int] | None = None) -> tuple[ViewSpec, ...]:
+        """All that a view has to show: its picture, its sound, or its frames and its sound."""
+        recipe = self.recipe
+        if not recipe.clip_seconds:
+            return (self.spec(size),)
+        heard = ViewSpec.of(self.size, ClipInput(seconds=recipe.clip_seconds, sample_rate=recipe.decode_rate))
+        if recipe.modality == "video":
+            return self.spec(size or self.size, ClipInput(seconds=recipe.clip_seconds, frames=self.frames)), heard
+        if size:
+            raise ConfigError("Views of sound are waveforms, which have no img_size. Leave it out.")
+        return (heard,)
 
     @property
     def aspect(self) -> float:
@@ -71,9 +91,11 @@ class ViewLoader:
         return np.stack(decoded_shape(rows["height"][chosen], rows["width"][chosen], self.recipe.decode_size), 1)
 
     def decoded_bytes(self) -> float:
-        """Of all samples. Above 100,000 it is estimated."""
-        sample = self.shapes(slice(None, None, max(1, len(self.samples) // 50_000)))
-        return 3 * sample.prod(1).mean() * len(self.samples)
+        """Of all samples. Above 100,000 it is estimated. It is infinite for a modality that is never kept."""
+        if self._modality.kept_bytes is None:
+            return np.inf
+        some = self.samples.rows[:: max(1, len(self.samples) // 50_000)]
+        return self._modality.kept_bytes(self.recipe, some).mean() * len(self.samples)
 
     def views_per_decode(self, asked: int | None) -> int:
         """The default, for `save`, depends on the data alone, so that all parts split the work alike."""
@@ -87,8 +109,8 @@ class ViewLoader:
     def keep_decoded(self, megabytes: float | None) -> None:
         """From now on, decodes each image once only, if all of them fit."""
         budget = 0.4 * processes.spare_memory() if megabytes is None else megabytes * 1e6
-        if self._decoded is None and self.decoded_bytes() <= budget:
-            sizes = 3 * self.shapes(slice(None)).prod(1)
+        if self._decoded is None and self._modality.kept_bytes and 0 < self.decoded_bytes() <= budget:
+            sizes = self._modality.kept_bytes(self.recipe, self.samples.rows)
             self._offsets = sizes.cumsum() - sizes
             self._decoded = DecodedImages(len(sizes), int(sizes.sum()))
 
@@ -152,7 +174,7 @@ class ViewLoader:
         if (first := next(windows, None)) is None:
             return
         options = self.worker_options(options)
-        renderer = Renderer(self.recipe, self.aspect, self.reader())
+        renderer = self._modality.renderer(self.recipe, self.aspect, self.reader())
         jobs = (self._job(window, options.workers, renderer.reader) for window in itertools.chain([first], windows))
         if options.workers:
             capacity = sum(map(len, (largest or first).batches)) * view_bytes((largest or first).specs)
@@ -164,7 +186,7 @@ class ViewLoader:
             rendered = workers.render_here(renderer, jobs)
         with contextlib.closing(rendered):
             for (window, views, mixed), pixels in rendered:
-                images = [torch.from_numpy(array).permute(0, 3, 1, 2) for array in pixels]
+                images = [colours_first(array) for array in pixels]
                 facts = {name: torch.from_numpy(values) for name, values in self.facts(views, mixed).items()}
                 for batch in Batch.of(images, facts, views, self.targets).split(map(len, window.batches)):
                     yield _copied(batch, options.pinned) if options.workers or options.pinned else batch
@@ -181,6 +203,12 @@ class ViewLoader:
             plan = Plan.of(mixed, slots)
             tasks.append(RenderTask(plan, self.refs(plan.positions, reader), slots))
         return workers.Job(tasks, window.specs, len(views), (window, views, mixed))
+
+
+def colours_first(views: np.ndarray) -> torch.Tensor:
+    """Rendered views as torch orders their axes, in the same memory."""
+    tensor = torch.from_numpy(views)
+    return tensor.movedim(-1, -3) if views.dtype == np.uint8 else tensor
 
 
 def _copied(batch: Batch, pinned: bool) -> Batch:

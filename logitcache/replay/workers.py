@@ -27,12 +27,12 @@ class Job(NamedTuple, Generic[Note]):
 
 def _outputs(memory: np.ndarray, specs: tuple[ViewSpec, ...], count: int) -> list[np.ndarray]:
     starts = np.cumsum([0] + [count * view_bytes((spec,)) for spec in specs])
-    return [memory[a:b].reshape(count, *spec.size, 3) for spec, a, b in zip(specs, starts, starts[1:])]
+    return [memory[a:b].view(spec.dtype).reshape(count, *spec.shape) for spec, a, b in zip(specs, starts, starts[1:])]
 
 
 def render_here(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Generator[tuple[Note, list[np.ndarray]], None, None]:
     for job, renderers in _requested_ahead(renderer, jobs):
-        outputs = [np.empty((job.views, *spec.size, 3), np.uint8) for spec in job.specs]
+        outputs = [spec.empty(job.views) for spec in job.specs]
         for task, own in zip(job.tasks, renderers):
             own.render(task, job.specs, outputs)
         yield job.note, outputs

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from PIL import ImageOps
+from torch import Tensor
 
 from logitcache.data import images
 from logitcache.errors import CacheError, counted, some
 from logitcache.replay.view_loader import ViewLoader
-from logitcache.report import markup
+from logitcache.report import clips, markup
 from logitcache.report.guesses import Guesses
 from logitcache.report.markup import Html, tag
 
@@ -23,10 +24,21 @@ SIDE = 126
 def whole_image(loader: ViewLoader, position: int, *lines: Any) -> Html:
     """A figure that ends with the file's name. An image that has changed is not shown."""
     key, row = loader.samples.keys[position], loader.samples.rows[position]
+    lines = (*lines, tag("div", key.rpartition("/")[2], title=key))
     with contextlib.suppress(CacheError):
+        if loader.recipe.modality != "image":
+            return clips.of_file(loader, position, *lines)
         picture = np.asarray(ImageOps.pad(images.whole(loader.roots, key, row), (SIDE, SIDE), color="white"))
-        return markup.figure(picture, *lines, tag("div", key.rpartition("/")[2], title=key))
+        return markup.figure(picture, *lines)
     return Html()
+
+
+def view(loader: ViewLoader, shown: Tensor, *lines: Any) -> Html:
+    """A figure of one item of `Batch.images`."""
+    if loader.recipe.modality == "audio":
+        return clips.of_sound(shown.numpy(), loader.spec().rate, *lines)
+    pixels = shown.movedim(-3, -1).numpy()
+    return clips.of_frames(pixels, *lines) if loader.recipe.modality == "video" else markup.figure(pixels, *lines)
 
 
 def sections(loader: ViewLoader, guesses: Guesses, names: list[str]) -> list[Html]:

@@ -16,6 +16,7 @@ h1{margin-bottom:0}h3{margin:.9rem 0 .3rem;font-size:1rem}small{font-weight:400;
 h2{margin:1.6rem 0 .3rem;font-size:1.15rem}p{margin:.2rem 0 .6rem;color:#4b5563}
 .row{display:flex;flex-wrap:wrap;gap:.9rem;align-items:flex-start}.wide{column-gap:3rem}
 figure{margin:0;width:126px;font-size:12px}figure img{width:126px;border-radius:4px;display:block}
+figure audio{width:126px;height:24px;display:block}
 figcaption div{white-space:nowrap;overflow:hidden;text-overflow:ellipsis}
 table{border-collapse:collapse;font-size:13px}
 td,th{padding:2px 12px 2px 0;text-align:left;border-bottom:1px solid #e5e7eb}
@@ -37,7 +38,7 @@ def tag(name: str, *children: Any, **attributes: Any) -> Html:
 
 
 def document(title: str, *body: Html) -> bytes:
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    policy = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
     head = [tag("meta", charset="utf-8"), tag("meta", http_equiv="Content-Security-Policy", content=policy)]
     page = tag(
         "html", tag("head", *head, tag("title", title), tag("style", Html(STYLE))), tag("body", *body), lang="en"

@@ -69,8 +69,8 @@ def _views(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[str]) -
             ]
             top = zip(*(batch.records[key][n, :3].tolist() for key in ("indices", "probs") if key in batch.records))
             lines = [*mix, *(f"{prob:.2f} {names[index]}" for index, prob in top)]
-            figures.append(markup.figure(batch.images[n].permute(1, 2, 0).numpy(), *lines))
-    note = "What the teacher saw."
+            figures.append(galleries.view(loader, batch.images[n], *lines))
+    note = "What the teacher heard." if loader.recipe.modality == "audio" else "What the teacher saw."
     if loader.samples.classes:
         note += " Bold: the labels in the mix."
     if loader.store and loader.store.manifest.topk:
@@ -92,8 +92,8 @@ def _neighbours(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[st
     for cosines in stored[:: -(-len(views) // 4)] @ stored.T:
         nearest = np.argsort(-cosines)[: SHOWN // 2]
         (batch,) = loader.batches([Window([views[nearest]], (loader.spec(),))], WorkerOptions())
-        shown = zip(batch.images.permute(0, 2, 3, 1).numpy(), cosines[nearest], batch.main_labels.tolist())
-        figures = (markup.figure(image, f"{cosine:.2f} {names[label]}") for image, cosine, label in shown)
+        shown = zip(batch.images, cosines[nearest], batch.main_labels.tolist())
+        figures = (galleries.view(loader, image, f"{cosine:.2f} {names[label]}") for image, cosine, label in shown)
         parts.append(tag("div", *figures, class_="row"))
     return parts
 

@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from torch import nn
-
 from logitcache import console
 from logitcache.config.commands import EvalConfig
 from logitcache.config.prompts import prompts_of
@@ -13,9 +11,8 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import PixelRange
 from logitcache.errors import ConfigError
-from logitcache.models import ensemble, hooks, loading, zero_shot
+from logitcache.models import clips, ensemble, hooks, loading, zero_shot
 from logitcache.models.borrowing import leaves_untouched
-from logitcache.models.model import Normalize
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
@@ -45,10 +42,10 @@ class EvalResult:
 def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     with ranks.joined(compute.device) as world:
+        model, config = clips.for_data(loading.load(config.model), config)
         found = sources.find(config.data, config, validation=not config.val_fraction)
         sources.require_images(found.listings, config.data)
         sources.warn_of_unused(config, found.listings, [config.data, config.reference])
-        model = loading.resized(loading.load(config.model), config.img_size)
         model = zero_shot.classifier(model, prompts_of(config), compute.device)
         if zero_shot.reads_text(model) and not config.neighbours and config.reference is None:
             console.warn(f"{zero_shot.ask_for_names(model)} Without them, its features are scored by neighbours.")
@@ -57,13 +54,13 @@ def evaluate(config: EvalConfig) -> EvalResult:
             console.warn(f"{model.name} judges each class on its own, but these scores assume one label per image.")
         pixel_range = config.pixel_range or model.notes.get("pixel_range")
         listings = sources.with_pixel_range(found.listings, pixel_range)
-        everything, roots = index(listings, config).samples, sources.roots_of(listings)
+        everything, roots = index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
         held = everything.held_out(config.val_fraction)
         samples = everything.take(held) if config.val_fraction else everything
         validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
-            voters = _voters(config, found.has_validation, pixel_range) or (
+            voters = _voters(config, found.has_validation, pixel_range, model.hears) or (
                 everything.take(~held) if held.any() else samples,
                 roots,
             )
@@ -73,12 +70,10 @@ def evaluate(config: EvalConfig) -> EvalResult:
             labels = order_check.label_index(model, outputs, samples, listings, config.class_map, compute.device)
             model = replace(model, classes=outputs.named())
             validation = Validation(samples, roots, labels, model, config.restrict_classes)
-        network = nn.Sequential(Normalize(model.mean, model.std), model.module).eval()
+        network = model.network().eval()
         compute.place(network)
         size = (
-            -(-config.batch_size // world.size)
-            if config.batch_size
-            else ensemble.micro_batch(model.size, compute.device)
+            -(-config.batch_size // world.size) if config.batch_size else ensemble.scoring_batch(model, compute.device)
         )
         with compute.autocast():
             scores = validation.score(network, compute.device, world, size)
@@ -88,14 +83,14 @@ def evaluate(config: EvalConfig) -> EvalResult:
     return EvalResult(**asdict(scores), images=len(validation.samples), neighbours=validation.neighbours)
 
 
-def _voters(config: EvalConfig, is_split: bool, pixel_range: PixelRange | None) -> HeldOut | None:
+def _voters(config: EvalConfig, is_split: bool, pixel_range: PixelRange | None, hears: bool) -> HeldOut | None:
     """The reference images, or the training part of split data."""
     if config.reference is None and (config.val_fraction or not is_split):
         return None
     own = config.reference is None
     found = sources.find(config.data if own else config.reference, config, quiet=own)
     listings = sources.with_pixel_range(found.listings, pixel_range)
-    voters = index(listings, config).samples
+    voters = index(listings, config, hears=hears).samples
     if config.reference is not None and not voters.classes:
         raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
     return voters, sources.roots_of(listings)

@@ -8,6 +8,7 @@ import numpy as np
 from logitcache import console, files
 from logitcache.cache.local import Local
 from logitcache.config.commands import InspectConfig
+from logitcache.data.source import NOUNS
 from logitcache.errors import CacheError, ConfigError, counted
 from logitcache.replay import open_cache, probes
 from logitcache.report import evidence as evidences
@@ -68,7 +69,7 @@ def inspect(config: InspectConfig) -> InspectResult:
         img_size=manifest.size,
         precision=manifest.precision,
         seed=manifest.seed,
-        recipe=manifest.recipe.model_dump(),
+        recipe=manifest.recipe.in_use(),
         written=[],
     )
     return _report(config, store, result) if config.html or config.suspects or config.to_label else result
@@ -93,7 +94,8 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
     from_names = any(info.prompts for info in store.manifest.teachers)
     guesses = guessing.gather(loader, epochs, located.lost) if config.to_label or lacks_labels or from_names else None
     if config.html:
-        summary = f"{result.samples:,} images × {counted(result.epochs, 'epoch')} from {' + '.join(result.teachers)}: "
+        summary = f"{result.samples:,} {NOUNS[store.manifest.recipe.modality]}s × {counted(result.epochs, 'epoch')} "
+        summary += f"from {' + '.join(result.teachers)}: "
         summary += store.layout.describe() + (
             f". The stored classes hold {evidence.mean_mass:.1%} of the mass." if evidence else "."
         )

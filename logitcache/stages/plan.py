@@ -77,10 +77,12 @@ def plan(config: PlanConfig) -> PlanResult:
 
     saving, epoch, speedup, break_even = with_loader(trial.teacher_seconds), None, None, None
     if config.student is not None:
-        settings = TrainConfig(model=config.student, data=".", model_kwargs=config.model_kwargs)
-        student = setup.new_student(
-            config.student, classes.classes, settings, trial.image_side, teachers.models[0].size
+        settings = TrainConfig(
+            model=config.student, data=".", model_kwargs=config.model_kwargs, modality=config.modality
         )
+        first = teachers.models[0]
+        size = None if first.hears else first.size
+        student = setup.new_student(config.student, classes.classes, settings, trial.image_side, size, first.clip)
         step = _student_seconds(student, config.batch_size or pilot.BATCH, compute)
         cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)
         epoch, speedup = cached * images, live / cached
@@ -102,18 +104,21 @@ def plan(config: PlanConfig) -> PlanResult:
 def _student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
     """Per view of training."""
     module = compute.place(copy.deepcopy(student.module)).train()
-    images = torch.randn(max(batch_size, 2), len(student.mean), *student.size, device=compute.device)
+    count = max(batch_size // student.frames, 2)
+    images = torch.randn(student.front()(student.blank(count)).shape, device=compute.device)
+    if images.ndim == 4:
+        images = images.contiguous(memory_format=torch.channels_last)
     optimizer, times = torch.optim.AdamW(module.parameters(), 0, fused=compute.device.type != "mps"), []
     for _ in range(5):
         started = time.perf_counter()
         optimizer.zero_grad()
         with compute.autocast():
-            loss = module(images.contiguous(memory_format=torch.channels_last)).float().square().mean()
+            loss = module(images).float().square().mean()
         loss.backward()
         optimizer.step()
         next(module.parameters()).sum().item()  # waits for the device
         times.append(time.perf_counter() - started)
-    return statistics.median(times[1:]) / len(images)
+    return statistics.median(times[1:]) / count
 
 
 def _command(config: PlanConfig, epochs: int, topk: int) -> str:

@@ -16,9 +16,9 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.data.samples import Samples
-from logitcache.data.source import is_image
+from logitcache.data.source import NOUNS, modality_of
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import activations, ensemble, hooks, imagenet, loading, zero_shot
+from logitcache.models import activations, clips, ensemble, hooks, imagenet, loading, zero_shot
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.remote.url import is_location
@@ -63,13 +63,13 @@ def predict(config: PredictConfig) -> PredictResult:
     if config.output and isinstance(config.data, Path) and config.output.resolve() == config.data.resolve():
         raise ConfigError(f"--output would overwrite the data, {config.data}. Give another file.")
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    model, config = clips.for_data(loading.load(config.model), config)
     listings, is_split = _listings(config)
-    model = loading.resized(loading.load(config.model), config.img_size)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
     listings = _in_range(listings, config, model)
-    found, roots = index(listings, config), sources.roots_of(listings)
+    found, roots = index(listings, config, hears=model.hears), sources.roots_of(listings)
     if not len(found.samples):
-        raise LogitcacheError(f"No image in {sources.name_of(config.data)} can be decoded.")
+        raise LogitcacheError(f"No {NOUNS[config.modality]} in {sources.name_of(config.data)} can be decoded.")
     if model.headless or config.neighbours or config.reference is not None:
         model = hooks.features_alone(model)
         names, classify = _by_neighbours(
@@ -102,7 +102,7 @@ def predict(config: PredictConfig) -> PredictResult:
 def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     """The images, and whether they are the validation part of split data."""
     data = config.data
-    if is_location(data) and is_image(data.name) and data.is_file():
+    if is_location(data) and modality_of(data.name) == config.modality and data.is_file():
         return [sources.one_image(data, config)], False
     found = sources.find(data, config, validation=True)
     sources.require_images(found.listings, data)
@@ -138,7 +138,7 @@ def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -
     if config.reference is not None or is_split:
         data = config.data if config.reference is None else config.reference
         listings = _in_range(sources.find(data, config, quiet=config.reference is None).listings, config, model)
-        samples, roots = index(listings, config).samples, sources.roots_of(listings)
+        samples, roots = index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
     labelled = np.flatnonzero(samples.rows["label"] >= 0)
     if len(labelled) < 2:
         if zero_shot.reads_text(model):

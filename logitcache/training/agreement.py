@@ -53,9 +53,9 @@ class Agreement:
 
 def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -> Tensor:
     """Its top class for each whole image."""
-    by_size = {model.size: model for model in teacher.models}
+    by_spec = {model.spec: model for model in teacher.models}
     streams = [
-        Pictures(samples, roots, by_size[spec.size]).share(world, TEACHER_BATCH, "teacher", teacher.compute.device)
+        Pictures(samples, roots, by_spec[spec]).share(world, TEACHER_BATCH, "teacher", teacher.compute.device)
         for spec in teacher.specs
     ]
     mine = []

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from logitcache.errors import LogitcacheError
 from logitcache.models.model import Model
 
@@ -38,9 +36,8 @@ class DivergenceWatch:
             raise self._all_skipped()
 
     def check_model(self, model: Model) -> None:
-        picture = model.example()
         finite = all(tensor.isfinite().all() for tensor in model.module.state_dict().values())
-        if not finite or not model.try_on(torch.cat([picture, 255 - picture])).isfinite().all():
+        if not finite or not model.try_on(model.examples()).isfinite().all():
             raise Diverged("its weights or its outputs are not finite", self._lr)
 
     def check_end(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from logitcache import console
 from logitcache.config.runtime import RuntimeConfig
@@ -11,14 +11,14 @@ from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
 from logitcache.models import ensemble
-from logitcache.models.model import Model, Normalize
+from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
 from logitcache.training.pictures import Pictures
 
 
 def frozen(model: Model, compute: Compute) -> Callable[[Tensor], Tensor]:
     """Returns a function from uint8 pictures to the model's outputs, in float32 on the device."""
-    network = compute.place(nn.Sequential(Normalize(model.mean, model.std), model.module).eval())
+    network = compute.place(model.network().eval())
 
     @torch.no_grad()
     def run(pictures: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def frozen(model: Model, compute: Compute) -> Callable[[Tensor], Tensor]:
 
 
 def batch_size(model: Model, config: RuntimeConfig, compute: Compute) -> int:
-    return config.batch_size or ensemble.micro_batch(model.size, compute.device)
+    return config.batch_size or ensemble.scoring_batch(model, compute.device)
 
 
 def batches_of_outputs(

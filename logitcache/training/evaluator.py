@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from logitcache.models.model import Model, Normalize
-from logitcache.replay.plan import ViewSpec, view_bytes
+from logitcache.models.model import Model
+from logitcache.replay.plan import view_bytes
 from logitcache.runtime import memory, processes
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.memory import Ballast
@@ -51,14 +51,16 @@ class Evaluator:
         size = max(-(-self.sampler.batch_size // self.world.size // self.parts), 8)
         if device.type == "cuda":
             size *= 2  # with no gradients to keep, fp32 at twice the batch needs less memory than a step
-        network = nn.Sequential(Normalize(model.mean, model.std), model.module).to(device).eval()
+        if model.clip:
+            size = max(1, size // model.scored_clips)
+        network = model.network().to(device).eval()
         if isinstance(validation, Agreement):
             return {"agreement": self._with_room(lambda: validation.score(network, device, self.world, size))}
         return asdict(self._with_room(lambda: validation.score(network, device, self.world, size)))
 
     def first_views(self, model: Model, batches: int) -> Iterator[Tensor]:
         """This rank's images of the run's first batches as the model takes them: at the final size, and in parts."""
-        normalize = Normalize(model.mean, model.std).to(self.compute.device)
+        normalize = model.front().to(self.compute.device)
         for images in self._rendered(batches):
             for part in images.tensor_split(self.parts):
                 yield normalize(part.to(self.compute.device))
@@ -87,7 +89,7 @@ class Evaluator:
             yield from self._kept_views[batches]
             return
         sampler = replace(self.sampler, start_size=None, other_specs=(), twins=False)
-        size = batches * sampler.batch_size / self.world.size * view_bytes((ViewSpec(sampler.size),))
+        size = batches * sampler.batch_size / self.world.size * view_bytes(sampler.specs_at(0))
         keep, kept = size <= processes.spare_memory() / 8, []
         options = replace(self.compute.worker_options, pinned=False)
         rendered = sampler.data.loader.batches(sampler.windows(0, self.world), options)

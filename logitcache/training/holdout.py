@@ -8,6 +8,7 @@ import numpy as np
 from logitcache import console
 from logitcache.config.training import ValidationConfig
 from logitcache.data.holdout import HeldOut
+from logitcache.data.index import Index, with_sound
 from logitcache.errors import some
 from logitcache.models.model import Model
 from logitcache.training.agreement import Agreement
@@ -32,6 +33,8 @@ def validation_for(
         console.say("No validation data (--val or --val-fraction), so the last epoch's model is kept.")
         return None
     samples, roots = held_out
+    if model.hears:
+        samples = with_sound(Index(samples, {})).samples
     if resumed and "validation_images" in resumed:
         known = np.isin(samples.rows["hash"], resumed["validation_images"].numpy().astype(np.uint64))
         # Other images altogether are no growth, and are refused with the rest of the run's identity.

@@ -1,6 +1,7 @@
 """The training loop, for labels, a cache and a live teacher alike."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Generator, Iterable
 
@@ -102,7 +103,8 @@ class _LoaderWatch:
         if self._workers < processes.cores():
             advice.append(f"-j {processes.cores()} (now {self._workers})")
         if not self._loader.keeps_decoded:
-            advice.append(f"--set decoded_mb={self._loader.decoded_bytes() / 1e6 + 1:.0f} if memory allows")
+            if 0 < self._loader.decoded_bytes() < math.inf:
+                advice.append(f"--set decoded_mb={self._loader.decoded_bytes() / 1e6 + 1:.0f} if memory allows")
             if self._sampler.views_per_decode == 1:
                 advice.append("--set views_per_decode=4 in a new run")
         return ", or ".join(advice) or "more cores"

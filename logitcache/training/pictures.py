@@ -1,4 +1,4 @@
-"""Whole images as a model's inputs, prepared exactly as timm would prepare them."""
+"""Whole samples as a model's inputs. Images are prepared exactly as timm would prepare them."""
 
 import collections
 import functools
@@ -16,9 +16,11 @@ from logitcache.data.samples import Samples
 from logitcache.errors import CacheError, LogitcacheError
 from logitcache.models.model import Model
 from logitcache.replay import order
+from logitcache.replay.plan import view_bytes
 from logitcache.runtime import processes
 from logitcache.runtime.ranks import World
 from logitcache.runtime.transfers import Pacer, Uploader
+from logitcache.training import scored_clips
 
 KEPT_BYTES = 2 * 10**9  # for a CPU, which takes far longer over the pictures than preparing them does
 MAX_THREADS = 32
@@ -26,12 +28,15 @@ MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin 
 
 
 class Pictures:
-    """Samples as one model's inputs: resized and centre-cropped uint8."""
+    """Samples as one model's inputs: resized and centre-cropped uint8, or a few clips of each."""
 
     def __init__(self, samples: Samples, roots: Sequence[Root], model: Model) -> None:
         self.samples, self.roots = samples, roots
         self._crops = model.crop_mode == "center"
-        self._size, self._kept = model.size, list[Tensor]()
+        self._model = model
+        self._kept = list[Tensor]()
+        self._stacked = scored_clips.stacked if model.clip else _stacked
+        self._bytes = view_bytes((model.spec,)) * (model.scored_clips if model.clip else 1)
         self._transform = model.image_transform()
         self._kept_for: tuple[int, ...] = ()
 
@@ -40,14 +45,14 @@ class Pictures:
         mine = range(len(self.samples))[order.share(len(self.samples), world.rank, world.size)]
         parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
         room = processes.spare_memory() / 4
-        keep = len(mine) * 3 * np.prod(self._size) <= (min(KEPT_BYTES, room) if device.type == "cpu" else room)
+        keep = len(mine) * self._bytes <= (min(KEPT_BYTES, room) if device.type == "cpu" else room)
         layout, kept = (world.rank, world.size, batch_size), []
         uploader, pacer = Uploader(device), Pacer(device, ahead=4)
         with console.Progress(doing, len(mine)) as progress:
             for part, pictures in zip(parts, self._kept if layout == self._kept_for else self.batches(parts)):
                 if keep:
                     kept.append(pictures)
-                yield part, uploader.images(pictures)
+                yield part, pictures.to(device) if self._model.clip else uploader.images(pictures)
                 pacer.step()
                 progress.advance(len(part))
         if keep:
@@ -60,8 +65,8 @@ class Pictures:
             for part in parts:
                 waiting.append(threads.map(functools.partial(self._one, self._requested(part)), part))
                 if len(waiting) > 1:
-                    yield _stacked(waiting.popleft())
-            yield from map(_stacked, waiting)
+                    yield self._stacked(waiting.popleft())
+            yield from map(self._stacked, waiting)
 
     def _requested(self, part: Sequence[int]) -> Sequence[Root]:
         if not any(root.is_distant for root in self.roots):
@@ -69,10 +74,12 @@ class Pictures:
         return sources.requested(self.roots, [self.samples.keys[n] for n in part], self.samples.rows[list(part)])
 
     def _one(self, roots: Sequence[Root], position: int) -> np.ndarray:
+        key, row = self.samples.keys[position], self.samples.rows[position]
         try:
-            image = images.whole(roots, self.samples.keys[position], self.samples.rows[position])
+            if self._model.clip:
+                return scored_clips.read(self._model, roots, key, row)
+            image = images.whole(roots, key, row)
         except CacheError as error:
-            key = self.samples.keys[position]
             raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.") from error
         if self._crops and max(image.size) > MAX_ASPECT * min(image.size):
             width, height = (min(side, MAX_ASPECT * min(image.size)) for side in image.size)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from logitcache.config.clips import ClipInput
 from logitcache.replay import order
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import ViewSpec, Window
@@ -52,6 +53,7 @@ class BatchSampler:
     start_size: int | None
     other_specs: tuple[ViewSpec, ...]
     twins: bool  # whether a second augmentation is rendered, as the last spec
+    clip: ClipInput | None = None
 
     @property
     def epoch_steps(self) -> int:
@@ -108,5 +110,5 @@ class BatchSampler:
         return Window([batch] * self.window_steps, self._specs(self.size))
 
     def _specs(self, size: tuple[int, int]) -> tuple[ViewSpec, ...]:
-        specs = (ViewSpec(size), *self.other_specs)
-        return (*specs, ViewSpec(size, twin=True)) if self.twins else specs
+        specs = (ViewSpec.of(size, self.clip), *self.other_specs)
+        return (*specs, ViewSpec.of(size, self.clip, twin=True)) if self.twins else specs

@@ -31,6 +31,8 @@ def sampler_for(
     world: World,
 ) -> BatchSampler:
     """A resumed run keeps its plan, whatever has become of the defaults or the device since."""
+    if model.hears:
+        _require_audible(model, data, config.start_size)
     resumed: dict[str, Any] = folder.resumed or {}
     epochs = config.epochs or resumed.get("epochs", default_epochs)
     if data.loader.store is None:
@@ -38,7 +40,7 @@ def sampler_for(
     elif resumed and epochs == resumed["epochs"] and set(resumed["view_epochs"]) <= set(data.epochs):
         data = replace(data, epochs=resumed["view_epochs"])
     parts = world.size * step_config.grad_accum_steps
-    batch_size = config.batch_size or resumed.get("batch_size") or _batch_size(data.count, model.size, device, parts)
+    batch_size = config.batch_size or resumed.get("batch_size") or _batch_size(data.count, model, device, parts)
     if batch_size < parts:
         raise ConfigError(
             f"A batch of {batch_size} cannot be split over {world.size} rank(s) and "
@@ -47,18 +49,40 @@ def sampler_for(
     per_decode = _views_per_decode(data, config.views_per_decode, folder)
     per_decode, window = world.broadcast((per_decode, resumed.get("window_steps", order.WINDOW_STEPS * per_decode)))
     sampler = BatchSampler(
-        data, config.seed, epochs, batch_size, per_decode, window, model.size, config.start_size, other_specs, twins
+        data,
+        config.seed,
+        epochs,
+        batch_size,
+        per_decode,
+        window,
+        model.size,
+        config.start_size,
+        other_specs,
+        twins,
+        model.clip,
     )
     for size in sampler.sizes():
-        data.loader.spec(size)
+        data.loader.spec(size, model.clip)
         _try_training(replace(model, size=size), min(batch_size // parts, 2), step_config.freeze_bn)
     return sampler
 
 
-def _batch_size(images: int, size: tuple[int, int], device: torch.device, parts: int) -> int:
-    usual = 64 if max(size) <= 2 * SMALL_IMAGE_SIDE else 32
+def _require_audible(model: Model, data: TrainData, start_size: int | None) -> None:
+    if start_size:
+        raise ConfigError("start_size is for pictures that are rendered, and this model hears. Leave it out.")
+    rate, decoded = model.spec.rate, data.loader.recipe.decode_rate or 0
+    if rate > decoded:
+        raise ConfigError(
+            f"The views hold sound of {decoded:,} Hz, so a model of {rate:,} Hz would be scored on higher tones than "
+            f"it has ever heard. Set sample_rate={decoded}, or make the views with decode_rate={rate}."
+        )
+
+
+def _batch_size(images: int, model: Model, device: torch.device, parts: int) -> int:
+    usual = 64 if max(model.size) <= 2 * SMALL_IMAGE_SIDE else 32
     if device.type == "cuda":
         usual = 256
+    usual = max(usual // model.frames, 8)
     # Little data gets small batches, so that an epoch is still several steps.
     return max(min(usual, 1 << max(images.bit_length() - 5, 3)), 2 * parts)
 

@@ -11,8 +11,10 @@ import torch
 from timm.layers import convert_sync_batchnorm
 
 from logitcache import console
+from logitcache.config.clips import ClipInput
 from logitcache.config.training import TrainerConfig
 from logitcache.data.holdout import HeldOut
+from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, counted
 from logitcache.models import loading, students, weights
 from logitcache.models.model import Model
@@ -64,10 +66,15 @@ class RunSpec:
 
 
 def new_student(
-    spec: Any, names: list[str], config: TrainerConfig, side: int, size: tuple[int, int] | None = None
+    spec: Any,
+    names: list[str],
+    config: TrainerConfig,
+    side: int,
+    size: tuple[int, int] | None = None,
+    clip: ClipInput | None = None,
 ) -> Model:
     reseed(torch.device("cpu"), config.seed)
-    return students.build(spec, names, config, side, size)
+    return students.build(spec, names, config, side, size, clip)
 
 
 @dataclass(frozen=True)
@@ -114,13 +121,13 @@ def prepare(
     own = _identity(run, spec, config, resolved, student_identity)
 
     def begin() -> None:
-        notes = {"command": spec.command, "recipe": loader.recipe.model_dump(mode="json"), **spec.notes}
+        notes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
         notes |= {"parameters": parameters, "macs": macs, "val_fraction": spec.val_fraction, "images": spec.data.count}
         folder.start(own, {spec.command: _plain(resolved)}, notes)
         console.say(
             f"{spec.model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
-            f"at {'x'.join(map(str, spec.model.size))}. "
-            f"{spec.data.count:,} images, {counted(sampler.epochs, 'epoch')} of {sampler.epoch_steps:,} steps, "
+            f"at {spec.model.describe_input()}. {spec.data.count:,} {NOUNS[loader.recipe.modality]}s, "
+            f"{counted(sampler.epochs, 'epoch')} of {sampler.epoch_steps:,} steps, "
             f"batch {sampler.batch_size}, lr {resolved.lr:.3g}, {compute.device}, {compute.precision}."
         )
         if folder.resumed:
@@ -148,6 +155,8 @@ def _resolved(
         "views_per_decode": sampler.views_per_decode,
         "val_fraction": spec.val_fraction,
     }
+    if clip := spec.model.clip:
+        automatic |= {"hears": spec.model.hears, "sample_rate": clip.sample_rate, "frames": clip.frames}
     return config.model_copy(update={**dict(spec.data.loader.recipe), **automatic})
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from logitcache.config.training import LossConfig
 from logitcache.errors import ConfigError
-from logitcache.models import hooks
-from logitcache.models.model import Model, Normalize
+from logitcache.models import fronts, hooks
+from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.plan import ViewSpec
 from logitcache.targets.kind import TeacherOutput
@@ -46,7 +46,8 @@ class TrainingTask(nn.Module):
         model = setup.student
         self.student = model.module
         self.forward_student: Callable[[Tensor], Any] = model.module.__call__
-        self.normalize = Normalize(model.mean, model.std)
+        self.normalize = model.front()
+        self._has_frames = model.frames > 1
         self.task = task
         self.label_weight = config.label_weight
         self.teacher_weight = source.weight
@@ -115,11 +116,16 @@ class TrainingTask(nn.Module):
         images = self.normalize(batch.images)
         heads, seen = self._run(images)
 
+        def by_view(rows: Tensor) -> Tensor:
+            """The student sees a video's frames one by one, and their outputs are averaged."""
+            return fronts.pooled(rows, len(batch)) if self._has_frames else rows
+
         def features(others: Tensor | None) -> Tensor:
             outputs, layers = (heads, seen) if others is None else self._run(others)
-            return hooks.features(layers, self._feature_layers) if self._feature_layers else outputs[0]
+            return by_view(hooks.features(layers, self._feature_layers) if self._feature_layers else outputs[0])
 
         def logit_loss(logits: Tensor, log_probs: Tensor | None) -> Tensor:
+            logits = by_view(logits)
             loss = self._label_loss(logits, batch) if self.label_weight else batch.mix_ratio.new_zeros(len(batch))
             target = teacher if log_probs is None else TeacherOutput(log_probs)
             if target.log_probs is None:
@@ -136,8 +142,8 @@ class TrainingTask(nn.Module):
             student=self.student,
             images=images,
             twins=self.normalize(batch.other_images[-1]) if "twins" in self.needs else None,
-            logits=heads[0],
-            distillation_logits=heads[-1],
+            logits=by_view(heads[0]),
+            distillation_logits=by_view(heads[-1]),
             layers=seen,
             teacher=teacher,
             view_weights=self.task.view_weights(batch, teacher),

@@ -14,7 +14,7 @@ from logitcache import console
 from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import layout, splits, tables
 from logitcache.data.listing import Found, Listing, PixelRange, Root
-from logitcache.data.source import is_clutter
+from logitcache.data.source import NOUNS, is_clutter, modality_of
 from logitcache.data.sources.folder import open_folder
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, is_location
@@ -43,7 +43,8 @@ def find(data: Any, settings: DataConfig = DEFAULTS, *, validation: bool = False
 
 def one_image(path: Location, settings: DataConfig = DEFAULTS) -> Listing:
     """A single image file, with no label."""
-    listing = Listing(replace(Root.of(open_folder(path.parent), path.parent), pixel_range=settings.pixel_range))
+    root = Root.of(open_folder(path.parent), path.parent)
+    listing = Listing(replace(root, pixel_range=settings.pixel_range, modality=settings.modality))
     listing.add(path.name, None)
     return listing
 
@@ -70,7 +71,8 @@ def list_training(
     for extra in unlabelled:
         taken = {address for listing in listings for address in listing.root.addresses(listing.keys)}
         # The labels are dropped, so no doubt about them may stop the command.
-        plain = DataConfig(label_column=BY_FOLDER, image_root=settings.image_root, pixel_range=settings.pixel_range)
+        kept = {key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")}
+        plain = DataConfig(label_column=BY_FOLDER, **kept)
         found = finder(extra, plain).listings if finder else _unlabelled(extra, plain)
         for whole in found:
             new = whole.take([n for n, address in enumerate(whole.root.addresses(whole.keys)) if address not in taken])
@@ -101,7 +103,12 @@ def require_images(listings: Sequence[Listing], data: Any) -> None:
         others = sum((listing.ignored for listing in listings), Counter[str]())
         kinds = [f"{count:,} {kind}" for kind, count in others.most_common()]
         seen = f" (other files: {some(kinds)})" if others else ""
-        raise ConfigError(f"There are no images in {name_of(data)}{seen}.")
+        noun = NOUNS[listings[0].root.modality] if listings else "image"
+        meant = next(
+            (kind for name, _ in others.most_common() if (kind := modality_of(name)) not in (None, "image")), None
+        )
+        advice = f" For those, add -c {meant}." if meant else ""
+        raise ConfigError(f"There are no {noun}s in {name_of(data)}{seen}.{advice}")
 
 
 def warn_of_unused(settings: DataConfig, listings: Sequence[Listing], given: Sequence[Any]) -> None:

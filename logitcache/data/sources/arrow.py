@@ -13,12 +13,16 @@ import numpy as np
 
 from logitcache.config.data import DataConfig
 from logitcache.data import columns, spool, tree
-from logitcache.data.source import Contents, Entry, NoImages, Span, Stat, member_stats
+from logitcache.data.source import Contents, Entry, NoImages, Place, Span, Stat, member_stats
 from logitcache.data.sources.tar import read_spans
 from logitcache.data.tables import Column, Table, import_pyarrow
 from logitcache.errors import ConfigError
 
-_IMAGE_TITLES = ("image", "img", "jpg", "png", "webp")
+_TITLES = {
+    "image": ("image", "img", "jpg", "png", "webp"),
+    "audio": ("audio", "wav", "flac"),
+    "video": ("video", "mp4"),
+}
 _LONGEST_LIST = 1024  # longer lists are embeddings or pixels, not labels
 
 
@@ -99,7 +103,7 @@ class Arrow:
         contents = Contents()
         with self.rows() as rows:
             binary = rows.binary_columns()
-            images, *rivals = _image_columns(rows, binary)
+            images, *rivals = _image_columns(rows, binary, settings.modality)
             if rivals:
                 contents.notes.warnings.append(
                     f"The images are taken from the column {images}, and not from {', '.join(rivals)}. "
@@ -118,6 +122,9 @@ class Arrow:
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes]:
         return read_spans(self._plain, entries)
 
+    def place(self, entry: Entry) -> Place:
+        return Place(str(self._plain), entry.offset, entry.size)
+
     @functools.cached_property
     def _plain(self) -> Path:
         return spool.unpacked(self.path, self._to_arrow) if self.path.suffix.lower() == ".parquet" else self.path
@@ -129,9 +136,9 @@ class Arrow:
                 writer.write_batch(batch)
 
 
-def _image_columns(rows: Rows, binary: list[str]) -> list[str]:
+def _image_columns(rows: Rows, binary: list[str], modality: str) -> list[str]:
     """The columns with the best claim to hold the images. Masks have the least."""
-    titled = [title for title in binary if title.lower() in _IMAGE_TITLES]
-    declared = [title for title in binary if rows.features.get(title, {}).get("_type") == "Image"]
+    titled = [title for title in binary if title.lower() in _TITLES[modality]]
+    declared = [title for title in binary if rows.features.get(title, {}).get("_type") == modality.title()]
     found = titled or declared or binary
     return [title for title in found if not tree.is_side_folder(title)] or found

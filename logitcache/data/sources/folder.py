@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from logitcache.config.data import DataConfig
 from logitcache.data.listing import require_size
-from logitcache.data.source import NO_SPAN, Contents, Entry, Stat, file_stat, is_clutter, is_image
+from logitcache.data.source import NO_SPAN, Contents, Entry, Place, Stat, file_stat, is_clutter, is_image
 from logitcache.remote.url import Location, Url
 
 
@@ -51,6 +51,10 @@ class Folder:
 
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes | None]:
         return (self._read(entry.key) for entry in entries)
+
+    def place(self, entry: Entry) -> Place:
+        path = os.path.join(self.path, entry.key)
+        return Place(path, 0, file_stat(path).size or 0)
 
     def _read(self, key: str) -> bytes | None:
         try:

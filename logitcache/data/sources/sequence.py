@@ -15,7 +15,7 @@ from logitcache.data.source import Contents, Entry, Stat
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError
 
-_IMAGE_KEYS = ("image", "img")
+_IMAGE_KEYS = ("image", "img", "audio", "video")
 
 
 class ImageSequence:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import columns, splits, tables, tags
 from logitcache.data.finder import Finder
-from logitcache.data.source import Contents, Entry, Stat, is_image
+from logitcache.data.source import Contents, Entry, InPlace, Place, Stat, is_image
 from logitcache.data.sources.folder import open_folder
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError, some
@@ -55,6 +55,9 @@ class ImageList:
 
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes | None]:
         return self.folder.read(entries)
+
+    def place(self, entry: Entry) -> Place | None:
+        return self.folder.place(entry) if isinstance(self.folder, InPlace) else None
 
     def _images(self, table: Table, settings: DataConfig, contents: Contents) -> tuple[Column, Sequence[str]]:
         """The column that names the images, and each row's key."""

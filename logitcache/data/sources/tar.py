@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Self
 from logitcache.config.data import DataConfig
 from logitcache.data import spool
 from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Span, Stat, member_stats
+from logitcache.data.source import Contents, Entry, Place, Span, Stat, member_stats
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"\xfd7z": lzma, b"BZh": bz2}
@@ -43,6 +43,9 @@ class Tar:
 
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes]:
         return read_spans(self._plain, entries)
+
+    def place(self, entry: Entry) -> Place:
+        return Place(str(self._plain), entry.offset, entry.size)
 
     @functools.cached_property
     def _plain(self) -> Path:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Self
 from logitcache.config.data import DataConfig
 from logitcache.data import spool
 from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Stat, member_stats
+from logitcache.data.source import Contents, Entry, Place, Stat, member_stats
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Location
 
@@ -40,6 +40,12 @@ class Zip:
             for entry in entries:
                 require_size(entry.key, entry.size)
                 yield read_member(file, entry.offset, entry.size)
+
+    def place(self, entry: Entry) -> Place | None:
+        with open(self.path, "rb") as file:
+            file.seek(entry.offset)
+            header = file.read(30)
+        return Place(str(self.path), entry.offset + header_bytes(header), entry.size) if _is_stored(header) else None
 
 
 def _members(file: Path | BinaryIO, path: Location) -> Iterator[zipfile.ZipInfo]:
@@ -77,6 +83,10 @@ def header_bytes(header: bytes) -> int:
     return 30 + int.from_bytes(header[26:28], "little") + int.from_bytes(header[28:30], "little")
 
 
+def _is_stored(header: bytes) -> bool:
+    return header[8:10] == b"\0\0"
+
+
 def most_packed(size: int) -> int:
     return size + size // 8 + 1024
 
@@ -86,7 +96,7 @@ def read_member(file: BinaryIO, offset: int, size: int) -> bytes:
     file.seek(offset)
     header = file.read(30)
     file.seek(offset + header_bytes(header))
-    if header[8:10] == b"\0\0" or not size:
+    if _is_stored(header) or not size:
         return file.read(size)
     try:
         return zlib.decompressobj(-15).decompress(file.read(most_packed(size)), size)

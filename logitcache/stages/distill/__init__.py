@@ -51,6 +51,7 @@ def distill(config: DistillConfig) -> TrainResult | DistillResult:
         for path, own in configs.items():
             folder = held.enter_context(RunFolder.open(path, own, world))
             store = caches.live_store(own, path) if own.live else TargetStore(own.cache)
+            own = caches.with_modality_of(own, store)
             settings = own.model_copy(update={"cache": store.folder})
             name = path.name if len(configs) > 1 else ""
             jobs.append(Job(name, specs.maker(own, store, folder), settings, folder))

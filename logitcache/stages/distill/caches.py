@@ -22,12 +22,22 @@ def live_store(config: DistillConfig, output: Path) -> TargetStore:
     if not config.teacher and not (folder / manifests.NAME).exists():
         raise ConfigError("--live needs --teacher, or a --cache that remembers one.")
     # Keys of these names mean something else to `save`.
-    shared = (config.model_fields_set & SaveConfig.model_fields.keys()) - {"epochs", "seed", "img_size", "graphs"}
+    own = {"epochs", "seed", "img_size", "frames", "graphs"}
+    shared = (config.model_fields_set & SaveConfig.model_fields.keys()) - own
     settings = {key: getattr(config, key) for key in shared}
     if "embeddings" in methods.needs(config.extra_objectives, config.transforms):
         settings["embeddings"] = "fp16"
     save(SaveConfig(cache=folder, epochs=0, **settings))
     return TargetStore(folder)
+
+
+def with_modality_of(config: DistillConfig, store: TargetStore) -> DistillConfig:
+    """Fills in the kind and length of the cache's clips. On a cache of videos, `-c audio` makes the student hear."""
+    recipe = store.manifest.recipe
+    if (config.modality, recipe.modality) == ("audio", "video"):
+        config = config.model_copy(update={"modality": "video", "hears": True})
+    unset = {"modality", "clip_seconds"} - config.model_fields_set
+    return config.model_copy(update={key: getattr(recipe, key) for key in unset})
 
 
 def keep_to_own_images(store: TargetStore, resumed: dict[str, Any] | None) -> bool:

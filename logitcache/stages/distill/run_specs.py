@@ -8,10 +8,13 @@ import numpy as np
 
 from logitcache import console
 from logitcache.cache.local import Local
+from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
 from logitcache.data import sources
 from logitcache.data.holdout import HeldOut
+from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
+from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
 from logitcache.models import loading
 from logitcache.models.teachers import teachers_of
@@ -77,6 +80,9 @@ def _inputs(
     lost = _lost(config, located)
     if not left_later_images:
         open_cache.notices(store, located)
+    if config.hears and manifest.recipe.modality == "video":
+        with_sound(Index(located.samples, {}), config.strict)  # which lists those that have none
+        lost |= is_silent(located.samples.rows)
     held_out, withheld = validation.held_out(config, store, located, val_fraction, lost)
 
     loader = open_cache.view_loader(store, located, records=not config.live)
@@ -95,7 +101,10 @@ def _run_spec(config: DistillConfig, inputs: _Inputs, folder: RunFolder, compute
     manifest = store.manifest
     classifies = config.label_weight or (manifest.topk and config.teacher_weight)
     names = manifest.classes if classifies else []
-    model = setup.new_student(config.student, names, config, data.loader.samples.short_side(), manifest.size)
+    recipe, clip = manifest.recipe, None
+    if recipe.clip_seconds:
+        clip = ClipInput(seconds=recipe.clip_seconds, sample_rate=recipe.decode_rate, frames=manifest.frames)
+    model = setup.new_student(config.student, names, config, data.loader.samples.short_side(), manifest.size, clip)
     by_agreement = None
     if manifest.topk and classifies:
         by_agreement = validation.ByAgreement(

@@ -102,7 +102,7 @@ class ByAgreement:
                     (loader.mixed(views).mixes.ratio >= 0.5) & ~loader.showing(views, self.lost) & loader.stored(views)
                 ]
             )
-        inputs = StoredViews(loader, Views.join(parts), loader.spec(student.size))
+        inputs = StoredViews(loader, Views.join(parts), loader.spec(student.size, student.clip))
         if not len(inputs.views):
             raise ConfigError("No stored view shows mostly a held-out image. Raise --val-fraction, or give --teacher.")
         return Agreement(samples, inputs, inputs.answers())

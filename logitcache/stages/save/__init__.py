@@ -18,6 +18,7 @@ from logitcache.config.commands import SaveConfig
 from logitcache.data import sources
 from logitcache.data.index import MEMO
 from logitcache.data.locate import Located, locate
+from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, LogitcacheError, RemoteError, counted, some
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.teachers import (
@@ -213,8 +214,8 @@ def _announce(store: TargetStore, epochs: int, teachers: Teachers) -> None:
     manifest, count = store.manifest, sum(store.sizes)
     most = count * epochs * codec.record_bytes(manifest.columns) + epochs * len(store.cells(0)) * 16384
     console.say(
-        f"{count:,} images × {counted(epochs, 'epoch')}, {store.layout.describe()}, "
-        f"{' + '.join(model.name for model in teachers.models)} at {'x'.join(map(str, manifest.size))}. "
+        f"{count:,} {NOUNS[manifest.recipe.modality]}s × {counted(epochs, 'epoch')}, {store.layout.describe()}, "
+        f"{' + '.join(model.name for model in teachers.models)} at {teachers.models[0].describe_input()}. "
         f"Expect at most {console.size_text(most)} of records."
     )
     if isinstance(store.folder, Path) and (free := shutil.disk_usage(store.folder).free) < most - store.disk_bytes():

@@ -1,6 +1,7 @@
 """Makes a new cache: its classes, its first sample list and its manifest."""
 
 import contextlib
+import itertools
 from typing import Any
 
 from logitcache import files
@@ -12,7 +13,7 @@ from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import class_map, classes, hooks, zero_shot
+from logitcache.models import class_map, classes, clips, hooks, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.remote.url import Location
 from logitcache.replay import open_cache, probes
@@ -40,7 +41,6 @@ def _class_names(listings: list[Listing]) -> list[str]:
 
 def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> classes.ClassPlan:
     """`names` are the data's classes."""
-    first = teachers.models[0]
     if not config.embeddings and (headless := [model for model in teachers.models if model.headless]):
         if zero_shot.reads_text(headless[0]):
             raise ConfigError(f"{zero_shot.ask_for_names(headless[0])} Or store its embeddings with -c embeddings.")
@@ -55,7 +55,8 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
                 f"{model.name} {kind}, so a softmax over its outputs means nothing. A cache needs a teacher that "
                 "picks one of several classes. This one can teach by its embeddings, with -c embeddings --topk 0."
             )
-    for model in teachers.models[1:]:
+    seeing = [model for model in teachers.models if not model.hears]
+    for first, model in itertools.pairwise(seeing):
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
     # Names that the user has spelt out are the classes, even where some of them have no folder.
@@ -77,16 +78,15 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     pixel_range = inherited(config, notes, "pixel_range")
     listings = sources.with_pixel_range(listings, pixel_range)
     survivor = surviving_list(config.cache)
-    found = survivor or training_index(listings, config, val_fraction, start)
+    found = survivor or training_index(listings, config, val_fraction, start, teachers.infos)
     if not len(found.samples):
         raise ConfigError("No image is left to save: all are undecodable or held out.")
     if plan is None:
         roots = sources.roots_of(listings)
         teachers = teacher_classes.settle(config, teachers, orders, names, found.samples, roots, compute.device)
         plan = plan_classes(config, names, teachers)
-    recipe = config.resolve_recipe(
-        found.samples.short_side(), max(m.size for m in teachers.models), notes.get("recipe")
-    )
+    recipe = teachers.recipe(config, found.samples.short_side())
+    clips.doubt_length(recipe, found.samples)
     require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
         for model in shared:
@@ -104,7 +104,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         val_fraction=val_fraction,
         pixel_range=pixel_range,
         precision=compute.precision,
-        versions=probes.versions(),
+        versions=probes.versions(recipe.modality),
         probes=probes.record(recipe),
     )
     refuse_foreign_shards(config.cache, manifest)

@@ -138,7 +138,9 @@ def _teachers(config: SaveConfig, source: TargetStore, local: Local) -> Teachers
         raise ConfigError("--from puts one head on the stored embeddings. Give one --teacher.")
     # Without a teacher of its own the command changes the source's, whose other prompts stay.
     saved = [] if config.teacher else [source.manifest.teachers[0].model_copy(update={"weights": ""})]
-    teachers = load_teachers(config, config.cache, local, [source.manifest.size], config.topk, saved)
+    teachers = load_teachers(
+        config, config.cache, local, [source.manifest.teachers[0].size], config.topk, saved, cache=source.manifest
+    )
     model = teachers.models[0]
     if model.headless:
         raise ConfigError(

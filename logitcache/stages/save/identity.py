@@ -27,6 +27,7 @@ def recipe_changes(config: Recipe, manifest: Manifest) -> dict[str, tuple[Any, A
 def hold_to_identity(config: SaveConfig, store: Store) -> None:
     manifest = store.manifest
     has_classes = bool(store.segments[0].samples.classes) or manifest.class_source == "data"
+    size = manifest.teachers[0].size
     pairs = {
         "seed": (manifest.seed, config.seed),
         "topk": (
@@ -36,7 +37,8 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
             else min(config.topk, len(manifest.classes) - len(manifest.absent)),
         ),
         "embeddings": (manifest.embeddings, config.embeddings),
-        "img_size": (manifest.size, config.img_size or manifest.size),
+        "img_size": (size, config.img_size or size),
+        "frames": (manifest.frames, config.frames or manifest.frames),
         "val_fraction": (manifest.val_fraction, config.val_fraction),
         "classes": (manifest.class_source, (config.classes if has_classes else "teacher") if manifest.topk else "data"),
     }

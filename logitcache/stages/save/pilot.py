@@ -51,13 +51,14 @@ class Pilot:
 
 
 def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: ClassPlan, compute: Compute) -> Pilot:
-    samples = index(subset(listings, VIEWS), config).samples
+    samples = index(subset(listings, VIEWS), config, hears=any(model.hears for model in teachers.models)).samples
     if not len(samples):
         raise ConfigError("None of the images tried can be decoded.")
-    first, classes = teachers.models[0], len(plan.classes)
-    recipe = config.resolve_recipe(samples.short_side(), first.size, first.notes.get("recipe"))
+    size = next((model.size for model in teachers.models if not model.hears), (1, 1))
+    classes = len(plan.classes)
+    recipe = teachers.recipe(config, samples.short_side())
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
-    loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, first.size, {})
+    loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, size, {})
     teacher = ensemble.Ensemble(teachers.models, plan.projections, classes, bool(config.embeddings), config, compute)
     views = Views(*np.divmod(np.arange(VIEWS), len(samples)))
     started = time.perf_counter()

@@ -7,7 +7,7 @@ from logitcache import console
 from logitcache.cache import manifest as manifests
 from logitcache.cache import segments
 from logitcache.cache.local import Local
-from logitcache.cache.manifest import Manifest
+from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
 from logitcache.data import sources
@@ -50,9 +50,14 @@ def count_stored(listings: list[Listing], config: SaveConfig, val_fraction: floa
     return len(samples) - int(samples.held_out(val_fraction).sum())
 
 
-def training_index(listings: list[Listing], config: SaveConfig, val_fraction: float, start: float) -> Index:
+def training_index(
+    listings: list[Listing], config: SaveConfig, val_fraction: float, start: float, teachers: list[TeacherInfo]
+) -> Index:
     is_new = not (config.cache / manifests.NAME).exists()
-    found = index(listings, config, strict=config.strict, memo=config.cache / MEMO, start=start, refuse_dark=is_new)
+    hears = any(info.clip and info.clip.sample_rate for info in teachers)
+    found = index(
+        listings, config, strict=config.strict, memo=config.cache / MEMO, start=start, refuse_dark=is_new, hears=hears
+    )
     held = found.samples.held_out(val_fraction)
     if not held.any():
         return found
@@ -70,7 +75,7 @@ def surviving_list(folder: Location) -> Index | None:
 
 
 def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listing]) -> None:
-    found = training_index(listings, config, manifest.val_fraction, 0)
+    found = training_index(listings, config, manifest.val_fraction, 0, manifest.teachers)
     if segments.chain("", found.samples) != manifest.samples:
         raise CacheError(
             f"The sample list of {config.cache} is lost, and the data no longer holds exactly the images that "
@@ -82,7 +87,7 @@ def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listi
 
 def append(config: SaveConfig, store: Store, located: Located, start: float) -> dict[str, str]:
     """Returns the new files that cannot be decoded."""
-    found = training_index(located.unknown, config, store.manifest.val_fraction, start)
+    found = training_index(located.unknown, config, store.manifest.val_fraction, start, store.manifest.teachers)
     known = open_cache.label_index(store.manifest) | open_cache.renamed_classes(store, located)
     strangers = [name for name in found.samples.classes if canonical(name) not in known]
     if strangers and store.manifest.class_source == "data" and store.manifest.topk:

@@ -26,8 +26,8 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np
     """Shows the teacher unaugmented labelled images, only until it has clearly beaten chance."""
     chosen = by_turns(labels)[:MOST]  # so that one large class does not make chance unbeatable
     parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
-    by_size = {model.size: model for model in teacher.models}
-    streams = [Pictures(samples, roots, by_size[spec.size]).batches(parts) for spec in teacher.specs]
+    by_spec = {model.spec: model for model in teacher.models}
+    streams = [Pictures(samples, roots, by_spec[spec]).batches(parts) for spec in teacher.specs]
     guesses: list[int] = []
     hits = 0
     chance = 1.0

@@ -77,14 +77,14 @@ def hits(labels: Tensor, log_probs: Tensor) -> Tensor:
 
 def require_settings(config: SaveConfig, compute: Compute) -> None:
     """Refuses what cannot be had on this device, before anything is written."""
-    wants_kernels(config.render, compute.device)
+    wants_kernels(config.render, compute.device, config.modality)
     Graphs(config.graphs, compute.device, _WHAT)
     require_backend(config.backend, compute)
 
 
 def batch_size_for(manifest: Manifest, device: torch.device) -> int:
     """It is also the most work that a kill can lose on a CPU; on a GPU that is two batches."""
-    pixels = max(math.prod(info.size) for info in manifest.teachers)
+    pixels = max(math.prod(info.size) for info in manifest.teachers) * (manifest.frames or 1)
     photos, most = (256, 4096) if device.type == "cuda" else (32, 512)
     return min(max(photos * 224 * 224 // pixels // 8 * 8, 8), most)
 
@@ -113,7 +113,7 @@ def fill(
     progress = console.Progress("saving", sum(cell.end - cell.start for unit in units for cell in unit))
     pixels = "rounding" if stream.render == "device" else probes.verify(store.manifest).word
     about = {"precision": compute.precision, "device": compute.device.type, "torch": str(torch.__version__)}
-    about |= {"timm": timm.__version__, "pixels": pixels, **probes.versions()}
+    about |= {"timm": timm.__version__, "pixels": pixels, **probes.versions(store.manifest.recipe.modality)}
     awaited = collections.deque[_Awaited]()
     opened: set[ShardWriter] = set()
 

@@ -15,6 +15,7 @@ from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
+from logitcache.models import clips
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import shapes
@@ -57,14 +58,16 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
     else:
         listings = sources.listings_of(config.data, [], config)
     roots, memo = sources.roots_of(listings), folder.path / MEMO
-    everything = index(listings, config, strict=config.strict, memo=memo, start=world.rank / world.size).samples
+    start, hears = world.rank / world.size, config.hears and config.modality == "video"
+    everything = index(listings, config, strict=config.strict, memo=memo, start=start, hears=hears).samples
     samples, held_out = _split(config, everything, roots, old_rules)
     if old_rules:
         as_released.warn_of_held_out("run", samples, roots, [config.data])
     model = setup.new_student(
         config.model, samples.classes if config.label_weight else [], config, samples.short_side()
     )
-    recipe = config.resolve_recipe(samples.short_side(), model.size)
+    recipe = config.resolve_recipe(samples.short_side(), model.size, clips=[model.clip])
+    clips.doubt_length(recipe, samples)
     if config.label_weight and (risky := ", ".join(recipe.label_changing())):
         console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
     labels = {canonical(name): number for number, name in enumerate(samples.classes)}

@@ -63,6 +63,8 @@ class ProbeResult(TrainResult):
 @leaves_untouched("model")
 def probe(config: TrainConfig) -> ProbeResult:
     """Fits the head, unless `output` holds this very probe already. Of several ranks, the first does the work."""
+    if config.modality != "image":
+        raise ConfigError("A probe is fitted to images. For clips, fine-tune the model with `train --pretrained`.")
     if unused := sorted(_UNUSED & config.model_fields_set):
         console.warn(f"A probe trains nothing but a linear head, so it ignores {some(unused, 10)}.")
     if "pretrained" in config.model_fields_set and not config.pretrained:

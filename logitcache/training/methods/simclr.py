@@ -27,5 +27,5 @@ class SimCLR(Method):
         views = contrast.unit(self.projection(torch.cat([context.features(None), context.features(context.twins)])))
         everyone, own = contrast.gathered(views, self.world)
         scores = contrast.similarities(views, everyone, self.config.temperature).scatter(1, own[:, None], -torch.inf)
-        both_ways = nn.functional.cross_entropy(scores, own.roll(len(context.images)), reduction="none")
+        both_ways = nn.functional.cross_entropy(scores, own.roll(len(context.batch)), reduction="none")
         return {"simclr": both_ways.view(2, -1).mean(0)}

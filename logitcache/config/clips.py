@@ -1,0 +1,44 @@
+"""What the samples are, and how a model takes a clip of sound or video."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from logitcache.config.fields import since_format_2
+from logitcache.config.settings import Settings
+from logitcache.errors import counted
+
+Modality = Literal["image", "audio", "video"]
+Seconds = Annotated[float, Field(ge=0.05, le=60)]
+SampleRate = Annotated[int, Field(ge=4000, le=192_000)]
+Frames = Annotated[int, Field(ge=1, le=256)]
+
+DEFAULT_SECONDS = {"audio": 5.0, "video": 2.0}
+DEFAULT_RATE = 16_000
+DEFAULT_FRAMES = 8
+
+
+class ModalityConfig(Settings):
+    modality: Modality = since_format_2("image")
+    """The kind of files: `image`, [`audio`](audio.md) or [`video`](video.md). Default: the cache's or the model's."""
+
+
+class ClipInput(BaseModel):
+    """A model either hears a clip, at `sample_rate`, or sees `frames` of it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    seconds: Seconds
+    sample_rate: SampleRate | None = None
+    frames: Frames | None = None
+    whole: bool = False  # the module takes the waveform or all frames itself, and not a log-mel picture or one frame
+
+    @property
+    def samples(self) -> int:
+        return round(self.seconds * (self.sample_rate or 0))
+
+    def describe(self, size: tuple[int, int]) -> str:
+        if self.frames:
+            return f"{counted(self.frames, 'frame')} of {size[0]}x{size[1]} in {self.seconds:g} s"
+        sound = f"{self.seconds:g} s of {self.sample_rate:,} Hz"
+        return sound if self.whole else f"{sound} as {size[0]}x{size[1]} log-mel"

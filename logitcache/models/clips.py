@@ -1,0 +1,158 @@
+"""Sets a model up for the data's modality: to hear a clip, or to see frames of it."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from logitcache import console
+from logitcache.config.clips import DEFAULT_FRAMES, DEFAULT_RATE, DEFAULT_SECONDS, ClipInput
+from logitcache.config.commands import EvalConfig, PredictConfig
+from logitcache.config.recipe import Recipe
+from logitcache.config.training import TrainerConfig
+from logitcache.data import samples, sources
+from logitcache.data.source import modality_of
+from logitcache.errors import ConfigError
+from logitcache.models import fronts, hugging_face_clips, resizing
+from logitcache.models.model import Model
+from logitcache.remote.url import is_location
+
+_Asking = TypeVar("_Asking", EvalConfig, PredictConfig)
+
+
+def require_images(modality: str, **keys: object) -> None:
+    """Refuses keys for clips that were given with images."""
+    for key, value in keys.items():
+        if value and modality == "image":
+            raise ConfigError(f"{key} is for clips, and the data is images. Add -c audio or -c video, or leave it out.")
+
+
+def seconds_for(models: Sequence[Model], modality: str, asked: float | None) -> float | None:
+    """The length of the clips that all these models get. None for images."""
+    if modality == "image":
+        return asked
+    own = (model.clip.seconds for model in models if model.clip and not model.any_length)
+    return asked or next(own, DEFAULT_SECONDS[modality])
+
+
+def trained_for(model: Model, modality: str, seconds: float | None, frames: int | None) -> Model:
+    """A trained model for this data. A model of images sees a video's frames one by one."""
+    clip = model.clip
+    if modality == "image":
+        require_images(modality, clip_seconds=seconds, frames=frames)
+        if clip:
+            raise ConfigError(f"{model.name} takes clips, not images. Add -c {'video' if clip.frames else 'audio'}.")
+        return model
+    seconds = seconds_for([model], modality, seconds)
+    assert seconds
+    if clip and clip.sample_rate:
+        if frames:
+            raise ConfigError(f"{model.name} takes sound, and so no frames. Leave that key out.")
+        return _hearing_for(model, seconds)
+    if modality == "audio":
+        raise ConfigError(
+            f"{model.name} takes pictures, not sound. Give an audio classifier of transformers, or a model from "
+            "`logitcache train -c audio`."
+        )
+    whole = bool(clip and clip.whole)
+    if clip and whole and frames not in (None, clip.frames):
+        raise ConfigError(f"{model.name} takes {clip.frames} frames, not {frames}. Leave the key frames out.")
+    frames = frames or (clip and clip.frames) or DEFAULT_FRAMES
+    return replace(model, clip=ClipInput(seconds=seconds, frames=frames, whole=whole))
+
+
+def _hearing_for(model: Model, seconds: float) -> Model:
+    """A log-mel picture gets wider with the clip, so that its steps stay as long as they were in training."""
+    assert model.clip
+    width = max(1, round(model.size[1] * seconds / model.clip.seconds))
+    model = replace(model, clip=model.clip.model_copy(update={"seconds": seconds}))
+    assert model.clip
+    if not model.clip.whole:
+        return resizing.resized(model, (model.size[0], width))
+    for layer in model.module.modules():
+        if isinstance(layer, hugging_face_clips.Hearing) and not layer.hears_end_of(model.example()):
+            raise ConfigError(f"{model.name} would cut off the end of a clip of {seconds:g} s. Lower clip_seconds.")
+    return replace(model, size=fronts.mel_size(seconds))
+
+
+def resized(model: Model, size: tuple[int, int] | None) -> Model:
+    if size and size != model.size and model.clip and model.clip.whole and model.clip.sample_rate:
+        raise ConfigError(f"{model.name} takes a waveform, which has no --img-size. Leave it out.")
+    return resizing.resized(model, size)
+
+
+def _student_input(config: TrainerConfig, default: ClipInput | None) -> ClipInput | None:
+    """`default` settles the keys that were not given."""
+    modality, sample_rate, frames = config.modality, config.sample_rate, config.frames
+    require_images(modality, hears=config.hears, sample_rate=sample_rate, frames=frames)
+    if modality == "image":
+        return None
+    seconds = config.clip_seconds or (default.seconds if default else DEFAULT_SECONDS[modality])
+    if config.hears or modality == "audio":
+        if frames:
+            raise ConfigError("A model that hears takes no frames. Leave that key out.")
+        return ClipInput(seconds=seconds, sample_rate=sample_rate or (default and default.sample_rate) or DEFAULT_RATE)
+    if sample_rate:
+        raise ConfigError("sample_rate is for a model that hears. Add --set hears=true, or leave it out.")
+    return ClipInput(seconds=seconds, frames=frames or (default and default.frames) or DEFAULT_FRAMES)
+
+
+def as_student(model: Model, config: TrainerConfig, default: ClipInput | None) -> Model:
+    """The model with the clips that it will be trained on. `default` is how the cache's teacher took them."""
+    own = model.clip
+    if own and own.whole:
+        if config.sample_rate not in (None, own.sample_rate):
+            raise ConfigError(f"{model.name} states its own input. Leave sample_rate out.")
+        clip = trained_for(model, config.modality, config.clip_seconds, config.frames).clip
+    else:
+        clip = _student_input(config, own or default)
+    hears = bool(clip and clip.sample_rate)
+    if model.hears and config.modality == "image":
+        raise ConfigError(f"{model.name} takes sound, not images. Add -c audio.")
+    if (model.hears or (own and own.whole)) and model.hears != (config.hears or config.modality == "audio"):
+        raise ConfigError(f"{model.name} takes {'sound' if model.hears else 'frames'}. Set hears={model.hears}.")
+    if not hears or (clip and clip.whole):
+        return replace(model, clip=clip)
+    assert clip
+    if model.hears:
+        return replace(_hearing_for(model, clip.seconds), clip=clip)
+    channels = model.arguments.get("in_chans", 1) if model.architecture else len(model.mean)
+    arguments = {**model.arguments, "in_chans": channels} if model.architecture else model.arguments
+    mean, std = (fronts.MEL_MEAN,) * channels, (fronts.MEL_STD,) * channels
+    return replace(model, clip=clip, mean=mean, std=std, arguments=arguments)
+
+
+def for_data(model: Model, config: _Asking) -> tuple[Model, _Asking]:
+    """For `eval` and `predict`: the model for the data, and the settings with the data's modality."""
+    if "modality" not in config.model_fields_set:
+        config = config.model_copy(update={"modality": _modality_of(config, model)})
+    require_images(config.modality, clips=config.clips)
+    model = resized(trained_for(model, config.modality, config.clip_seconds, config.frames), config.img_size)
+    return replace(model, scored_clips=config.clips or model.scored_clips), config
+
+
+def _modality_of(config: _Asking, model: Model) -> str:
+    """A single file tells by its name. A model that hears takes sound files, or videos where there are only those."""
+    if is_location(config.data) and (own := modality_of(config.data.name)) and config.data.is_file():
+        return own
+    if not model.hears:
+        return "video" if model.clip else "image"
+    for modality in ("audio", "video"):
+        with contextlib.suppress(ConfigError):
+            found = sources.find(
+                config.data, config.model_copy(update={"modality": modality}), validation=True, quiet=True
+            )
+            if any(listing.keys for listing in found.listings):
+                return modality
+    return "audio"
+
+
+def doubt_length(recipe: Recipe, listed: samples.Samples) -> None:
+    """Warns if most of what the model would get is padding."""
+    if recipe.clip_seconds and (usual := np.median(samples.milliseconds(listed.rows)) / 1000) < recipe.clip_seconds / 2:
+        console.warn(
+            f"The usual file lasts {usual:.2g} s, and is padded to clips of {recipe.clip_seconds:g} s. "
+            f"To spare that work, set clip_seconds={usual:.2g}."
+        )
