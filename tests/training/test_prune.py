@@ -168,6 +168,11 @@ def test_no_search_narrows_evenly(project):
     assert max(abs(after[0] - before[0] / 2) for name, (before, after) in shapes.items() if "conv" in name) <= 8
 
 
+def test_the_whole_budget_leaves_a_model_that_timm_loads(project):
+    result = distill("run", transform="prune", transform_kwargs={"macs": 1}, epochs=1)
+    assert true_macs(timm.create_model("local-dir:run/model", pretrained=True)) == result.macs
+
+
 def test_layers_that_other_methods_read_stay_whole(project):
     distill("run", transform="prune", extra_objectives={"auxiliary": {"weight": 1, "layer": "layer3"}, "simclr": 1})
     network = logitcache.load_model("run")
@@ -195,7 +200,7 @@ def test_a_run_that_is_still_searching_cannot_be_ended_early(project):
     [
         ({"student": "test_vit", "model_kwargs": {}}, r"its layer blocks\.0\.attn multiplies"),
         ({"student": "test_efficientnet_gn"}, "The smallest possible.*The channels of bn1, "),
-        ({"transform_kwargs": {"macs": 1e12}}, "nothing to prune"),
+        ({"transform_kwargs": {"macs": 1e12}}, "well below the budget"),
         ({"freeze_bn": True}, "freeze_bn must be off"),
         ({"transform": ["dbb", "prune"]}, "Train with prune, then give its model to a run with dbb"),
         ({"transform": ["prune", "dbb"]}, "Train with prune, then give its model to a run with dbb"),

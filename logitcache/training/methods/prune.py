@@ -68,6 +68,8 @@ class Prune(Reshaper):
         self.register_buffer("kept", torch.ones(NARROW_PASSES, *size, device=device), persistent=False)
         self.register_buffer("gradient", torch.zeros(size, device=device), persistent=False)
         self._search_steps = min(round(self.config.search * run.steps), run.steps - 1)
+        how = f"searched for {self._search_steps:,} steps" if self._search_steps else "narrowed evenly"
+        console.say(f"The budget is {self._budget / 1e6:,.2f} M MACs. {len(channels.widths)} widths are {how}.")
         if model.trained:
             for module in run.modules:
                 channels.sort(module)
@@ -89,10 +91,8 @@ class Prune(Reshaper):
                 f"{name} cannot be pruned to {limit:,.0f} MACs. The smallest possible budget is "
                 f"transform_kwargs.macs={least}, or {share:g} of its {whole:,} MACs.{obstacles}"
             )
-        if limit >= whole:
-            raise ConfigError(
-                f"{name} has only {whole:,} MACs, so there is nothing to prune. Lower transform_kwargs.macs."
-            )
+        if budget.FLOOR * limit > whole:
+            raise ConfigError(f"{name} has only {whole:,} MACs, well below the budget. Lower transform_kwargs.macs.")
         uniform = budget.fit(channels, channels.full, fewest, limit)
         if uniform is None:
             raise ConfigError(
