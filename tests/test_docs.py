@@ -66,6 +66,12 @@ def test_methods_page(photos):
     assert Path("widths/models.svg").exists() and Path("both/width-0.5").exists() and Path("folded/model").exists()
 
 
+@pytest.mark.slow
+def test_shapes_page(photos):
+    cli("save", "--teacher", "tiny", "--data", "photos", "--epochs", "2")
+    assert follow("shapes.md")["network"].conv_head.out_channels < 1280 and Path("grown/model").exists()
+
+
 def test_readme(photos):
     follow("README.md")
     assert logitcache.Cache().classes == ["dress", "hat", "shirt"] and Path("student/model/config.json").exists()
