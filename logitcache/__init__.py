@@ -26,8 +26,8 @@ _HOMES = {
         "PredictConfig",
         "PlanConfig",
         "InspectConfig",
-        "ExportConfig",
     ],
+    "config.shipping": ["ExportConfig", "CompareConfig"],
     "stages.save": ["save", "SaveResult"],
     "stages.check": ["check", "CheckResult"],
     "stages.distill": ["distill", "DistillResult"],
@@ -37,6 +37,7 @@ _HOMES = {
     "stages.plan": ["plan", "PlanResult"],
     "stages.inspect": ["inspect", "InspectResult"],
     "stages.export": ["export", "ExportResult"],
+    "stages.compare": ["compare", "CompareResult"],
     "training.outcome": ["TrainResult"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
@@ -46,19 +47,20 @@ if TYPE_CHECKING:
         CheckConfig,
         DistillConfig,
         EvalConfig,
-        ExportConfig,
         InspectConfig,
         PlanConfig,
         PredictConfig,
         SaveConfig,
         TrainConfig,
     )
+    from logitcache.config.shipping import CompareConfig, ExportConfig
     from logitcache.errors import CacheError, ConfigError, LogitcacheError
     from logitcache.models.loading import load_model
     from logitcache.models.model import Teacher
     from logitcache.reader import Cache
     from logitcache.replay.batch import Batch
     from logitcache.stages.check import CheckResult, check
+    from logitcache.stages.compare import CompareResult, compare
     from logitcache.stages.distill import DistillResult, distill
     from logitcache.stages.evaluate import EvalResult, evaluate
     from logitcache.stages.export import ExportResult, export

@@ -10,6 +10,7 @@ from logitcache import reader
 from logitcache.cli import main
 from logitcache.config import presets
 from logitcache.config.commands import COMMANDS
+from logitcache.exporting.ranking import Candidate
 from logitcache.replay import loader
 from logitcache.stages import check, demo, distill, plan, predict
 from logitcache.stages.train.probe import Confusion, ProbeResult
@@ -29,6 +30,7 @@ RETURNED = [
     predict.Prediction,
     ProbeResult,
     Confusion,
+    Candidate,
 ]
 INTERNAL = {
     "Batch": {

@@ -206,10 +206,29 @@ _command(
     *_SETTINGS,
 )
 _command(
+    "compare",
+    "Measure accuracy, latency, size and MACs, and pick the best model for a budget.",
+    _option("--model", metavar="MODEL", multiple=True, help="A run's folder or an exported file. Repeat it."),
+    _option("--data", metavar="DATA", help="Images to score on.  [default: the cache's validation images]"),
+    _option("--cache", metavar="DIR", help="Knows the images and the teacher.  [default: the runs' own]"),
+    _option("--teacher", metavar="MODEL", multiple=True, help="For images with no labels.  [default: the cache's]"),
+    _VAL_FRACTION,
+    _CLASS_MAP,
+    _option("--budget-ms", metavar="MS", help="The latency that the best model may have."),
+    _option("--format", metavar="onnx|tflite|pte", help="In which runtime folders are timed.  [default: onnx]"),
+    _option("--html", metavar="FILE", help="Write a page that plots accuracy against latency."),
+    *_COMMON,
+)
+_command(
     "export",
-    "Write a model as ONNX, and verify it.",
+    "Write a model for ONNX Runtime, LiteRT or ExecuTorch, and verify it there.",
     _option("--model", metavar="MODEL", help="The model to export."),
-    _option("--output", metavar="FILE.onnx", help="The file to write."),
+    _option("--output", metavar="FILE.onnx|.tflite|.pte", help="The file to write."),
+    _option("--int8", help="Quantise it, and report the accuracy in float and in int8."),
+    _option("--cache", metavar="DIR", help="Its images calibrate int8.  [default: the run's own]"),
+    _option("--data", metavar="DATA", help="Images to score on; with no --cache, also to calibrate on."),
+    _VAL_FRACTION,
+    _CLASS_MAP,
     _SIZE,
     *_SETTINGS,
 )

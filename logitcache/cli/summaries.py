@@ -143,4 +143,24 @@ def inspect(result: Any) -> str:
 
 
 def export(result: Any) -> str:
-    return f"{result.output}: {size_text(result.bytes)}; its outputs are within {result.error:.1e} of torch's"
+    size = size_text(result.bytes) + (" in int8" if result.precision == "int8" else "")
+    lines = [f"{result.output}: {size}; its outputs are within {result.error:.1e} of torch's"]
+    if result.top1 is not None:
+        scores = f"float {result.float_top1:.2f}, this file {result.top1:.2f}"
+        lines.append(f"top-1 on {result.images:,} images: {scores}")
+    elif result.loss is not None:
+        same = "" if result.agreement is None else f"the float model's top class for {result.agreement:.1f}%, "
+        lines.append(f"on {result.images:,} images with no labels: {same}an estimated loss of {result.loss:.2f} points")
+    if result.float_layers:
+        lines.append(f"kept in float: {some(result.float_layers, 10)}")
+    return "\n".join(lines)
+
+
+def compare(result: Any) -> str:
+    rows = [[printable(cell) for cell in row] for row in result.table()]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    sides = "<>>>>>><<"
+    table = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths)).rstrip() for row in rows
+    ]
+    return "\n".join([*table, "", *result.conditions(), result.verdict()])

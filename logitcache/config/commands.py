@@ -24,6 +24,7 @@ from logitcache.config.fields import (
 from logitcache.config.recipe import Recipe
 from logitcache.config.runtime import LoaderConfig, RuntimeConfig
 from logitcache.config.settings import Settings
+from logitcache.config.shipping import CompareConfig, ExportConfig
 from logitcache.config.teacher import PromptConfig, TeacherConfig, Templates
 from logitcache.config.training import TrainerConfig
 
@@ -239,15 +240,6 @@ class InspectConfig(DataConfig):
     """A run's folder, whose curves are added to the page."""
 
 
-class ExportConfig(Settings):
-    model: Any
-    """The MODEL to export."""
-    output: Place
-    """The `.onnx` file to write."""
-    img_size: Size | None = None
-    """Default: the model's own."""
-
-
 class DemoConfig(RuntimeConfig, DataConfig):
     data: Place | None = None
     """Your own labelled images, instead of the built-in ones."""
@@ -268,6 +260,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "predict": PredictConfig,
     "plan": PlanConfig,
     "inspect": InspectConfig,
+    "compare": CompareConfig,
     "export": ExportConfig,
     "demo": DemoConfig,
 }

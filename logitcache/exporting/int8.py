@@ -58,16 +58,17 @@ class Int8Graph:
         result = fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph)).eval()
         found = layers.find(result, self._network)
         sites = _sites([layer for layer in found if layer.name in ranges], ranges)
-        input_ranges = [sites.get(layer.input) for layer in found]
-        output_ranges = [sites.get(layer.output) for layer in found]
+        sides = [(sites.get(layer.input), sites.get(layer.output)) for layer in found]
         for node, bounds in sites.items():
             _round_after(node, bounds, activations)
-        for number, (layer, (weight, bias)) in enumerate(zip(found, self._weights)):
-            given, made = input_ranges[number], output_ranges[number]
+        for number, (layer, (weight, bias), (given, made)) in enumerate(zip(found, self._weights, sides)):
             if layer.name in ranges:
                 assert given and made
                 steps = _weight_steps(weight, bias, _step(given), _step(made))
                 _set_weights(result, layer, f"layer{number}", weight, bias, steps, rounds_weights)
+            else:
+                _keep_in_float(layer.node)
+        _keep_in_float(result.graph.output_node())
         result.graph.eliminate_dead_code()
         return fx.GraphModule(result, result.graph).eval()  # which leaves out the float weights
 
@@ -138,6 +139,17 @@ def _round_after(node: fx.Node, bounds: Range, dtype: torch.dtype) -> None:
         with graph.inserting_before(reader):
             restored = graph.call_function(quantized.dequantize_per_tensor.default, (rounded, *arguments))
         reader.replace_input_with(node, restored)
+
+
+def _keep_in_float(reader: fx.Node) -> None:
+    """Puts an operation that changes next to nothing before a node that must stay float among int8 ones.
+
+    Otherwise ONNX Runtime and LiteRT would round a float layer's weights, and LiteRT would return the outputs as
+    integers. They see through a clamp or a product, but not through a leaky ReLU with a slope just below 1.
+    """
+    given = reader.all_input_nodes[0]
+    with reader.graph.inserting_before(reader):
+        reader.replace_input_with(given, reader.graph.call_function(aten.leaky_relu.default, (given, 1 - 1e-6)))
 
 
 def _weight_steps(weight: Tensor, bias: Tensor, input_step: float, output_step: float) -> Tensor:

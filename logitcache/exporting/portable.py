@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
-from logitcache.models import ensemble, exported, layers, onnx, students
+from logitcache.models import ensemble, exported, layers, macs, onnx
 from logitcache.models.layers import Ranges
 from logitcache.models.model import Model, Normalize
 
@@ -35,7 +35,7 @@ class Portable:
             raise ConfigError(f"{model.name} is exported already. Give the model that it was made from.")
         self.model = model
         self._metadata = exported.metadata_of(model, ensemble.examine(model)[0])
-        self._metadata["macs"] = students.cost(model)[1]
+        self._metadata["macs"] = macs.count(model)
         self.network = Network(Normalize(model.mean, model.std), reparameterize_model(model.module.cpu().eval())).eval()
         picture = model.example()
         self.examples = torch.cat([picture, picture.flip(2), 255 - picture]).contiguous()

@@ -45,6 +45,16 @@ class Network(nn.Module):
         return torch.from_numpy(self.runtime(images)).to(pixels.device)
 
 
+def runtime_of(file: Model) -> runtimes.Runtime:
+    assert isinstance(file.module, Network)
+    return file.module.runtime
+
+
+def bytes_of(file: Model) -> bytes:
+    assert isinstance(file.module, Network)
+    return file.module.data
+
+
 def is_exported(path: Path) -> bool:
     return path.suffix.lower() in runtimes.BY_SUFFIX
 

@@ -1,14 +1,18 @@
-"""`export`: a model as one ONNX file, proved against torch."""
+"""`export`: a model as one file for another runtime, in float or int8, proved against torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from logitcache import files
-from logitcache.config.commands import ExportConfig
+from logitcache import console, files
+from logitcache.config.runtime import RuntimeConfig
+from logitcache.config.shipping import ExportConfig
 from logitcache.errors import ConfigError
-from logitcache.exporting import formats
+from logitcache.exporting import formats, quantising
+from logitcache.exporting.images import ImageFinder
 from logitcache.exporting.portable import Portable
-from logitcache.models import loading
+from logitcache.exporting.quantising import Yardstick
+from logitcache.models import exported, loading
 from logitcache.models.borrowing import leaves_untouched
+from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 
 
@@ -17,16 +21,48 @@ class ExportResult:
     output: str
     bytes: int
     error: float
-    """The largest difference between a logit from ONNX Runtime and torch's."""
+    """The largest difference between an output of the file, in its own runtime, and torch's at the same precision."""
+    precision: str = "float"
+    """`float` or `int8`."""
+    top1: float | None = None
+    """The file's, in percent. None with no labelled images."""
+    float_top1: float | None = None
+    """That of the float model in torch, on the same images."""
+    agreement: float | None = None
+    """With no labels: how often the file's top class is the float model's."""
+    loss: float | None = None
+    """Points lost against the float model, which `max_loss` limits. With no labels it is an estimate."""
+    images: int = 0
+    """How many these figures come from."""
+    float_layers: list[str] = field(default_factory=list)
+    """The layers of an int8 file that were kept in float, the most sensitive first."""
 
 
 @puts_back_settings
 @leaves_untouched("model")
 def export(config: ExportConfig) -> ExportResult:
     kind = formats.BY_SUFFIX.get(config.output.suffix.lower())
-    if kind is None:
-        raise ConfigError(f"--output must end in .onnx, .tflite or .pte, unlike {config.output}.")
+    if kind is None or config.output.is_dir():
+        raise ConfigError(f"--output is a file that must end in .onnx, .tflite or .pte, unlike {config.output}.")
     kind.require()
-    model, error = Portable(loading.resized(loading.load(config.model), config.img_size)).convert(kind)
-    files.write_atomic(config.output, model.module.data)
-    return ExportResult(str(config.output), len(model.module.data), error)
+    compute = Compute.set_up(RuntimeConfig(device="cpu", threads=config.threads))
+    portable = Portable(loading.resized(loading.load(config.model), config.img_size))
+    finder = ImageFinder(config, [config.model], [portable.model])
+    float_layers: list[str] = []
+    if config.int8:
+        found = quantising.quantise(portable, kind, finder, config, compute)
+        file, error = found.file, found.error
+        comparison, float_layers = found.comparison, found.float_layers
+    else:
+        if portable.learnt_ranges:
+            console.say(f"{portable.model.name} was trained for int8, but this file is float. Add --int8.")
+        images = finder.held_out() if config.data is not None or config.cache is not None else None
+        if images is None and config.cache is not None:
+            console.warn(f"--cache has no effect without --int8: {config.cache} has no validation images.")
+        file, error = portable.convert(kind)
+        comparison = Yardstick(portable.model, images, config, compute)(file) if images else None
+    data = exported.bytes_of(file)
+    files.write_atomic(config.output, data)
+    precision = "int8" if config.int8 else "float"
+    figures = vars(comparison) if comparison else {}
+    return ExportResult(str(config.output), len(data), error, precision, float_layers=float_layers, **figures)

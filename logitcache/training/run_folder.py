@@ -128,9 +128,10 @@ class RunFolder:
         self._saved_at = time.monotonic()
 
     def export(self, model: Model, weights: dict[str, Tensor], name: str = MODEL, **notes: Any) -> None:
-        """As the best epoch's model. `notes` replace those of the run."""
+        """As the best epoch's model. `notes` replace those of the run, and a transform may give the model its own."""
         if self._world.leads:
-            notes = {**self._notes, "epoch": self.ranking[0]["epoch"], "scores": self.ranking[0]["scores"], **notes}
+            best = {"epoch": self.ranking[0]["epoch"], "scores": self.ranking[0]["scores"]}
+            notes = {**self._notes, **best, **notes, **model.notes}
             if "agreement" in (notes["scores"] or {}):
                 notes |= {"agreement": notes["scores"]["agreement"], "scores": None}
             model_folder.write(model, weights, self.path / name, notes)

@@ -1,0 +1,121 @@
+"""How good a model is on some images: by their labels, or by how often it agrees with the teacher."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcache import console
+from logitcache.cache.local import Local
+from logitcache.config.shipping import CompareConfig
+from logitcache.data.names import canonical
+from logitcache.errors import ConfigError, LogitcacheError, some
+from logitcache.exporting.images import ImageFinder, Images
+from logitcache.models import ensemble, teachers
+from logitcache.models.model import Model
+from logitcache.replay import open_cache
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.ranks import World
+from logitcache.training import agreement, embedding, order_check
+from logitcache.training.agreement import Agreement, Inputs, StoredViews
+from logitcache.training.neighbours import NEIGHBOURS, Neighbours
+from logitcache.training.pictures import Pictures
+from logitcache.training.validation import Validation
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    percent: float
+    images: int  # that were scored
+
+
+def accuracy(model: Model, images: Images, class_map: Path | None, compute: Compute, batch: int | None) -> Accuracy:
+    """Returns top-1 as `eval` measures it. For a headless model, the images vote on each other."""
+    samples, roots = images.samples, images.roots
+    outputs, _ = ensemble.examine(model)
+    validation: Validation
+    if model.headless:
+        validation = Neighbours(samples, roots, samples, roots, model, NEIGHBOURS)
+    else:
+        labels = order_check.label_index(model, outputs, samples, images.listings, class_map, compute.device)
+        validation = Validation(samples, roots, labels, replace(model, classes=outputs.named()), False)
+    size = batch or ensemble.micro_batch(model.size, compute.device)
+    scores = validation.score(embedding.frozen(model, compute), compute.device, World(), size)
+    return Accuracy(scores.top1, len(validation.samples))
+
+
+@dataclass(frozen=True)
+class TeacherAnswers:
+    images: Images
+    classes: list[str]
+    answers: Tensor  # the teacher's top class for each input
+    inputs_of: Callable[[Model], Inputs]
+
+    def agreement(self, model: Model, compute: Compute, batch: int | None) -> float:
+        """In percent. Classes are matched by name."""
+        own = {canonical(name): n for n, name in enumerate(ensemble.examine(model)[0].named())}
+        places = torch.tensor([own.get(canonical(name), -1) for name in self.classes])
+        if (places < 0).all():
+            raise ConfigError(
+                f"{model.name} has none of the teacher's classes ({some(self.classes, 3)}), so they cannot agree. "
+                "Give labelled --data, or the --cache that it was distilled from."
+            )
+        measure = Agreement(self.images.samples, self.inputs_of(model), places[self.answers])
+        size = batch or ensemble.micro_batch(model.size, compute.device)
+        return measure.score(embedding.frozen(model, compute), compute.device, World(), size)
+
+
+def ask_teacher(images: Images, finder: ImageFinder, config: CompareConfig, compute: Compute) -> TeacherAnswers:
+    """Runs the cache's teacher, or with no cache `--teacher`, once for all models."""
+    store = finder.store
+    if store is None and not config.teacher:
+        raise ConfigError(
+            f"The {images.description} have no labels, so models are ranked by agreement with the teacher. "
+            "Give the --cache that remembers it, or --teacher."
+        )
+    if store is None:
+        found = teachers.load_teachers(config, Path(), Local(), [None], topk=1)
+        classes = found.outputs[0].named()
+        if any(outputs.named() != classes for outputs in found.outputs):
+            raise ConfigError("These teachers have different classes. Give the --cache that matches them up.")
+        teacher = ensemble.Ensemble(found.models, [None] * len(found.models), len(classes), False, config, compute)
+    else:
+        classes = store.manifest.classes if store.manifest.topk else []
+        try:
+            found = teachers.teachers_of(store.manifest, config, store.folder, Local.read(store.folder))
+        except LogitcacheError as error:
+            if config.teacher or not classes or not (stored := _stored_answers(images, finder)):
+                raise
+            console.say(f"Agreement is measured on stored, augmented views, since the teacher is not at hand. {error}")
+            return stored
+        teacher = found.ensemble(store.manifest, config, compute)
+    if not classes:
+        raise ConfigError(f"The teacher {teacher.name} has no classes to agree on. Give labelled --data.")
+    answers = agreement.ask_teacher(teacher, images.samples, images.roots, World())
+    return TeacherAnswers(images, classes, answers, lambda model: Pictures(images.samples, images.roots, model))
+
+
+def _stored_answers(images: Images, finder: ImageFinder) -> TeacherAnswers | None:
+    """Takes a view of each of the images that the cache holds, if it shows more of that image than of its partner."""
+    assert finder.store
+    loader = open_cache.view_loader(finder.store, finder.located)
+    positions = np.flatnonzero(np.isin(loader.samples.rows["hash"], images.samples.rows["hash"]))
+    epochs = finder.store.complete_epochs()
+    if not len(positions) or not epochs:
+        return None
+    views = loader.pairing.views_of(epochs[0], positions)
+    views = views[
+        (loader.mixed(views).mixes.ratio >= 0.5) & ~loader.showing(views, ~finder.present()) & loader.stored(views)
+    ]
+    if not len(views):
+        return None
+
+    def inputs_of(model: Model) -> StoredViews:
+        return StoredViews(loader, views, loader.spec(model.size))
+
+    answers = StoredViews(loader, views, loader.spec(finder.store.manifest.size)).answers()
+    shown = replace(images, description=f"stored views of {images.description}")
+    return TeacherAnswers(shown, finder.store.manifest.classes, answers, inputs_of)

@@ -1,0 +1,115 @@
+"""`compare`: accuracy against latency, size and MACs, for picking a model that fits a device."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from logitcache import console, files
+from logitcache.config.shipping import CompareConfig
+from logitcache.errors import ConfigError
+from logitcache.exporting import formats, latency, scoring
+from logitcache.exporting.images import ImageFinder
+from logitcache.exporting.portable import Portable
+from logitcache.exporting.ranking import Candidate, CompareResult, ranked
+from logitcache.models import exported, loading
+from logitcache.models.borrowing import leaves_untouched
+from logitcache.models.model import Model
+from logitcache.report import comparison
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
+
+TRAINING_IMAGES = 1024  # on which agreement is measured when no image is held out
+
+
+@puts_back_settings
+@leaves_untouched("model", "teacher")
+def compare(config: CompareConfig) -> CompareResult:
+    if config.html and config.html.is_dir():
+        raise ConfigError(f"--html is a file to write, but {config.html} is a folder.")
+    compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    specs = [each for spec in config.model for each in _runs_in(spec)]
+    models = [loading.load(spec) for spec in specs]
+    finder = ImageFinder(config, specs, models)
+    images = finder.held_out()
+    if images is None and (training := finder.training()):
+        console.say("No image is held out, so agreement is measured on training images, which flatters it.")
+        images = training.first(TRAINING_IMAGES).without_labels()
+    answers = scoring.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
+    _warn_of_unused(config, models, answers is not None)
+
+    shipped = [_as_shipped(model, config.format) for model in models]
+    scores: list[dict[str, Any]] = []
+    for model, file in zip(models, shipped):
+        # A float file is proved to compute what torch does, and torch can use the GPU.
+        scored = file if exported.runtime_of(file).metadata.get("precision") == "int8" else model
+        if answers:
+            scores.append({"agreement": answers.agreement(scored, compute, config.batch_size)})
+        elif images:
+            scores.append(
+                {"top1": scoring.accuracy(scored, images, config.class_map, compute, config.batch_size).percent}
+            )
+        else:
+            scores.append({})
+
+    threads = config.threads or 1
+    times = latency.measure([_one_call(file, threads) for file in shipped], config.timing_seconds)
+    candidates = [_candidate(*each) for each in zip(specs, shipped, times, scores)]
+    if answers:
+        count, scored_on = len(answers.answers), answers.images.description
+    else:
+        count, scored_on = (len(images), images.description) if images else (0, None)
+    result = ranked(candidates, config.budget_ms, count, scored_on, threads, latency.processor())
+    if config.html:
+        files.write_atomic(config.html, comparison.page(result))
+    return result
+
+
+def _runs_in(spec: Any) -> list[Any]:
+    """The folder of several students stands for each of its runs."""
+    if not isinstance(spec, str | os.PathLike) or loading.split_path(os.fspath(spec))[1] is not None:
+        return [spec]
+    return [str(path.parents[1]) for path in sorted(Path(spec).expanduser().glob("*/model/config.json"))] or [spec]
+
+
+def _warn_of_unused(config: CompareConfig, models: Sequence[Model], by_agreement: bool) -> None:
+    if config.teacher and not by_agreement:
+        console.warn("--teacher has no effect: it is for images with no labels. To score it, give it as a --model.")
+    if config.cache is not None and config.data is not None and not by_agreement:
+        console.warn("--cache has no effect, since --data has labels.")
+    if "format" in config.model_fields_set and all(isinstance(model.module, exported.Network) for model in models):
+        console.warn("--format has no effect: each exported file runs in its own runtime.")
+
+
+def _as_shipped(model: Model, format: str) -> Model:
+    """Returns the file that `export` would write: in int8 if the model was trained for that, and else in float."""
+    if isinstance(model.module, exported.Network):
+        return model
+    kind = formats.BY_SUFFIX[f".{format}"]
+    kind.require()
+    console.say(f"Converting {model.name} for {kind.runtime.title}.")
+    portable = Portable(model)
+    return portable.convert(kind, portable.learnt_ranges)[0]
+
+
+def _one_call(file: Model, threads: int) -> Any:
+    runtime = type(exported.runtime_of(file))(exported.bytes_of(file), threads)
+    return functools.partial(runtime.one, file.example().contiguous().numpy())
+
+
+def _candidate(spec: Any, file: Model, time: latency.Latency, scores: dict[str, Any]) -> Candidate:
+    runtime = exported.runtime_of(file)
+    return Candidate(
+        model=os.fspath(spec) if isinstance(spec, str | os.PathLike) else file.name,
+        top1=scores.get("top1"),
+        agreement=scores.get("agreement"),
+        latency_ms=time.median,
+        quartiles_ms=time.quartiles,
+        calls=time.calls,
+        bytes=len(exported.bytes_of(file)),
+        macs=runtime.metadata.get("macs"),
+        runtime=runtime.title,
+        precision=runtime.metadata.get("precision", "float"),
+        img_size=file.size,
+    )

@@ -1,0 +1,111 @@
+"""`compare`: what it measures, how it ranks, and its page."""
+
+import functools
+import itertools
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from shipping_support import colour_net, export
+from support import cli, distill
+
+import logitcache
+from logitcache.cli import summaries
+from logitcache.exporting import latency
+from logitcache.exporting.ranking import Candidate, ranked
+from logitcache.report import comparison
+
+pytest.importorskip("onnxruntime")
+QUICK = ["--set", "timing_seconds=0.02"]
+
+
+def ranking(budget_ms=None):
+    figures = {"slow": (90, 9), "beaten": (70, 5), "middle": (80, 4), "tied": (80, 4.5), "<fast>": (60, 1)}
+    candidates = [
+        Candidate(name, top1, None, ms, (ms * 0.9, ms * 1.1), 20, 1000, 10**6, "LiteRT", "int8", (32, 32))
+        for name, (top1, ms) in figures.items()
+    ]
+    return ranked(candidates, budget_ms, 100, "images of val", 2, "Abacus")
+
+
+@pytest.mark.parametrize(("budget", "best"), [(None, "slow"), (9, "slow"), (5, "middle"), (3, "<fast>"), (0.5, None)])
+def test_the_best_is_the_most_accurate_that_fits(budget, best):
+    result = ranking(budget)
+    assert result.best == best
+    assert [each.model for each in result.models if each.unbeaten] == ["slow", "middle", "<fast>"]
+    assert ("No model fits 0.5 ms. The fastest, <fast>, takes 1 ms." in summaries.compare(result)) == (best is None)
+
+
+def test_the_page_plots_faster_to_the_left_and_better_higher():
+    page = comparison.page(ranking(5)).decode()
+    points = {name: (float(x), float(y)) for x, y, name in re.findall(r'cx="(.*?)" cy="(.*?)".*?<title>(.*?)<', page)}
+    assert points["slow"][0] > points["beaten"][0] > points["middle"][0]
+    assert points["slow"][1] < points["middle"][1] < points["beaten"][1]
+    assert "<fast>" not in page and "2 threads" in page and "Abacus" in page
+
+
+def test_models_are_timed_in_turns_and_only_when_warm():
+    now, order = [0.0], []
+
+    def call(name, seconds):
+        cold = order.count(name) < latency.WARM_UP or order[-1] != name
+        order.append(name)
+        now[0] += 1.0 if cold else seconds
+
+    calls = [functools.partial(call, "a", 0.002), functools.partial(call, "b", 0.03)]
+    fast, slow = latency.measure(calls, 1, clock=lambda: now[0])
+    assert (fast.median, *fast.quartiles, slow.median, slow.calls) == pytest.approx((2, 2, 2, 30, latency.ROUNDS))
+    assert sum(one != other for one, other in itertools.pairwise(order)) > 2 * latency.ROUNDS
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """One that is always right, and one that takes red for blue and blue for red."""
+    folder, wrong = tmp_path_factory.mktemp("files"), colour_net(layers=1)
+    wrong.module[-1].weight.data = wrong.module[-1].weight.data.flip(0)
+    export(wrong, folder / "wrong.onnx")
+    export(colour_net(layers=1), folder / "right.onnx")
+    return ["--model", folder / "wrong.onnx", "--model", folder / "right.onnx"]
+
+
+def test_runs_and_files_side_by_side(project, files):
+    run = distill("runs/a", val="val")
+    result = cli("compare", "--model", "runs", *files, "--data", "val", "--html", "page.html", *QUICK).json
+    student, wrong, right = result["models"]
+    assert (student["model"], student["top1"], student["macs"]) == ("runs/a", run.top1, run.macs)
+    assert (wrong["top1"], right["top1"]) == pytest.approx((100 / 3, 100))
+    assert (right["bytes"], right["macs"]) == (files[3].stat().st_size, 16 * 16 * 3 * 4 + 4 * 3)
+    assert right["quartiles_ms"][0] <= right["latency_ms"] <= right["quartiles_ms"][1]
+    assert result["best"] in (str(files[3]), "runs/a") and result["threads"] == 1
+    assert "runs/a" in Path("page.html").read_text()
+    assert cli("compare", *files, "--data", "val", "--budget-ms", "1e-9", *QUICK).json["best"] is None
+
+
+def test_with_no_labels_the_teacher_ranks_them(project, files):
+    Path("photos").mkdir()
+    for path in Path("val").glob("*/*"):
+        shutil.copy(path, "photos")
+
+    def agreements(*arguments):
+        result = cli("compare", *files, *arguments, *QUICK).json
+        assert (result["ranked_by"], result["best"], result["models"][1]["top1"]) == ("agreement", str(files[3]), None)
+        return [round(each["agreement"]) for each in result["models"]], result["scored_on"]
+
+    assert agreements("--data", "photos") == ([33, 100], "images of photos")
+    assert agreements()[1] == "images of cache"
+    Path("teacher").rename("elsewhere")
+    assert agreements()[1] == "stored views of images of cache"
+    Path("cache").rename("old")
+    assert "--teacher" in cli("compare", *files, "--data", "photos", status=2).stderr
+    assert agreements("--data", "photos", "--teacher", "elsewhere")[0] == [33, 100]
+    timed = cli("compare", *files, *QUICK).json
+    assert (timed["best"], timed["ranked_by"]) == (None, None) and timed["models"][0]["latency_ms"] > 0
+
+
+def test_a_run_is_scored_on_the_images_that_it_held_out(project):
+    Path("cache").rename("other")
+    run = distill("run", cache="other", val_fraction=0.3)
+    result = logitcache.compare(logitcache.CompareConfig(model="run", timing_seconds=0.02))
+    assert (result.models[0].top1, result.scored_on) == (run.top1, "validation images of other")
+    assert result.images == cli("eval", "--model", "run", "--data", "data", "--val-fraction", "0.3").json["images"]

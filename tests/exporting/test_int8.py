@@ -1,0 +1,108 @@
+"""`export --int8`: calibration, the figures that it reports, and what it does when accuracy is lost."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from shipping_support import as_teacher, colour_net, drowned_net, export
+from support import cli, everything_in
+from torch import nn
+
+import logitcache
+from logitcache.exporting.int8 import Int8Graph
+from logitcache.exporting.quantising import Comparison, estimated_loss
+from logitcache.models import loading
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def operators_as_run(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = "fused.onnx"
+    onnxruntime.InferenceSession(path, options)
+    return [node.op_type for node in onnx.load("fused.onnx").graph.node]
+
+
+def test_every_layer_of_a_resnet_runs_in_integers_and_scores_as_reported(project):
+    run = cli("export", "--model", "teacher", "--output", "t.onnx", "--int8", "--cache", "cache", "--data", "val")
+    assert "Calibrating on 37 images of cache" in run.stderr
+    result = run.json
+    assert (result["precision"], result["images"], result["float_layers"]) == ("int8", 12, [])
+    assert result["float_top1"] == cli("eval", "--model", "teacher", "--data", "val").json["top1"] > 90
+    assert result["top1"] == cli("eval", "--model", "t.onnx", "--data", "val").json["top1"] > 90
+    operators = operators_as_run("t.onnx")
+    assert operators.count("QLinearConv") == 15 and "QGemm" in operators and "Conv" not in operators
+    assert str(Path(logitcache.__file__).parent).encode() not in Path("t.onnx").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_sensitive_layers_stay_in_float(project):
+    result = export(colour_net(outliers=[3]), int8=True, data="val")
+    assert (result.float_layers, result.top1, result.float_top1) == (["6", "10"], 100, 100)  # and its reader
+    operators = operators_as_run("model.onnx")
+    assert operators.count("QLinearConv") == 3 and "QGemm" not in operators
+
+
+def test_a_float_layer_between_int8_ones_is_not_rounded_by_the_runtime(project):
+    result = export(drowned_net(), int8=True, data="val")
+    assert (result.float_layers, result.top1) == (["2"], 100)
+    assert operators_as_run("model.onnx").count("QLinearConv") == 3
+
+
+def test_a_model_that_int8_ruins_is_refused_and_qat_is_named(project):
+    ruined, before = colour_net(outliers=[0, 1], layers=2), everything_in(".")
+    with pytest.raises(logitcache.LogitcacheError, match=r"max_loss=1 .*falls from 100.00 to 33.33.*-c qat"):
+        export(ruined, int8=True, data="val")
+    assert everything_in(".") == before
+    assert export(ruined, int8=True, data="val", max_loss=70).loss == pytest.approx(200 / 3)
+
+
+def test_with_no_labels_the_loss_is_estimated(project):
+    result = export(colour_net(outliers=[0], layers=1), int8=True, max_loss=100)  # the cache is found by its classes
+    assert (result.top1, result.float_top1, result.images) == (None, None, 37)
+    assert result.agreement < 40 and result.loss > 60
+
+
+def test_only_a_swap_of_classes_that_were_far_apart_counts_as_a_loss():
+    model = loading.load(colour_net())
+    expected = torch.tensor([[0.5, 0.49, 0.01], [0.9, 0.06, 0.04]]).log()
+    assert estimated_loss(model, expected[:, [1, 0, 2]], expected) == pytest.approx(100 * (0.01 + 0.84) / 2, abs=1e-3)
+    assert estimated_loss(model, 2 * expected, expected) == 0
+
+
+@pytest.mark.parametrize(("images", "lost", "within"), [(12, 1, True), (12, 2, False), (500, 5, True), (500, 6, False)])
+def test_the_limit_is_in_points_but_spares_one_image(images, lost, within):
+    loss = 100 * lost / images
+    assert Comparison(images, loss, 90 - loss, 90).is_within(1) == within
+
+
+def test_a_channel_that_batchnorm_has_switched_off_keeps_its_bias(project):
+    """Its weights are 0 after folding, and its bias must still fit the runtime's int32."""
+    teacher = colour_net(layers=1)
+    norm = nn.BatchNorm2d(4)
+    norm.weight.data[3], norm.bias.data[3] = 0, 0.5
+    teacher.module[-1].weight.data[0, 3] = 2
+    module = nn.Sequential(teacher.module[0], norm, *teacher.module[1:])
+    assert export(as_teacher(module), int8=True, data="val").error < 0.1
+
+
+def test_ranges_are_those_after_batchnorm_and_relu():
+    conv, norm = nn.Conv2d(1, 1, 1, bias=False), nn.BatchNorm2d(1, eps=1e-9)
+    conv.weight.data.fill_(2)
+    norm.bias.data.fill_(-1)
+    batches = [torch.tensor([-3.0, high]).view(2, 1, 1, 1) for high in (2, 4)]
+    graph = Int8Graph(nn.Sequential(conv, norm, nn.ReLU(inplace=True)), batches[0])
+    assert graph.calibrate(batches) == {"0": ((-3, 3), (0, 5))}
+
+
+def test_refusals_name_the_way_out(project):
+    arguments = ["export", "--model", "teacher", "--output"]
+    assert ".tflite or .pte" in cli(*arguments, "t.bin", status=2).stderr
+    assert "Add --int8" in cli(*arguments, "t.onnx", "--set", "max_loss=2", status=2).stderr
+    assert "no cache at other" in cli(*arguments, "t.onnx", "--int8", "--cache", "other", status=2).stderr
+    shutil.rmtree("cache")
+    assert "--cache or --data" in cli(*arguments, "t.onnx", "--int8", status=2).stderr
+    assert not Path("t.onnx").exists()
