@@ -40,12 +40,13 @@ class LogMel(nn.Module):
         super().__init__()
         bands, steps = size
         self.hop = math.ceil(samples / steps)
-        # At least 25 ms; long enough for the steps to overlap by half, and for every band to hold a frequency.
-        self.length = 1 << (max(rate // 40, 2 * self.hop, 8 * bands) - 1).bit_length()
+        # At least 25 ms; long enough for the steps to overlap, and for every band to hold a frequency.
+        self.length = 1 << (max(rate // 40, 3 * self.hop // 2, 8 * bands) - 1).bit_length()
         spare = (steps - 1) * self.hop + self.length - samples
         self.padding = (spare // 2, spare - spare // 2)
         self.register_buffer("window", torch.hann_window(self.length), persistent=False)
-        self.register_buffer("filters", mel_filters(bands, self.length, rate), persistent=False)
+        filters = mel_filters(bands, self.length, rate).repeat_interleave(2, 1)  # for the real and the imaginary part
+        self.register_buffer("filters", filters.T.contiguous(), persistent=False)
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1), persistent=False)
 
@@ -53,8 +54,8 @@ class LogMel(nn.Module):
         with torch.autocast(waveforms.device.type, enabled=False):  # the powers span more than 16 bits hold
             padded = nn.functional.pad(waveforms.flatten(0, -2), self.padding)
             spectra = torch.stft(padded, self.length, self.hop, window=self.window, center=False, return_complex=True)
-            parts = torch.view_as_real(spectra)
-            mel = self.filters @ (parts[..., 0].square() + parts[..., 1].square())
+            parts = torch.view_as_real(spectra).transpose(1, 2).flatten(2)
+            mel = (parts.square() @ self.filters).mT
             return ((mel + MEL_FLOOR).log()[:, None] - self.mean) / self.std
 
 
