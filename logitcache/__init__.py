@@ -26,6 +26,7 @@ _HOMES = {
         "PredictConfig",
         "PlanConfig",
         "InspectConfig",
+        "CopyConfig",
     ],
     "config.shipping": ["ExportConfig", "CompareConfig"],
     "stages.save": ["save", "SaveResult"],
@@ -38,6 +39,7 @@ _HOMES = {
     "stages.inspect": ["inspect", "InspectResult"],
     "stages.export": ["export", "ExportResult"],
     "stages.compare": ["compare", "CompareResult"],
+    "stages.copy": ["copy", "CopyResult"],
     "training.outcome": ["TrainResult"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
@@ -45,6 +47,7 @@ __all__ = [name for names in _HOMES.values() for name in names]
 if TYPE_CHECKING:
     from logitcache.config.commands import (
         CheckConfig,
+        CopyConfig,
         DistillConfig,
         EvalConfig,
         InspectConfig,
@@ -61,6 +64,7 @@ if TYPE_CHECKING:
     from logitcache.replay.batch import Batch
     from logitcache.stages.check import CheckResult, check
     from logitcache.stages.compare import CompareResult, compare
+    from logitcache.stages.copy import CopyResult, copy
     from logitcache.stages.distill import DistillResult, distill
     from logitcache.stages.evaluate import EvalResult, evaluate
     from logitcache.stages.export import ExportResult, export

@@ -78,7 +78,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             server.log.append(Request(self.command, path, self.headers.get("Range"), fault))
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
-        time.sleep(2 if fault == "hang" else server.delay)
+        time.sleep(server.delay)
+        if fault == "hang":  # until the client hangs up
+            self.connection.recv(1)
         with server.lock:
             server.busy -= 1
         if fault == "expired":  # as real servers do, it repeats the request

@@ -39,7 +39,7 @@ _COMMON = [
     _option("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps.  [default: the best there is]"),
     *_SETTINGS,
 ]
-_CACHE = _option("--cache", metavar="DIR", help="The cache's folder.  [default: cache]")
+_CACHE = _option("--cache", metavar="DIR|URL", help="The cache's folder or URL.  [default: cache]")
 _MOVED = [
     _option("--data", metavar="DATA", help="Where the images are, if they have moved."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="The same for unlabelled images."),
@@ -74,6 +74,7 @@ def main() -> None:
 
     Running a command again resumes it. MODEL is a timm name, hf-hub:ORG/NAME, a model folder, ARCHITECTURE@FILE or
     py:MODULE:FACTORY. DATA is a folder of class folders, a CSV/TSV list, or tar, zip, Parquet or Arrow files.
+    DATA and --cache may be at s3://, gs://, az://, hf:// or http(s):// URLs.
     """
 
 
@@ -230,6 +231,14 @@ _command(
     _VAL_FRACTION,
     _CLASS_MAP,
     _SIZE,
+    *_SETTINGS,
+)
+_command(
+    "copy",
+    "Publish a cache or fetch one, verified and without local paths.",
+    _CACHE,
+    _option("--output", metavar="DIR|URL", help="The folder or bucket to copy it to."),
+    _option("--epochs", metavar="N", help="Only its first epochs.  [default: all complete ones]"),
     *_SETTINGS,
 )
 _command(

@@ -100,6 +100,12 @@ def demo(result: Any) -> str:
     return "\n".join([f"Accuracy on {result.test_images:,} images that no model saw:", *table])
 
 
+def copy(result: Any) -> str:
+    held = f"{counted(result.epochs, 'epoch')}, {size_text(result.bytes)}"
+    done = f"copied {result.new_shards:,} of {counted(result.shards, 'shard')}"
+    return f"{result.output}: {held}; {done} ({time_text(result.seconds)})"
+
+
 def plan(result: Any) -> str:
     embeddings = f", with embeddings of {result.embedding_size:,}" if result.embedding_size else ""
     lines = [f"{result.images:,} images × {counted(result.epochs, 'epoch')}{embeddings}"]

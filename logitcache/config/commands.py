@@ -240,6 +240,15 @@ class InspectConfig(DataConfig):
     """A run's folder, whose curves are added to the page."""
 
 
+class CopyConfig(Settings):
+    cache: PlaceOrUrl = Path("cache")
+    """The cache's folder or [URL](remote.md)."""
+    output: PlaceOrUrl
+    """The folder or bucket to copy it to."""
+    epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
+    """How many of its first epochs to copy. Default: all complete ones."""
+
+
 class DemoConfig(RuntimeConfig, DataConfig):
     data: Place | None = None
     """Your own labelled images, instead of the built-in ones."""
@@ -262,5 +271,6 @@ COMMANDS: dict[str, type[Settings]] = {
     "inspect": InspectConfig,
     "compare": CompareConfig,
     "export": ExportConfig,
+    "copy": CopyConfig,
     "demo": DemoConfig,
 }

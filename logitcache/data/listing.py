@@ -57,6 +57,10 @@ class Root:
         return self.path or str(self.source)
 
     @property
+    def is_at_url(self) -> bool:
+        return "://" in (self.path or "")
+
+    @property
     def is_distant(self) -> bool:
         """Whether each read waits for a server. Such a source also has `request(entry)`, which starts one."""
         return getattr(self.source, "is_distant", False)

@@ -23,6 +23,7 @@ BLOCK_BYTES = 1 << 23  # large files come in blocks, so that a cut connection lo
 BYTES_AHEAD = 1 << 26
 FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 10.0
+SHORTEST_TIMEOUT = 2.0
 WARN_AFTER = 5.0  # seconds of failing
 UNKNOWN_HOST_SECONDS = 3.0  # a server that has never answered is more likely a typing mistake than an outage
 _TRIES = 3  # at least
@@ -35,7 +36,7 @@ class _Server:
     """One process's connections to one host or bucket."""
 
     def __init__(self, url: Url) -> None:
-        timeout = max(environment.retry_seconds() / 4, 0.25)
+        timeout = max(environment.retry_seconds() / 4, SHORTEST_TIMEOUT)
         try:
             from fsspec import asyn
 

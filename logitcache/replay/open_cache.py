@@ -13,12 +13,11 @@ from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.clips import DEFAULT_FRAMES
 from logitcache.config.data import DataConfig
-from logitcache.data import holdout, patterns, sources, tables
+from logitcache.data import holdout, modalities, patterns, sources, tables
 from logitcache.data.listing import PixelRange, Root, open_source
 from logitcache.data.locate import Located, locate
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples, in_share
-from logitcache.data.source import Span
 from logitcache.errors import CacheError, some
 from logitcache.replay import cache_data
 from logitcache.replay.pairing import Pairing
@@ -174,16 +173,14 @@ def new_files(store: Store, located: Located) -> list[str]:
     """Files that were not left out on purpose: neither undecodable nor held out for validation."""
     skipped, fraction = {key for segment in store.segments for key in segment.skipped}, store.manifest.val_fraction
 
-    def held(root: Root, key: str, span: Span) -> bool:
-        (data,) = root.read([key], [span])
-        return bool(in_share(np.uint64(sources.content_hash(data or b"")), fraction))
-
-    return [
-        key
-        for listing in located.unknown
-        for key, label, span in zip(listing.keys, listing.labels, listing.spans)
-        if key not in skipped and not (fraction and label is not None and held(listing.root, key, span))
-    ]
+    new = []
+    for listing in located.unknown:
+        rest = listing.take([number for number, key in enumerate(listing.keys) if key not in skipped])
+        labelled = rest.take([number for number, label in enumerate(rest.labels) if fraction and label is not None])
+        hashes = modalities.hashes(labelled.root, labelled.keys, labelled.spans)
+        held = {key for key, own in zip(labelled.keys, hashes) if in_share(np.uint64(own), fraction)}
+        new += [key for key in rest.keys if key not in held]
+    return new
 
 
 def pairing_of(store: Store) -> Pairing:

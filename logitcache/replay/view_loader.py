@@ -16,6 +16,7 @@ from logitcache.data.decode import decoded_shape
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
+from logitcache.remote.url import Url
 from logitcache.replay import choices, modalities, workers
 from logitcache.replay.batch import Batch
 from logitcache.replay.decoded import DecodedImages, ImageReader, ImageRefs, stop_opencv_threads
@@ -138,6 +139,11 @@ class ViewLoader:
 
     def reader(self) -> ImageReader:
         return ImageReader(self.roots, self._decoded)
+
+    @property
+    def uses_urls(self) -> bool:
+        """Whether a server can make it fail at any step."""
+        return any(root.is_at_url for root in self.roots) or bool(self.store and isinstance(self.store.folder, Url))
 
     def worker_options(self, asked: WorkerOptions) -> WorkerOptions:
         return replace(asked, workers=DISTANT_WORKERS * asked.workers) if self.reader().is_distant else asked

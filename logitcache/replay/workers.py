@@ -13,7 +13,8 @@ from logitcache.replay.render import Renderer, RenderTask
 from logitcache.runtime import processes
 from logitcache.runtime.shared_memory import SharedBytes
 
-REQUESTED_VIEWS = 256  # at least, beyond the job at hand
+REQUESTED_VIEWS = 256  # beyond the job at hand, unless their files are larger than this:
+REQUESTED_BYTES = 1 << 28
 
 Note = TypeVar("Note")
 
@@ -46,9 +47,14 @@ def _requested_ahead(renderer: Renderer, jobs: Iterable[Job[Note]]) -> Iterator[
     waiting = collections.deque[tuple[Job[Note], list[Renderer]]]()
     for job in jobs:
         waiting.append((job, [replace(renderer, reader=renderer.reader.requested(task.images)) for task in job.tasks]))
-        while sum(each.views for each, _ in waiting) - waiting[0][0].views >= REQUESTED_VIEWS:
+        while _are_enough([later for later, _ in waiting][1:]):
             yield waiting.popleft()
     yield from waiting
+
+
+def _are_enough(jobs: list[Job[Note]]) -> bool:
+    size = sum(int(task.images.rows["bytes"].sum(dtype=np.int64)) for job in jobs for task in job.tasks)
+    return size >= REQUESTED_BYTES or sum(job.views for job in jobs) >= REQUESTED_VIEWS
 
 
 def render_ahead(

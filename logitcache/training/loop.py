@@ -35,7 +35,8 @@ def train(runs: dict[str, Run], stream: ViewStream, options: WorkerOptions, worl
     progress = console.Progress("training", sampler.steps * sampler.batch_size, step * sampler.batch_size)
     losses: dict[str, str] = {}
     with signals.deferred() as stop, progress, contextlib.closing(batches):
-        while runs and (batch := _next(batches, runs.values(), stop, world)) is not None:
+        next_batch = _next_on_all_ranks if world.size > 1 and stream.loader.uses_urls else _next
+        while runs and (batch := next_batch(batches, runs.values(), stop, world)) is not None:
             own_batch = dict(zip(samplers, views.split(batch, step)))
             due = {name: run for name, run in runs.items() if run.steps == step}
             for name, run in due.items():
@@ -77,6 +78,24 @@ def _next(
         if stop.is_set():  # the signal reached the workers too
             raise KeyboardInterrupt from None
         raise
+
+
+def _next_on_all_ranks(
+    batches: Generator[Batch, None, None], runs: Iterable[Run], stop: threading.Event, world: World
+) -> Batch | None:
+    """A server may fail one rank alone. All then write a checkpoint, and stop with that rank's cause."""
+    batch = failure = None
+    try:
+        batch = next(batches, None)
+    except LogitcacheError as error:
+        failure = error
+    if not world.any(failure is not None)[0]:
+        return batch
+    for run in runs:
+        if run.steps:
+            run.save()
+    cause = next(filter(None, world.gather(failure)))  # which also waits for the checkpoints
+    raise KeyboardInterrupt if stop.is_set() else cause
 
 
 class _LoaderWatch:

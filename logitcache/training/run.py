@@ -19,6 +19,8 @@ from logitcache.training.run_folder import RunFolder
 from logitcache.training.sampler import BatchSampler
 from logitcache.training.step import TrainingStep
 
+VALIDATION_IS_DUE = "validation_is_due"  # in a checkpoint from just before a validation
+
 
 @dataclass
 class Run:
@@ -29,6 +31,7 @@ class Run:
     divergence: DivergenceWatch
     folder: RunFolder
     steps: int = 0  # done
+    validation_may_fail: bool = False  # its images come from a server, so a checkpoint goes before it
 
     def __post_init__(self) -> None:
         self._optimization = self.training_step.optimization
@@ -38,7 +41,8 @@ class Run:
         if self._reshaper:
             self._start_reshaper(self._reshaper)
         resumed = self.folder.resumed
-        if resumed and not self.folder.ranking and resumed["step"] >= self.sampler.epochs * resumed["epoch_steps"]:
+        has_model = self.folder.ranking or (resumed and resumed.get(VALIDATION_IS_DUE))
+        if resumed and not has_model and resumed["step"] >= self.sampler.epochs * resumed["epoch_steps"]:
             raise ConfigError(
                 f"{self.folder.path} is past epoch {self.sampler.epochs}, but has no model to export yet. "
                 "Give a larger --epochs."
@@ -102,10 +106,14 @@ class Run:
         if not within and (epoch % self.folder.config.val_every == 0 or self.steps == self.sampler.steps):
             self._validate(epoch)
         elif checkpoint:
-            self._settle()
-            self.folder.save(self.state_dict())
+            self.save()
         if not within:
             self._agreements = []
+
+    def save(self) -> None:
+        """Writes a checkpoint. All ranks must call it."""
+        self._settle()
+        self.folder.save(self.state_dict())
 
     def _validate(self, epoch: int) -> None:
         self._settle()
@@ -113,6 +121,8 @@ class Run:
             self.folder.save(self.state_dict())
             self._announce(epoch, None)
             return
+        if self.validation_may_fail:
+            self.folder.save(self.state_dict() | {VALIDATION_IS_DUE: True})
         trained = self.student if self._average is None else replace(self.student, module=self._average)
         model = self.evaluator.exported(trained)
         if self.steps == self.sampler.steps:

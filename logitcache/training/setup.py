@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, counted
 from logitcache.models import loading, students, weights
 from logitcache.models.model import Model
+from logitcache.remote.url import is_location
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.devices import Compute, restore_strides
 from logitcache.runtime.graphs import Graphs, ImagesThenGraphs
@@ -37,7 +37,7 @@ from logitcache.training.divergence import DivergenceWatch
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.method import Setup
 from logitcache.training.optimization import Optimization
-from logitcache.training.run import Run
+from logitcache.training.run import VALIDATION_IS_DUE, Run
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.sampler import BatchSampler, TrainData
 from logitcache.training.step import TrainingStep, reseed
@@ -206,7 +206,8 @@ def _run(
     )
     assert config.lr
     divergence = DivergenceWatch(config.lr, sampler.steps, scales_loss=compute.precision == "fp16")
-    return Run(setup.student, sampler, step, evaluator, divergence, folder)
+    is_distant = spec.held_out is not None and any(root.is_distant for root in spec.held_out[1])
+    return Run(setup.student, sampler, step, evaluator, divergence, folder, validation_may_fail=is_distant)
 
 
 def _identity(
@@ -237,8 +238,12 @@ def _identity(
 def _resume(run: Run, folder: RunFolder) -> None:
     assert folder.resumed
     run.load_state_dict(folder.resumed)
+    validation_is_due = folder.resumed.get(VALIDATION_IS_DUE)
     folder.resumed = None
-    if run.steps >= run.sampler.steps:
+    if validation_is_due:
+        console.say(f"Resuming {folder.path} at step {run.steps:,}, with its validation.")
+        run.validate_or_save(checkpoint=False)
+    elif run.steps >= run.sampler.steps:
         console.say(f"{folder.path} is complete; a larger --epochs goes on.")
     else:
         console.say(f"Resuming {folder.path} at step {run.steps:,}.")
@@ -248,6 +253,6 @@ def _plain(config: TrainerConfig) -> dict[str, Any]:
     """The settings as plain data, which works as a preset."""
 
     def plain(value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else loading.short_name(value)
+        return str(value) if is_location(value) else loading.short_name(value)
 
     return json.loads(json.dumps(dict(config), default=plain))

@@ -1,12 +1,13 @@
 """Copies the log's figures to TensorBoard or Weights & Biases."""
 
 import importlib
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
 from logitcache import files
-from logitcache.errors import LogitcacheError, missing_extra
+from logitcache.errors import LogitcacheError, missing_extra, without_secrets
 
 
 def _imported(name: str) -> Any:
@@ -29,9 +30,11 @@ class Trackers:
             wandb = _imported("wandb")
             if not (marker := folder / "wandb-id").exists():  # so that a resumed run stays one run
                 files.write_atomic(marker, uuid.uuid4().hex.encode())
+            # wandb's description of the machine has the command line, and so any signature in it.
+            own = {"x_disable_meta": True} if any(without_secrets(word) != word for word in sys.argv) else None
             try:
                 self._wandb = wandb.init(
-                    dir=folder, id=marker.read_text(), name=folder.name, config=settings, resume="allow"
+                    dir=folder, id=marker.read_text(), name=folder.name, config=settings, resume="allow", settings=own
                 )
             except wandb.Error as error:
                 raise LogitcacheError(f"wandb cannot start: {error} Log in, or set WANDB_MODE=offline.") from error

@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
 from support import STUDENT, Command, assert_same_cache, assert_same_weights, at, cli, kinds, make_images
 
 import logitcache
@@ -28,6 +29,7 @@ def test_save_check_and_distill_in_a_bucket_that_fails_one_request_in_twenty(buc
     assert sum(request.fault is not None for request in bucket.front.log) > 15
 
 
+@pytest.mark.slow
 def test_parts_fill_one_cache_at_once(bucket):
     cache = f"{bucket.url}/c"
     jobs = [Command(*SAVE, "--data", "data", "--cache", cache, "--epochs", "5", "--part", f"{n}/3") for n in range(3)]
@@ -36,6 +38,7 @@ def test_parts_fill_one_cache_at_once(bucket):
     assert len(bucket.keys("c/shards/")) == 5
 
 
+@pytest.mark.slow
 def test_a_killed_save_resumes_and_makes_a_half_uploaded_shard_again(bucket):
     given = [*SAVE, "--data", "data", "--cache", f"{bucket.url}/c", "--epochs", "5", "-b", "16"]
     Command(*given, prepare=at(writer.ShardWriter, "add", 8)).wait(-signal.SIGKILL)

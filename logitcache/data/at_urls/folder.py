@@ -11,7 +11,7 @@ from logitcache.config.data import DataConfig
 from logitcache.data.listing import require_size
 from logitcache.data.source import Contents, Entry, Stat, is_clutter, is_image
 from logitcache.remote import requests
-from logitcache.remote.url import Url
+from logitcache.remote.url import Info, Url
 
 
 class RemoteFolder:
@@ -57,7 +57,7 @@ class RemoteFolder:
 
     def _url(self, entry: Entry) -> Url:
         require_size(entry.key, entry.size)
-        return self.path / entry.key
+        return (self.path / entry.key).with_info(Info(entry.size or None))
 
 
 def unless_gone(future: Future[bytes]) -> bytes | None:

@@ -13,7 +13,7 @@ from logitcache.config.data import DataConfig
 from logitcache.data import spool as unpacking
 from logitcache.data.at_urls.folder import unless_gone
 from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Stat, is_image
+from logitcache.data.source import Contents, Entry, Stat, modality_of
 from logitcache.data.sources import tar, zip
 from logitcache.remote import requests, spool
 from logitcache.remote.requests import Span
@@ -127,7 +127,7 @@ class RangedTar(_Ranged):
         return contents
 
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes | None]:
-        if entries and not any(is_image(entry.key) for entry in entries):
+        if entries and not any(modality_of(entry.key) for entry in entries):
             kept = {offset: content for _, offset, _, content in self._members()}
             if None not in (found := [kept[entry.offset] for entry in entries]):
                 return iter(found)
@@ -150,7 +150,7 @@ class RangedTar(_Ranged):
                 raise spool.too_small(f"{self.url} is compressed, so it must be fetched whole.", 3 * self._size)
 
             def keep(member: tarfile.TarInfo) -> None:
-                if member.isreg() and member.size <= SMALL_BYTES and not is_image(member.name):
+                if member.isreg() and member.size <= SMALL_BYTES and not modality_of(member.name):
                     file.seek(member.offset_data)
                     kept[member.offset_data] = file.read(member.size)
 
