@@ -40,8 +40,8 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     """Views per image. 0 only indexes. Default: as many as the cache holds or was last asked for, or 20."""
     topk: Annotated[int, Field(ge=0)] | Literal["auto"] = 10
     """Classes stored per view, at most all. `auto` takes what `plan` recommends; 0 needs `embeddings`."""
-    embeddings: Literal["fp16", "int8"] | None = None
-    """Also store the teacher's pooled embedding of each view, in this format. A headless teacher gives nothing else."""
+    embeddings: Literal["fp16", "int8", "auto"] | None = None
+    """Also store each view's pooled embedding, in this format. `auto` is fp16 if a lone classifier can give them."""
     seed: Seed = 0
     """Seed of the views."""
     img_size: Size | None = None
@@ -67,7 +67,7 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
 
     @model_validator(mode="after")
     def _stores_something(self) -> Self:
-        if self.topk == 0 and not self.embeddings:
+        if self.topk == 0 and self.embeddings in (None, "auto"):
             raise ValueError("With --topk 0 nothing would be stored. Add -c embeddings")
         if self.topk == 0 and (self.class_names is not None or self.from_cache):
             raise ValueError("With --topk 0 no logits are stored, which --class-names and --from are for")

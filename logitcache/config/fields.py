@@ -87,6 +87,8 @@ def _weighted(value: Any) -> Any:
     for name, given in entries.items():
         if not isinstance(given["weight"], int | float) or not 0 <= given["weight"] < float("inf"):
             raise ValueError(f"The weight of {name} must be a number of 0 or more")
+        if not isinstance(given.get("optional", False), bool):
+            raise ValueError(f"`optional` of {name} must be true or false")
     return {name: given for name, given in entries.items() if given["weight"]}
 
 

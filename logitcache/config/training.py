@@ -86,7 +86,7 @@ class LossConfig(Settings):
     class_weights: Literal["balanced"] | dict[str | int, Amount] | None = None
     """`balanced` (inverse frequency), or weights by class name; unnamed classes get 1."""
     extra_objectives: Weighted = Field(default_factory=dict)
-    """More [objectives](methods.md) by name, each with its weight or a mapping of `weight` and its arguments."""
+    """More [objectives](methods.md) by name, each with its weight; or `weight`, `optional` and its arguments."""
     transform: str | tuple[str, ...] | None = None
     """A [shape](methods.md#students-that-change-shape) to train in, `sandwich` or `dbb`; or a list to chain."""
     transform_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -79,6 +79,17 @@ def with_features(model: Model) -> Model:
     if got.shape != expected.shape or not torch.allclose(got, expected, rtol=1e-4, atol=1e-5):
         raise _hidden(model)
     return widened
+
+
+def offers_embeddings(teachers: Sequence[Model]) -> bool:
+    """Whether these are one classifier, whose features can be had beside its logits."""
+    if len(teachers) > 1 or teachers[0].headless:
+        return False
+    try:
+        with_features(teachers[0])
+    except (ConfigError, TypeError, RuntimeError):  # the last two are from a module that cannot be copied
+        return False
+    return True
 
 
 class _Last(nn.Module):

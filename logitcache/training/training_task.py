@@ -61,9 +61,9 @@ class TrainingTask(nn.Module):
         self._weighted += [(1.0, transform) for transform in setup.transforms]
         self.extras = nn.ModuleDict()
         for name, given in config.extra_objectives.items():
-            arguments = {key: value for key, value in given.items() if key != "weight"}
-            self.extras[name] = extra = methods.create("extra_objectives", name, arguments, setup)
-            self._weighted.append((given["weight"], extra))
+            if (extra := methods.create_extra(name, given, setup)) is not None:
+                self.extras[name] = extra
+                self._weighted.append((given["weight"], extra))
         if not task.learns_from_outputs and not self.extras:
             advice = "Add -c embeddings or -c contrastive." if source.embedding_size else "Give one of them a weight."
             raise ConfigError(

@@ -25,8 +25,8 @@ def live_store(config: DistillConfig, output: Path) -> TargetStore:
     own = {"epochs", "seed", "img_size", "frames", "graphs"}
     shared = (config.model_fields_set & SaveConfig.model_fields.keys()) - own
     settings = {key: getattr(config, key) for key in shared}
-    if "embeddings" in methods.needs(config.extra_objectives, config.transforms):
-        settings["embeddings"] = "fp16"
+    if wanted := wanted_embeddings(config):
+        settings["embeddings"] = wanted
     save(SaveConfig(cache=folder, epochs=0, **settings))
     return TargetStore(folder)
 
@@ -38,6 +38,14 @@ def with_modality_of(config: DistillConfig, store: TargetStore) -> DistillConfig
         config = config.model_copy(update={"modality": "video", "hears": True})
     unset = {"modality", "clip_seconds"} - config.model_fields_set
     return config.model_copy(update={key: getattr(recipe, key) for key in unset})
+
+
+def wanted_embeddings(config: DistillConfig) -> str | None:
+    """As `save` names it: "auto" if only optional objectives need them."""
+    required = [name for name, given in config.extra_objectives.items() if not given.get("optional")]
+    if "embeddings" in methods.needs(required, config.transforms):
+        return "fp16"
+    return "auto" if "embeddings" in methods.needs(config.extra_objectives) else None
 
 
 def keep_to_own_images(store: TargetStore, resumed: dict[str, Any] | None) -> bool:

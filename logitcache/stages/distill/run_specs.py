@@ -16,7 +16,7 @@ from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
 from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
-from logitcache.models import loading
+from logitcache.models import hooks, loading
 from logitcache.models.teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
@@ -159,7 +159,8 @@ def _target_source(config: DistillConfig, store: TargetStore, compute: Compute) 
     if not config.live:
         return source
     teachers = teachers_of(manifest, config, store.folder, Local.read(store.folder))
-    embeds = "embeddings" in methods.needs(config.extra_objectives, config.transforms)
+    wanted = caches.wanted_embeddings(config)
+    embeds = hooks.offers_embeddings(teachers.models) if wanted == "auto" else bool(wanted)
     teacher = teachers.ensemble(manifest, config, compute, embeds)
     return replace(
         source,

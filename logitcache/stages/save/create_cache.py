@@ -28,6 +28,14 @@ from logitcache.targets.store import TargetStore
 from logitcache.training import class_shares
 
 
+def settle_embeddings(config: SaveConfig, teachers: Teachers) -> SaveConfig:
+    """The settings of a new cache, with `embeddings=auto` decided."""
+    if config.embeddings != "auto":
+        return config
+    offered = not config.from_cache and hooks.offers_embeddings(teachers.models)
+    return config.model_copy(update={"embeddings": "fp16" if offered else None})
+
+
 def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) -> classes.ClassPlan:
     """Plans the classes without running the teacher, so unnamed outputs get the first order that is possible."""
     names = _class_names(listings)
@@ -68,6 +76,7 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
 
 
 def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> None:
+    config = settle_embeddings(config, teachers)
     names = _class_names(listings)
     class_map.tell_unused(config.class_map, names)
     orders = teacher_classes.possible_orders(config, names, listings, teachers)

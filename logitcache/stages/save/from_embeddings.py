@@ -51,6 +51,7 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
         teachers = teachers_of(manifest, config, config.cache, local)
     else:
         teachers = _teachers(config, source, local)
+        config = create_cache.settle_embeddings(config, teachers)
         manifest, teachers = _new_manifest(config, source, located, teachers, compute)
     teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute, embeds=True)
     same_backbone.prove(source, located, teacher, compute)

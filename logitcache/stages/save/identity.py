@@ -36,7 +36,7 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
             if config.topk == "auto" or not manifest.topk
             else min(config.topk, len(manifest.classes) - len(manifest.absent)),
         ),
-        "embeddings": (manifest.embeddings, config.embeddings),
+        "embeddings": (manifest.embeddings, manifest.embeddings if config.embeddings == "auto" else config.embeddings),
         "img_size": (size, config.img_size or size),
         "frames": (manifest.frames, config.frames or manifest.frames),
         "val_fraction": (manifest.val_fraction, config.val_fraction),

@@ -4,10 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from logitcache import plugins
+from logitcache import console, plugins
 from logitcache.errors import ConfigError, suggestion
 from logitcache.models.model import Model
 from logitcache.training.method import Method, Objective, Setup, Transform
+
+
+class Unsuited(ConfigError):
+    """A method cannot work with this teacher or this student."""
 
 
 def key_of(method: type[Method]) -> str:
@@ -38,17 +42,32 @@ def create(key: str, name: str, arguments: Mapping[str, Any], setup: Setup) -> A
         where = f"extra_objectives.{name}" if key == "extra_objectives" else f"{key}_kwargs, for '{name}'"
         raise ConfigError(f"In {where}: {error}") from None
     if "embeddings" in kind.needs and not setup.embedding_size:
-        raise ConfigError(
+        raise Unsuited(
             f"The method '{name}' needs a teacher's embeddings. Store them in a new cache with "
             "`logitcache save -c embeddings`, or compute them with `distill --live`."
         )
     if "live" in kind.needs and setup.teacher is None:
-        raise ConfigError(
+        raise Unsuited(
             f"The method '{name}' looks inside a teacher. It needs `distill --live`, one teacher and backend=eager."
         )
-    method = kind(config, setup)
+    try:
+        method = kind(config, setup)
+    except ConfigError as error:
+        raise Unsuited(str(error)) from error
     method.name = name
     return method
+
+
+def create_extra(name: str, given: Mapping[str, Any], setup: Setup) -> Method | None:
+    """From an entry of `extra_objectives`. An `optional` one is left out where it cannot work."""
+    arguments = {key: value for key, value in given.items() if key not in ("weight", "optional")}
+    try:
+        return create("extra_objectives", name, arguments, setup)
+    except Unsuited as error:
+        if not given.get("optional"):
+            raise
+        console.say(f"Going on without the optional objective '{name}'. {error}")
+        return None
 
 
 def needs(extra_objectives: Iterable[str], transforms: Iterable[str] = ()) -> set[str]:
