@@ -6,6 +6,8 @@ from torch import nn
 
 import logitcache
 
+QUICK = ["--set", "timing_seconds=0.02"]
+
 
 def colour_net(outliers=(), layers=4):
     """Names the prevailing colour. Each layer in `outliers` has a huge fourth channel, which no later one reads."""

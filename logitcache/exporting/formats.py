@@ -119,6 +119,7 @@ def _quiet() -> Iterator[None]:
 _LACKS = re.compile(
     r"No ONNX function found for <OpOverload\(op='([\w.]+)'"
     r"|Could not find an implementation for (\w+)"
+    r"|Operator torch._ops.([\w.]+) is not in Core ATen"
     r"|Lowering not found: ([\w.]+)"
 )
 

@@ -22,6 +22,7 @@ quantized = torch.ops.quantized_decomposed
 # These only move values, and a runtime keeps them in int8 only if both of their sides have the same range.
 MOVES = (aten.max_pool2d.default, aten.pad.default)
 ACCUMULATOR = 2**30  # a runtime adds the bias as an int32, in units of the input's step times the weight's
+MAX_RESCALE = 250  # XNNPACK refuses a layer in which one such unit is 256 of the output's steps or more
 
 
 class Int8Graph:
@@ -57,7 +58,8 @@ class Int8Graph:
         """
         result = fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph)).eval()
         found = layers.find(result, self._network)
-        sites = _sites([layer for layer in found if layer.name in ranges], ranges)
+        chosen = [(layer, weight) for layer, (weight, _) in zip(found, self._weights) if layer.name in ranges]
+        sites = _sites(chosen, ranges)
         sides = [(sites.get(layer.input), sites.get(layer.output)) for layer in found]
         for node, bounds in sites.items():
             _round_after(node, bounds, activations)
@@ -109,17 +111,23 @@ def _folded(layer: Layer, values: dict[Any, Tensor]) -> tuple[Tensor, Tensor]:
     return weight.detach().contiguous(), weight.new_zeros(len(weight)) if bias is None else bias.detach()
 
 
-def _sites(chosen: list[Layer], ranges: Ranges) -> dict[fx.Node, Range]:
-    """Returns the range of each tensor that is rounded. One layer's output sets the range for all that read it."""
-    sites = {layer.output: ranges[layer.name][1] for layer in chosen}
-    for layer in chosen:
+def _sites(chosen: list[tuple[Layer, Tensor]], ranges: Ranges) -> dict[fx.Node, Range]:
+    """Returns the range of each tensor that is rounded. One layer's output sets the range for all that read it.
+
+    `chosen` has the layers with their weights, in the order in which they run.
+    """
+    sites: dict[fx.Node, Range] = {}
+    for layer, weight in chosen:
+        given, (low, high) = ranges[layer.name]
         path = [layer.input]
         while path[-1] not in sites and path[-1].target in MOVES:
             path.append(path[-1].all_input_nodes[0])
         if path[-1] in sites:
             sites |= dict.fromkeys(path, sites[path[-1]])
         else:
-            sites[layer.input] = ranges[layer.name][0]
+            sites[layer.input] = given
+        finest = _step(sites[layer.input]) * float(layers.weight_steps(weight).max()) / MAX_RESCALE
+        sites[layer.output] = (low, high) if _step((low, high)) >= finest else (low, min(low, 0) + 255 * finest)
     return sites
 
 

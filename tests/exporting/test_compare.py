@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from shipping_support import colour_net, export
+from shipping_support import QUICK, colour_net, export
 from support import cli, distill
 
 import logitcache
@@ -17,7 +17,6 @@ from logitcache.exporting.ranking import Candidate, ranked
 from logitcache.report import comparison
 
 pytest.importorskip("onnxruntime")
-QUICK = ["--set", "timing_seconds=0.02"]
 
 
 def ranking(budget_ms=None):

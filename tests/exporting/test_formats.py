@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from shipping_support import as_teacher, colour_net, drowned_net, export
+from shipping_support import QUICK, as_teacher, colour_net, drowned_net, export
 from support import cli, distill, everything_in
 from torch import nn
 
@@ -47,7 +47,7 @@ def test_float_and_int8_files_serve_every_command_and_run_alone(project, suffix)
     assert (result["top1"], result["float_top1"], result["float_layers"]) == (expected["top1"], expected["top1"], [])
     assert 1e-5 < abs(cli("eval", "--model", small, "--data", "val").json["loss"] - expected["loss"]) < 0.05
 
-    models = cli("compare", "--model", name, "--model", small, "--data", "val", "--set", "threads=2").json["models"]
+    models = cli("compare", "--model", name, "--model", small, "--data", "val", *QUICK).json["models"]
     assert [(each["precision"], each["top1"]) for each in models] == [
         ("float", result["top1"]),
         ("int8", result["top1"]),
@@ -79,7 +79,7 @@ def test_int8_is_a_quarter_of_the_size_but_for_a_sensitive_layer(project, suffix
 def test_a_student_from_qat_is_compared_as_its_int8_file(project, suffix):
     pytest.importorskip("torchao")
     distill("run", student="teacher", transform="qat", epochs=1, lr=1e-4)
-    (found,) = cli("compare", "--model", "run", "--data", "val", "--format", suffix).json["models"]
+    (found,) = cli("compare", "--model", "run", "--data", "val", "--format", suffix, *QUICK).json["models"]
     assert found["precision"] == "int8" and found["top1"] > 90
 
 
