@@ -15,7 +15,7 @@ from logitcache.cache.local import Local
 from logitcache.config.runtime import LoaderConfig
 from logitcache.config.shipping import ScoringConfig
 from logitcache.data import sources
-from logitcache.data.index import index
+from logitcache.data.index import Index, index, with_sound
 from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.locate import Located
 from logitcache.data.samples import Samples, in_share
@@ -52,8 +52,11 @@ class Images:
         return replace(self, samples=replace(self.samples, rows=rows))
 
     def batches(self, model: Model, size: int) -> Iterator[Tensor]:
+        """Of a sound or a video, they hold the middle clip."""
         positions = range(len(self))
-        return Pictures(self.samples, self.roots, model).batches([positions[n : n + size] for n in positions[::size]])
+        pictures = Pictures(self.samples, self.roots, replace(model, scored_clips=1))
+        for batch in pictures.batches([positions[n : n + size] for n in positions[::size]]):
+            yield batch[:, 0] if model.clip else batch
 
 
 class ImageFinder:
@@ -94,6 +97,19 @@ class ImageFinder:
 
     def training(self) -> Images | None:
         """Those of `--cache`, else the training part of `--data`, else those of a cache that was found."""
+        return self._usable(self._training())
+
+    def held_out(self) -> Images | None:
+        """The validation part of `--data`, or all of it; or else the images that the cache's runs validate on."""
+        return self._usable(self._held_out())
+
+    def _usable(self, images: Images | None) -> Images | None:
+        """If one model hears, all are scored on the videos that have sound."""
+        if images and any(model.hears for model in self._models):
+            return replace(images, samples=with_sound(Index(images.samples, {})).samples)
+        return images
+
+    def _training(self) -> Images | None:
         if self._config.cache is None and self._config.data is not None:
             images, is_split = self._given
             return (
@@ -103,8 +119,7 @@ class ImageFinder:
             return None
         return Images(self.located.samples.take(self.present()), self.located.roots, f"images of {self.store.folder}")
 
-    def held_out(self) -> Images | None:
-        """The validation part of `--data`, or all of it; or else the images that the cache's runs validate on."""
+    def _held_out(self) -> Images | None:
         if self._config.data is not None:
             return self._share_of(self._given[0])
         if self.store is None:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
-from logitcache.models import ensemble, exported, layers, macs, onnx
+from logitcache.models import ensemble, exported, fronts, hugging_face_clips, layers, macs, onnx
 from logitcache.models.layers import Ranges
-from logitcache.models.model import Model, Normalize
+from logitcache.models.model import Model
 
 TOLERANCE = 1e-3  # for a float file, relative to the largest output
 INT8_TOLERANCE = 0.02  # the same, beyond what rounding does in torch
@@ -20,25 +20,30 @@ INT8_TOLERANCE = 0.02  # the same, beyond what rounding does in torch
 class Network(nn.Module):
     """What a file computes: from the inputs that a program has, to outputs."""
 
-    def __init__(self, prepare: nn.Module, model: nn.Module) -> None:
+    def __init__(self, prepare: nn.Module, model: nn.Module, pools: bool) -> None:
         super().__init__()
         self.prepare = prepare
         self.model = model
+        self.pools = pools
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.model(self.prepare(inputs))
+        outputs = self.model(self.prepare(inputs))
+        return fronts.pooled(outputs, inputs.shape[0]) if self.pools else outputs
 
 
 class Portable:
     def __init__(self, model: Model) -> None:
         if isinstance(model.module, exported.Network):
             raise ConfigError(f"{model.name} is exported already. Give the model that it was made from.")
+        if any(isinstance(layer, hugging_face_clips.Hearing) for layer in model.module.modules()):
+            raise ConfigError(
+                f"{model.name} gets its features outside torch, so it cannot be exported. Distil it first."
+            )
         self.model = model
         self._metadata = exported.metadata_of(model, ensemble.examine(model)[0])
         self._metadata["macs"] = macs.count(model)
-        self.network = Network(Normalize(model.mean, model.std), reparameterize_model(model.module.cpu().eval())).eval()
-        picture = model.example()
-        self.examples = torch.cat([picture, picture.flip(2), 255 - picture]).contiguous()
+        self.network = Network(model.front(), reparameterize_model(model.module.cpu().eval()), model.frames > 1).eval()
+        self.examples = model.examples().contiguous()
 
     @cached_property
     def graph(self) -> Int8Graph:
@@ -63,7 +68,8 @@ class Portable:
             network = self.graph.module(ranges, kind.activations, kind.takes_rounded_weights)
         metadata = self._metadata | {"precision": "int8" if ranges else "float"}
         output = "embeddings" if self.model.headless else "logits"
-        data, runtime = kind.make(Job(network, self.examples, onnx.INPUT, output, metadata, bool(ranges)))
+        name = "waveform" if self.model.hears else "frames" if self.model.clip else onnx.INPUT
+        data, runtime = kind.make(Job(network, self.examples, name, output, metadata, bool(ranges)))
 
         inputs = self.examples if inputs is None else inputs.contiguous()
         got = torch.cat([torch.from_numpy(runtime(part.numpy())) for part in (inputs[:1], inputs[1:]) if len(part)])

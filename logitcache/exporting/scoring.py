@@ -42,7 +42,7 @@ def accuracy(model: Model, images: Images, class_map: Path | None, compute: Comp
     else:
         labels = order_check.label_index(model, outputs, samples, images.listings, class_map, compute.device)
         validation = Validation(samples, roots, labels, replace(model, classes=outputs.named()), False)
-    size = batch or ensemble.micro_batch(model.size, compute.device)
+    size = batch or ensemble.scoring_batch(model, compute.device)
     scores = validation.score(embedding.frozen(model, compute), compute.device, World(), size)
     return Accuracy(scores.top1, len(validation.samples))
 
@@ -64,7 +64,7 @@ class TeacherAnswers:
                 "Give labelled --data, or the --cache that it was distilled from."
             )
         measure = Agreement(self.images.samples, self.inputs_of(model), places[self.answers])
-        size = batch or ensemble.micro_batch(model.size, compute.device)
+        size = batch or ensemble.scoring_batch(model, compute.device)
         return measure.score(embedding.frozen(model, compute), compute.device, World(), size)
 
 
@@ -114,8 +114,8 @@ def _stored_answers(images: Images, finder: ImageFinder) -> TeacherAnswers | Non
         return None
 
     def inputs_of(model: Model) -> StoredViews:
-        return StoredViews(loader, views, loader.spec(model.size))
+        return StoredViews(loader, views, loader.spec(model.size, model.clip))
 
-    answers = StoredViews(loader, views, loader.spec(finder.store.manifest.size)).answers()
+    answers = StoredViews(loader, views, loader.spec()).answers()
     shown = replace(images, description=f"stored views of {images.description}")
     return TeacherAnswers(shown, finder.store.manifest.classes, answers, inputs_of)

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitcache import console
 from logitcache.config.clips import DEFAULT_FRAMES, DEFAULT_RATE, DEFAULT_SECONDS, ClipInput
-from logitcache.config.commands import EvalConfig, PredictConfig
+from logitcache.config.data import DataConfig
 from logitcache.config.recipe import Recipe
 from logitcache.config.training import TrainerConfig
 from logitcache.data import samples, sources
@@ -19,7 +19,7 @@ from logitcache.models import fronts, hugging_face_clips, resizing
 from logitcache.models.model import Model
 from logitcache.remote.url import is_location
 
-_Asking = TypeVar("_Asking", EvalConfig, PredictConfig)
+_Config = TypeVar("_Config", bound=DataConfig)
 
 
 def require_images(modality: str, **keys: object) -> None:
@@ -50,6 +50,8 @@ def trained_for(model: Model, modality: str, seconds: float | None, frames: int 
     if clip and clip.sample_rate:
         if frames:
             raise ConfigError(f"{model.name} takes sound, and so no frames. Leave that key out.")
+        if clip.whole and not model.any_length and seconds != clip.seconds:
+            raise ConfigError(f"{model.name} takes clips of {clip.seconds:g} s only. Leave clip_seconds out.")
         return _hearing_for(model, seconds)
     if modality == "audio":
         raise ConfigError(
@@ -124,26 +126,32 @@ def as_student(model: Model, config: TrainerConfig, default: ClipInput | None) -
     return replace(model, clip=clip, mean=mean, std=std, arguments=arguments)
 
 
-def for_data(model: Model, config: _Asking) -> tuple[Model, _Asking]:
-    """For `eval` and `predict`: the model for the data, and the settings with the data's modality."""
-    if "modality" not in config.model_fields_set:
-        config = config.model_copy(update={"modality": _modality_of(config, model)})
-    require_images(config.modality, clips=config.clips)
-    model = resized(trained_for(model, config.modality, config.clip_seconds, config.frames), config.img_size)
-    return replace(model, scored_clips=config.clips or model.scored_clips), config
+def for_data(model: Model, config: _Config) -> tuple[Model, _Config]:
+    """For a command that scores one model: the model for the data, and the settings with the data's modality."""
+    (model,), config = all_for_data([model], config)
+    return resized(model, getattr(config, "img_size", None)), config
 
 
-def _modality_of(config: _Asking, model: Model) -> str:
-    """A single file tells by its name. A model that hears takes sound files, or videos where there are only those."""
-    if is_location(config.data) and (own := modality_of(config.data.name)) and config.data.is_file():
+def all_for_data(models: Sequence[Model], config: _Config) -> tuple[list[Model], _Config]:
+    modality = config.modality if "modality" in config.model_fields_set else _modality_for(models, config)
+    if getattr(config, "data", None) is not None:  # or else a cache says what its files are
+        config = config.model_copy(update={"modality": modality})
+    seconds, frames, count = (getattr(config, key, None) for key in ("clip_seconds", "frames", "clips"))
+    require_images(modality, clips=count)
+    models = [trained_for(model, modality, seconds, frames) for model in models]
+    return [replace(model, scored_clips=count or model.scored_clips) for model in models], config
+
+
+def _modality_for(models: Sequence[Model], config: DataConfig) -> str:
+    """A single file tells by its name. Models that hear take sound files, or videos where there are only those."""
+    data = getattr(config, "data", None)
+    if is_location(data) and (own := modality_of(data.name)) and data.is_file():
         return own
-    if not model.hears:
-        return "video" if model.clip else "image"
-    for modality in ("audio", "video"):
+    if not all(model.hears for model in models):
+        return "video" if any(model.clip for model in models) else "image"
+    for modality in ("audio", "video") if data is not None else ():
         with contextlib.suppress(ConfigError):
-            found = sources.find(
-                config.data, config.model_copy(update={"modality": modality}), validation=True, quiet=True
-            )
+            found = sources.find(data, config.model_copy(update={"modality": modality}), validation=True, quiet=True)
             if any(listing.keys for listing in found.listings):
                 return modality
     return "audio"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from logitcache import files
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, first_line
-from logitcache.models import runtimes
+from logitcache.models import runtimes, timm_models
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model
 
@@ -28,11 +28,11 @@ def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
         "aliases": model.notes.get("aliases", {}),
         "pixel_range": model.notes.get("pixel_range"),
         "traits": [trait for trait, holds in traits.items() if holds],
-    }
+    } | ({"clip": model.clip.model_dump() | {"whole": True}} if model.clip else {})
 
 
 class Network(nn.Module):
-    """An exported file as a module. It takes pixels from 0 to 255."""
+    """An exported file as a module. It takes pixels from 0 to 255, or waveforms."""
 
     def __init__(self, data: bytes, runtime: runtimes.Runtime) -> None:
         super().__init__()
@@ -41,8 +41,8 @@ class Network(nn.Module):
         self.register_buffer("checksum", torch.tensor(list(files.checksum(data).encode())))  # stands for its weights
 
     def forward(self, pixels: Tensor) -> Tensor:
-        images = pixels.round().to("cpu", torch.uint8).contiguous().numpy()
-        return torch.from_numpy(self.runtime(images)).to(pixels.device)
+        inputs = pixels if pixels.ndim == 2 else pixels.round().to(torch.uint8)
+        return torch.from_numpy(self.runtime(inputs.cpu().contiguous().numpy())).to(pixels.device)
 
 
 def runtime_of(file: Model) -> runtimes.Runtime:
@@ -88,4 +88,5 @@ def as_model(network: Network, name: str) -> Model:
         notes={"aliases": said["aliases"], "pixel_range": said.get("pixel_range")},
         headless=not said["classes"],
         multi_label="multi_label" in traits,
+        clip=timm_models.clip_in(said, name),
     )

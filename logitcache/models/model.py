@@ -89,6 +89,13 @@ class Model:
         return bool(self.clip and self.clip.sample_rate)
 
     @property
+    def modalities(self) -> tuple[str, ...]:
+        """The kinds of file that it can be run on."""
+        if self.clip is None:
+            return ("image",)
+        return ("audio", "video") if self.hears else ("video",)
+
+    @property
     def frames(self) -> int:
         """How many pictures make one view."""
         return (self.clip and self.clip.frames) or 1

@@ -105,12 +105,13 @@ def load_teachers(
 
 def _for_data(models: list[Model], config: Any, cache: Manifest | None) -> list[Model]:
     recipe = cache.recipe if cache else config
-    seconds = clips.seconds_for(models, recipe.modality, recipe.clip_seconds)
+    seconds = clips.seconds_for(models, recipe.modality, getattr(recipe, "clip_seconds", None))
     if cache:
         frames = [info.clip and info.clip.frames for info in cache.teachers] + [None] * len(models)
     else:  # in an ensemble, the key is for the members that see
+        asked = getattr(config, "frames", None)
         all_hear = all(model.hears for model in models)
-        frames = [config.frames if all_hear or not model.hears else None for model in models]
+        frames = [asked if all_hear or not model.hears else None for model in models]
     return [clips.trained_for(model, recipe.modality, seconds, count) for model, count in zip(models, frames)]
 
 

@@ -13,7 +13,7 @@ from logitcache.exporting import formats, latency, scoring
 from logitcache.exporting.images import ImageFinder
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, CompareResult, ranked
-from logitcache.models import exported, loading
+from logitcache.models import clips, exported, loading
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.report import comparison
@@ -30,7 +30,7 @@ def compare(config: CompareConfig) -> CompareResult:
         raise ConfigError(f"--html is a file to write, but {config.html} is a folder.")
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     specs = [each for spec in config.model for each in _runs_in(spec)]
-    models = [loading.load(spec) for spec in specs]
+    models, config = clips.all_for_data([loading.load(spec) for spec in specs], config)
     finder = ImageFinder(config, specs, models)
     images = finder.held_out()
     if images is None and (training := finder.training()):

@@ -10,7 +10,7 @@ from logitcache.exporting import formats, quantising
 from logitcache.exporting.images import ImageFinder
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.quantising import Yardstick
-from logitcache.models import exported, loading
+from logitcache.models import clips, exported, loading
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
@@ -46,7 +46,8 @@ def export(config: ExportConfig) -> ExportResult:
         raise ConfigError(f"--output is a file that must end in .onnx, .tflite or .pte, unlike {config.output}.")
     kind.require()
     compute = Compute.set_up(RuntimeConfig(device="cpu", threads=config.threads))
-    portable = Portable(loading.resized(loading.load(config.model), config.img_size))
+    model, config = clips.for_data(loading.load(config.model), config)
+    portable = Portable(model)
     finder = ImageFinder(config, [config.model], [portable.model])
     float_layers: list[str] = []
     if config.int8:

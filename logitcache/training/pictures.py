@@ -13,7 +13,8 @@ from logitcache import console
 from logitcache.data import images, sources
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
-from logitcache.errors import CacheError, LogitcacheError
+from logitcache.data.source import NOUNS
+from logitcache.errors import CacheError, ConfigError, LogitcacheError
 from logitcache.models.model import Model
 from logitcache.replay import order
 from logitcache.replay.plan import view_bytes
@@ -31,6 +32,9 @@ class Pictures:
     """Samples as one model's inputs: resized and centre-cropped uint8, or a few clips of each."""
 
     def __init__(self, samples: Samples, roots: Sequence[Root], model: Model) -> None:
+        modality = roots[0].modality
+        if modality not in model.modalities:
+            raise ConfigError(f"{model.name} does not take {NOUNS[modality]}s, which {roots[0].name} holds.")
         self.samples, self.roots = samples, roots
         self._crops = model.crop_mode == "center"
         self._model = model
