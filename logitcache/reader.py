@@ -42,7 +42,7 @@ class Records:
     probs: np.ndarray
     """float16 [N, k]."""
     log_tail: np.ndarray
-    """float16 [N]: the log of the mass that `probs` leaves out."""
+    """float16 [N]: the log of the mass that `probs` leaves out. Of sigmoids, that mass is their sum."""
     embeddings: np.ndarray
     """float32 [N, D]; D is 0 if the cache holds none."""
 
@@ -69,6 +69,11 @@ class Cache:
     @property
     def classes(self) -> list[str]:
         return list(self._store.manifest.classes)
+
+    @property
+    def task(self) -> str:
+        """`multilabel` if the soft targets are sigmoids and the labels several-hot, else `single`."""
+        return self._store.manifest.task
 
     @property
     def epochs(self) -> int:
@@ -114,6 +119,7 @@ class Cache:
                 views.epochs, views.rows, seeds
             ).items():
                 codec.as_items(columns[name])[positions] = codec.as_items(values)
+        columns = store.layout.summarised(columns)
         none = np.zeros((count, 0), np.float16)
         return Records(
             seeds=columns["seed"][:, 0],

@@ -1,6 +1,6 @@
 """What a cache is: written once, and the same for every job that adds to the cache."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -60,6 +60,7 @@ class Manifest(Stored):
     versions: dict[str, str]
     probes: bytes
     pixel_range: tuple[float, float] | None = since_format_2(None)  # black and white in deep images
+    task: Literal["single", "multilabel"] = since_format_2("single")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -97,6 +98,10 @@ class Manifest(Stored):
     def frames(self) -> int | None:
         """How many of a video's clip the first teacher that sees was given."""
         return next((info.clip.frames for info in self.teachers if info.clip and info.clip.frames), None)
+
+    @property
+    def multi_label(self) -> bool:
+        return self.task == "multilabel"
 
     @property
     def embeddings(self) -> str | None:

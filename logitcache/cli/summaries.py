@@ -13,6 +13,8 @@ def save(result: Any) -> str:
         top1, top5, mass = result.teacher_top1, result.teacher_top5, result.retained_mass
         accuracy = "" if top1 is None else f"top-1 {top1:.1f}, top-5 {top5:.1f}, "
         lines.append(f"teacher on {result.new_records:,} new augmented views: {accuracy}retained mass {mass:.1%}")
+    if result.teacher_map is not None:
+        lines.append(f"teacher on stored views that mostly show one image: mAP {result.teacher_map:.1f}")
     return "\n".join(lines)
 
 
@@ -33,10 +35,16 @@ def check(result: Any) -> str:
 
 
 def _scores(result: Any) -> str:
-    text = f"top-1 {result.top1:.2f}, top-5 {result.top5:.2f}, balanced {result.balanced:.2f}, loss {result.loss:.3f}"
+    if result.map is None:
+        text = f"top-1 {result.top1:.2f}, top-5 {result.top5:.2f}, balanced {result.balanced:.2f}"
+        title, by_class = "recall", result.recall
+    else:
+        text = f"mAP {result.map:.2f}, F1 {result.f1:.2f}"
+        title, by_class = "average precision", result.average_precision
+    text += f", loss {result.loss:.3f}"
     text += f" (by {result.neighbours} nearest neighbours)" if result.neighbours else ""
-    weakest = sorted(result.recall.items(), key=lambda item: item[1])[:3]
-    return f"{text}\nlowest recall: {', '.join(f'{name} {value:.1f}' for name, value in weakest)}"
+    weakest = sorted(by_class.items(), key=lambda item: item[1])[:3]
+    return f"{text}\nlowest {title}: {', '.join(f'{name} {value:.1f}' for name, value in weakest)}"
 
 
 def _probe(result: Any) -> str:
@@ -63,6 +71,7 @@ def train(result: Any) -> str:
         lines.append(f"agreement with the teacher {result.agreement:.1f}, measured on {images}")
     for shape in result.shapes if len(result.shapes) > 1 else ():
         top1 = "" if shape.top1 is None else f"  top-1 {shape.top1:.2f}"
+        top1 = top1 if shape.map is None else f"  mAP {shape.map:.2f}"
         lines.append(
             f"{shape.macs / 1e6:>9,.1f} M MACs {shape.parameters / 1e6:>7.2f} M parameters{top1}  {shape.model}"
         )
@@ -87,7 +96,8 @@ def predict(result: Any) -> str:
     width, lines = min(60, max(len(each.key) for each in result.predictions)), []
     for each in result.predictions:
         pairs = [f"{names.get(name, name)} {value:.1%}" for name, value in zip(each.classes, each.probabilities)]
-        lines.append(printable(f"{each.key:<{width}}  {', '.join(pairs)}".replace("\n", " ")))
+        text = ", ".join(pairs) if each.tags is None else f"{', '.join(each.tags) or 'no tags'}  ({', '.join(pairs)})"
+        lines.append(printable(f"{each.key:<{width}}  {text}".replace("\n", " ")))
     return "\n".join([*lines, *(printable(f"{key:<{width}}  cannot be decoded") for key in result.skipped)])
 
 
@@ -136,6 +146,8 @@ def inspect(result: Any) -> str:
         "images": f"{result.samples:,} ({result.labelled:,} labelled; {len(result.skipped):,} files left out)",
         "teacher": f"{' + '.join(result.teachers)} at {result.img_size[0]}x{result.img_size[1]}, {result.precision}",
         "logits": f"top {result.topk} of {result.classes:,} classes" if result.topk else "none",
+        "task": result.task
+        + ("" if result.teacher_map is None else f"; the teacher's mAP is {result.teacher_map:.1f}"),
         "features": f"{result.embeddings} embeddings of {result.embedding_size:,}" if result.embeddings else "none",
         "epochs": f"{result.epochs} complete; incomplete: {some(result.incomplete_epochs, 10) or 'none'}",
         "records": f"{result.records:,} in {size_text(result.bytes)}",

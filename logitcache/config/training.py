@@ -126,8 +126,8 @@ class ValidationConfig(Settings):
 class OutputConfig(Settings):
     output: Changeable[Place | None] = None
     """The run's folder. Default: `runs/<command>-<model>`."""
-    eval_metric: Literal["top1", "top5", "balanced", "loss"] = "top1"
-    """What picks the best model."""
+    eval_metric: Literal["top1", "top5", "balanced", "loss", "map"] = "top1"
+    """What picks the best model. A multi-label run takes `map`, unless another is given."""
     val_every: Changeable[Count] = 1
     """Epochs between validations. The last epoch is always validated."""
     keep_best: Changeable[Count] = 3

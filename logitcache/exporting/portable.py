@@ -40,7 +40,7 @@ class Portable:
                 f"{model.name} gets its features outside torch, so it cannot be exported. Distil it first."
             )
         self.model = model
-        self._metadata = exported.metadata_of(model, ensemble.examine(model)[0])
+        self._metadata = exported.metadata_of(model, ensemble.examine(model, lone_logit=True)[0])
         self._metadata["macs"] = macs.count(model)
         self.network = Network(model.front(), reparameterize_model(model.module.cpu().eval()), model.frames > 1).eval()
         self.examples = model.examples().contiguous()

@@ -27,6 +27,17 @@ class AsLogits(nn.Module):
         return probabilities.clamp(min=1e-30).log()
 
 
+class TwoClasses(nn.Module):
+    """Puts a zero before a network's one logit. The softmax of the two is then the logit's sigmoid and the rest."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.pad(self.network(inputs), (1, 0))
+
+
 class _SigmoidWatch(TorchFunctionMode):
     last: Tensor | None = None
 
@@ -64,5 +75,15 @@ def to_logits(model: Model) -> Tensor:
     fault = OldFault("it applied a softmax to the teacher's probabilities", lambda now: [replace(now, module=network)])
     model.module = AsLogits(network, activation)
     model.multi_label = model.multi_label or activation == "sigmoid"
+    model.single_label = activation == "softmax"
     model.old_faults = (*model.old_faults, fault)
     return model.try_on(model.example())[0]
+
+
+def to_two_classes(model: Model) -> None:
+    """Makes a model with one logit a classifier of two classes. A lone name is that of the class it says yes to."""
+    model.module = TwoClasses(model.module).eval()
+    model.binary = True
+    model.multi_label = False
+    if model.classes and len(model.classes) == 1:
+        model.classes = [f"not {model.classes[0]}", model.classes[0]]

@@ -23,10 +23,22 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         each = f"{model.clip.describe(model.size)}; the network takes"
         facts["input"] = f"{each} {facts['input']}. `logitcache export` writes both steps into one file"
         facts["data"] = facts["data"].removesuffix("images") + "files"
-    if scores:
+    if model.multi_label:
+        facts["outputs"] = f"{len(model.classes):,} logits, one for each tag's own sigmoid"
+    if scores and "map" in scores:
+        facts["accuracy"] = (
+            f"mAP {scores['map']:.2f}, F1 {scores['f1']:.2f} at epoch {notes['epoch']}, on the validation images that "
+            "also chose that epoch and the thresholds in logitcache.json"
+        )
+    elif scores:
         facts["accuracy"] = (
             f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
             f"{notes['epoch']}, on the validation images that also chose that epoch"
+        )
+    elif "agreement" in notes and model.multi_label:
+        facts["accuracy"] = (
+            f"not measured; it shares {notes['agreement']:.2f}% of its tags with the teacher on the unlabelled "
+            f"validation images, which also chose epoch {notes['epoch']}"
         )
     elif "agreement" in notes:
         facts["accuracy"] = (

@@ -34,6 +34,8 @@ def candidates(
     if len(names) != outputs.count and outputs.names is None:  # numbered classes of which some do not occur
         everything = [str(number) for number in range(outputs.count)]
     possible = [(NATURAL, everything), (BY_CHARACTER, sorted(everything)), *((OWN, order) for order in own if order)]
+    if outputs.binary and len(names) == 2:
+        possible = [(f"the order in which the logit says yes to '{order[1]}'", order) for order in (names, names[::-1])]
     orders: Orders = {}
     seen = []
     for description, order in possible:

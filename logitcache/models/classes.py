@@ -19,6 +19,7 @@ class Outputs:
     count: int
     names: list[str] | None
     order: list[str] | None = None  # the data's class for each output, where names do not match and labels have told
+    binary: bool = False  # the two outputs are the no and the yes of one logit
 
     def named(self) -> list[str]:
         return self.names or [str(number) for number in range(self.count)]
@@ -31,6 +32,7 @@ class ClassPlan:
     aliases: dict[str, int]
     absent: list[int]
     projections: list[list[int] | None]  # per teacher, as in the manifest
+    multi_label: bool = False
 
 
 class _Finder:
@@ -87,6 +89,9 @@ def match(
         elif (output := finder.find(name)) is not None:
             found[name] = [output]
     rest = [name for name in names if name not in found]
+    if outputs.binary and len(names) == 2 and list(found.values()) in ([[0]], [[1]]):
+        ((taken,),) = found.values()
+        return found | {rest[0]: [1 - taken]}
     if not rest or guess == "never":
         return found
     output_of = {canonical(name): output for output, name in enumerate(outputs.order or names)}

@@ -17,6 +17,7 @@ from logitcache.models.classes import Outputs
 from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
 from logitcache.targets.kind import TeacherOutput
+from logitcache.targets.topk_sigmoid import mean_log_odds
 from logitcache.targets.topk_softmax import unit_head
 
 # Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
@@ -55,17 +56,24 @@ def not_finite(name: str, precision: str) -> LogitcacheError:
     return LogitcacheError(f"The teacher {name} gave outputs that are not finite. {cause}. None of them was stored.")
 
 
-def examine(model: Model) -> tuple[Outputs, TeacherInfo]:
-    """Returns a model's classes and identity. One that gives probabilities is changed to give logits."""
+def examine(model: Model, *, lone_logit: bool = False) -> tuple[Outputs, TeacherInfo]:
+    """Returns a model's classes and identity. One that gives probabilities is changed to give logits.
+
+    One logit is changed to those of two classes, unless a `lone_logit` is to stay.
+    """
     logits = activations.to_logits(model)
     if not logits.isfinite().all():
         raise not_finite(model.name, "fp32")
-    if model.classes and not model.headless and len(model.classes) != len(logits):
+    is_binary = len(logits) == 1 and not model.headless
+    if model.classes and not model.headless and len(model.classes) not in (len(logits), 2 if is_binary else 0):
         raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
+    if is_binary and not lone_logit:
+        activations.to_two_classes(model)
+        logits = nn.functional.pad(logits, (1, 0))
     info = identify(model, logits)
     if model.headless:
         return Outputs(model.name, 0, None), info
-    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits))), info
+    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits)), binary=model.binary), info
 
 
 def identify(model: Model, logits: Tensor) -> TeacherInfo:
@@ -111,7 +119,9 @@ class _Member:
         embeds: bool,
         settings: TeacherConfig,
         compute: Compute,
+        multi_label: bool,
     ) -> None:
+        self.multi_label = multi_label
         self.compute, self.classes, self.headless = compute, classes, model.headless
         self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device, model.frames)
         self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
@@ -146,23 +156,33 @@ class _Member:
         (name,) = hooks.classifiers(self.model.module)
         layer = self.model.module.get_submodule(name)
         inputs = embeddings[..., None, None] if isinstance(layer, nn.Conv2d) else embeddings
-        return self._split(layer(inputs).flatten(1))
+        return self._split(nn.functional.pad(layer(inputs).flatten(1), (int(self.model.binary), 0)))
 
     def _split(self, outputs: Tensor) -> TeacherOutput:
         # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
         outputs = outputs + 0 * outputs.sum(1, keepdim=True)
         logits, embeddings = outputs.tensor_split([outputs.shape[1] - self.embedding_size], 1)
-        return TeacherOutput(
-            None if self.headless else self._projected(logits), embeddings if self.embedding_size else None
-        )
+        output = TeacherOutput(embeddings=embeddings if self.embedding_size else None)
+        if self.headless:
+            return output
+        if self.multi_label:
+            return output._replace(log_odds=self._likeliest(logits))
+        return output._replace(log_probs=self._projected(logits))
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        """For each class, the largest of the outputs that stand for it."""
+        if self.labels is None or self.kept is None:
+            return logits
+        peak = logits.new_full((len(logits), self.classes), -torch.inf)
+        peak.scatter_reduce_(1, self.labels.expand(len(logits), -1), logits[:, self.kept], "amax")
+        return peak + 0 * logits[:, :1]  # which keeps a NaN, as amax need not
 
     def _projected(self, logits: Tensor) -> Tensor:
         if self.labels is None or self.kept is None:
             return logits.log_softmax(1)
         # Outputs that stand for one class add their probabilities.
-        logits, labels = logits[:, self.kept], self.labels.expand(len(logits), -1)
-        peak = logits.new_full((len(logits), self.classes), -torch.inf).scatter_reduce_(1, labels, logits, "amax")
-        total = torch.zeros_like(peak).scatter_add_(1, labels, (logits - peak.gather(1, labels)).exp())
+        peak, labels = self._likeliest(logits), self.labels.expand(len(logits), -1)
+        total = torch.zeros_like(peak).scatter_add_(1, labels, (logits[:, self.kept] - peak.gather(1, labels)).exp())
         return (peak + total.log()).log_softmax(1)
 
 
@@ -175,13 +195,17 @@ class Ensemble:
         embeds: bool,
         settings: TeacherConfig,
         compute: Compute,
+        multi_label: bool = False,
     ) -> None:
         if len(models) > 1 and (embeds or any(model.headless for model in models)):
             raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
         self.models, self.compute = models, compute
         self.name = " + ".join(model.name for model in models)
         self.specs = tuple(dict.fromkeys(model.spec for model in models))
-        self._members = [_Member(model, p, classes, embeds, settings, compute) for model, p in zip(models, projections)]
+        self.multi_label = multi_label
+        self._members = [
+            _Member(model, p, classes, embeds, settings, compute, multi_label) for model, p in zip(models, projections)
+        ]
         self.embedding_size = self._members[0].embedding_size
 
     @torch.no_grad()
@@ -189,6 +213,8 @@ class Ensemble:
         """Takes one batch for each of `specs`. `layers` are those of a lone teacher whose outputs are wanted."""
         placed = {spec: part.to(self.compute.device, non_blocking=True) for spec, part in zip(self.specs, images)}
         answers, seen = zip(*(member(placed[member.model.spec], layers) for member in self._members))
+        if len(answers) > 1 and self.multi_label:
+            return TeacherOutput(log_odds=mean_log_odds(torch.stack([answer.log_odds for answer in answers]), 0))
         if len(answers) > 1:
             return TeacherOutput(
                 torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers))
@@ -199,14 +225,16 @@ class Ensemble:
     def on_embeddings(self, embeddings: Tensor) -> TeacherOutput:
         """What a lone teacher that embeds says about views with these embeddings, in float32 on the CPU."""
         answer = self._members[0].on_embeddings(embeddings.to(self.compute.device))
-        assert answer.log_probs is not None
-        if answer.log_probs.isnan().any():
+        assert answer.logits is not None
+        if answer.logits.isnan().any():
             raise not_finite(self.name, "fp32")
-        return TeacherOutput(answer.log_probs.cpu(), embeddings.cpu())
+        if self.multi_label:
+            return TeacherOutput(embeddings=embeddings.cpu(), log_odds=answer.logits.cpu())
+        return TeacherOutput(answer.logits.cpu(), embeddings.cpu())
 
     def finite(self, images: Sequence[Tensor]) -> TeacherOutput:
         """The same, but it waits for the device to make sure."""
         answer = self(images)
-        if any(part is not None and part.isnan().any() for part in (answer.log_probs, answer.embeddings)):
+        if any(part is not None and part.isnan().any() for part in (answer.logits, answer.embeddings)):
             raise not_finite(self.name, self.compute.precision)
         return answer

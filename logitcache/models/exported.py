@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from logitcache import files
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, first_line
-from logitcache.models import runtimes, timm_models
+from logitcache.models import runtimes, sigmoids, timm_models
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model
 
@@ -19,6 +19,7 @@ REQUIRED = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliase
 def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
     """Returns what `as_model` reads, as values that JSON can hold."""
     traits = {"unnamed": outputs.names is None and not model.headless, "multi_label": model.multi_label}
+    traits |= {"regression": model.regression, "single_label": sigmoids.learnt_a_softmax(model)}
     return {
         "classes": outputs.named(),
         "size": model.size,
@@ -27,6 +28,7 @@ def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
         "crop_mode": model.crop_mode,
         "aliases": model.notes.get("aliases", {}),
         "pixel_range": model.notes.get("pixel_range"),
+        "thresholds": model.notes.get("thresholds"),
         "traits": [trait for trait, holds in traits.items() if holds],
     } | ({"clip": model.clip.model_dump() | {"whole": True}} if model.clip else {})
 
@@ -85,8 +87,14 @@ def as_model(network: Network, name: str) -> Model:
         interpolation=said["interpolation"],
         crop_pct=said["crop_pct"],
         crop_mode=said["crop_mode"],
-        notes={"aliases": said["aliases"], "pixel_range": said.get("pixel_range")},
+        notes={
+            "aliases": said["aliases"],
+            "pixel_range": said.get("pixel_range"),
+            "thresholds": said.get("thresholds"),
+        },
         headless=not said["classes"],
         multi_label="multi_label" in traits,
         clip=timm_models.clip_in(said, name),
+        single_label="single_label" in traits,
+        regression="regression" in traits,
     )

@@ -43,5 +43,7 @@ def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str,
         for name in ("config.json", "model.safetensors"):
             with files.atomic(folder / name) as target:
                 shutil.copyfile(Path(scratch, name), target)
+    if model.multi_label:
+        notes = notes | {"task": "multilabel", "thresholds": (notes["scores"] or {}).get("thresholds")}
     files.write_atomic(folder / NOTES, json.dumps(notes, indent=2).encode())
     files.write_atomic(folder / "README.md", card.text(model, notes).encode(errors="backslashreplace"))

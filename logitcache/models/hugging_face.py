@@ -81,6 +81,8 @@ def load(source: str, revision: str | None, name: str) -> Model:
         whole_image=inputs.whole_image if inputs.fixed_size else None,
         headless=not classifies,
         multi_label=classifies and config.problem_type in ("multi_label_classification", "regression"),
+        single_label=classifies and config.problem_type == "single_label_classification",
+        regression=classifies and config.problem_type == "regression",
     )
     return replace(model, old_faults=(_processor_fault(model, processor, inputs.bgr),))
 

@@ -90,9 +90,8 @@ def load(
         model = from_checkpoint.timm_architecture(source, arguments, _folder_config(folder))
     else:
         model = from_checkpoint.own_architecture(source, arguments, _folder_config(folder))
-    return replace(
-        model, notes=_notes(folder), clip=timm_models.clip_in(_folder_config(folder) or {}, spec) or model.clip
-    )
+    clip = timm_models.clip_in(_folder_config(folder) or {}, spec) or model.clip
+    return _with_notes(replace(model, clip=clip), folder)
 
 
 def load_model(model: str | os.PathLike[str]) -> nn.Module:
@@ -111,8 +110,9 @@ def _folder_config(path: Path) -> dict[str, Any] | None:
     return config if "pretrained_cfg" in config else None
 
 
-def _notes(path: Path) -> dict[str, Any]:
-    return _json(path / NOTES) if (path / NOTES).is_file() else {}
+def _with_notes(model: Model, folder: Path) -> Model:
+    notes = _json(folder / NOTES) if (folder / NOTES).is_file() else {}
+    return replace(model, notes=notes, multi_label=model.multi_label or notes.get("task") == "multilabel")
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -170,4 +170,4 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     found = Search(checkpoint.read(folder), module, [], None).run(config["architecture"], None)
     weights.load_strictly(module, found.state, str(folder))
     model = timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
-    return replace(model, notes=_notes(folder), clip=timm_models.clip_in(config, spec))
+    return _with_notes(replace(model, clip=timm_models.clip_in(config, spec)), folder)

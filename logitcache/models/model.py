@@ -72,6 +72,9 @@ class Model:
     trained: bool = True
     headless: bool = False  # its outputs are features
     multi_label: bool = False  # each output stands alone, so a softmax over them means nothing
+    single_label: bool = False  # it is known to have been trained with a softmax
+    regression: bool = False  # it states that its outputs are measurements
+    binary: bool = False  # it has one logit, before which a zero has been put
     whole_image: Callable[[Image.Image], np.ndarray] | None = None  # its own resizing and cropping, if it has any
     doubt: str | None = None  # why its mean and std may be wrong
     unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order

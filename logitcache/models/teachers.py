@@ -61,7 +61,9 @@ class Teachers:
         self, manifest: Manifest, config: TeacherConfig, compute: Compute, embeds: bool = False
     ) -> ensemble.Ensemble:
         projections, embeds = [info.projection for info in manifest.teachers], embeds or bool(manifest.embeddings)
-        return ensemble.Ensemble(self.models, projections, len(manifest.classes), embeds, config, compute)
+        return ensemble.Ensemble(
+            self.models, projections, len(manifest.classes), embeds, config, compute, manifest.multi_label
+        )
 
 
 def teacher_settings(config: TeacherConfig, local: Local) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitcache.errors import ConfigError
 from logitcache.replay.pairing import Views
-from logitcache.targets import Targets
+from logitcache.targets import Targets, topk_sigmoid
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.topk_softmax import TopKSoftmax, soften
 
@@ -21,11 +21,14 @@ class Batch:
     samples: Tensor
     """int64 [B]: positions in `Cache.keys`."""
     labels: Tensor
-    """int64 [B]: places in `Cache.classes`; -1 for an unlabelled image."""
+    """int64 [B]: places in `Cache.classes`; -1 for an unlabelled image.
+
+    In a multi-label cache, int8 [B, C] of 0 and 1; the row of an unlabelled image is all -1.
+    """
     partners: Tensor
     """int64 [B]: positions of the images mixed in; a view's own if it is unmixed."""
     partner_labels: Tensor
-    """int64 [B]."""
+    """The same for the images mixed in."""
     mix_ratio: Tensor
     """float32 [B]: the share of the view's own image."""
     # The rest is internal.
@@ -57,12 +60,18 @@ class Batch:
     @property
     def main_labels(self) -> Tensor:
         """Of the image that shows more."""
-        return torch.where(self.mix_ratio >= 0.5, self.labels, self.partner_labels)
+        own = self.mix_ratio >= 0.5
+        return torch.where(own if self.labels.ndim == 1 else own[:, None], self.labels, self.partner_labels)
 
     def soft_targets(self, temperature: float = 1.0, tail: str = "shaped") -> Tensor:
-        """float32 [B, C], on the batch's device. `tail` is "shaped" or "flat"."""
+        """float32 [B, C], on the batch's device. `tail` is "shaped" or "flat".
+
+        A multi-label cache gives sigmoids, whose tail is always flat.
+        """
         if tail not in ("shaped", "flat"):
             raise ValueError(f"tail is 'shaped' or 'flat', not {tail!r}.")
+        if sigmoids := self.targets and self.targets.find(topk_sigmoid.TopKSigmoid):
+            return topk_sigmoid.soften(sigmoids.log_odds(self.records), temperature).sigmoid()
         if not (kind := self.targets and self.targets.find(TopKSoftmax)):
             raise ConfigError("This cache holds no logits. Use batch.embeddings(), or dataset(embeddings=True).")
         return soften(kind.log_probs(self.records, tail == "shaped"), temperature).exp()

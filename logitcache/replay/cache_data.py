@@ -18,13 +18,14 @@ def settings_for(folder: Location, local: Local, manifest: Manifest | None, give
     """What was given, over what the cache remembers. `manifest` is None for a cache that is yet to be made."""
     remembered: dict[str, Any] = {
         "label_column": local.label_column,
-        "task": local.task,
-        "label_separator": local.label_separator,
+        "task": given.task or local.task,
+        "label_separator": given.label_separator or local.label_separator,
         "image_root": local.image_root.find(folder) if local.image_root else None,
         "pixel_range": manifest.pixel_range if manifest else None,
         "modality": manifest.recipe.modality if manifest else "image",
     }
-    settings = DataConfig(**remembered | {key: getattr(given, key) for key in given.model_fields_set & set(remembered)})
+    stated = given.model_fields_set & set(remembered) - {"task", "label_separator"}
+    settings = DataConfig(**remembered | {key: getattr(given, key) for key in stated})
     for key in ("pixel_range", "modality") if manifest else ():
         if getattr(settings, key) != remembered[key]:
             raise CacheError(

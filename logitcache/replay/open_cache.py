@@ -17,9 +17,9 @@ from logitcache.data import holdout, modalities, patterns, sources, tables
 from logitcache.data.listing import PixelRange, Root, open_source
 from logitcache.data.locate import Located, locate
 from logitcache.data.names import canonical
-from logitcache.data.samples import Samples, in_share
+from logitcache.data.samples import PADDING, UNLABELLED, Samples, in_share
 from logitcache.errors import CacheError, some
-from logitcache.replay import cache_data
+from logitcache.replay import cache_data, draws
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.targets.store import TargetStore
@@ -130,7 +130,7 @@ def renamed_classes(store: Store, located: Located) -> dict[str, int]:
     """The cache's class for each new name that holds the images of one class whose old name is gone."""
     index = label_index(store.manifest)
     strangers = {n: name for n, name in enumerate(located.samples.classes) if canonical(name) not in index}
-    if not strangers:
+    if not strangers or located.samples.is_tagged:
         return {}
     stored = stored_samples(store).labels(index)
     still_named = {index.get(canonical(name)) for name in located.samples.classes}
@@ -157,16 +157,26 @@ def notices(store: Store, located: Located) -> None:
         console.say(f"Classes were renamed: {some(pairs)}. The cache and its students keep the old names.")
     if located.moved:
         console.say(f"Found {located.moved:,} moved or renamed image(s) by their content.")
-    changed = located.samples.labels(index) != stored.labels(index)
+    if located.samples.is_tagged and not store.manifest.multi_label:
+        console.warn("The labels are now multi-label, unlike the cache. Images with several count as unlabelled.")
+    changed = _label_codes(located.samples, index) != _label_codes(stored, index)
     changed[located.lost] = False
     if changed.any():
         console.say(f"{np.count_nonzero(changed):,} image(s) have a new label. Their stored targets still hold.")
     if strangers := [name for name in located.samples.classes if canonical(name) not in index]:
-        console.warn(f"The cache has no class {some(strangers)}. Those images count as unlabelled.")
+        effect = "tags are passed over" if located.samples.is_tagged else "images count as unlabelled"
+        console.warn(f"The cache has no class {some(strangers)}. Those {effect}.")
     if new := new_files(store, located):
         console.say(
             f"{len(new):,} new file(s) are not in the cache: {some(new, 3)}. `logitcache save --append` adds them."
         )
+
+
+def _label_codes(samples: Samples, index: dict[str, int]) -> np.ndarray:
+    """A number for each sample, which is the same for the same classes in any order."""
+    table = samples.tag_table(index)
+    hashes = draws.hashed((table - UNLABELLED).ravel()).reshape(table.shape)
+    return (hashes * (table != PADDING)).sum(1)[samples.rows["label"]]
 
 
 def new_files(store: Store, located: Located) -> list[str]:
@@ -199,4 +209,5 @@ def view_loader(store: TargetStore, located: Located, *, records: bool = True) -
         store if records else None,
         store.targets if records else None,
         manifest.frames or DEFAULT_FRAMES,
+        tag_classes=len(manifest.classes) if manifest.multi_label else 0,
     )

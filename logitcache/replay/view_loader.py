@@ -14,7 +14,7 @@ from logitcache.config.clips import DEFAULT_FRAMES, ClipInput
 from logitcache.config.recipe import Recipe
 from logitcache.data.decode import decoded_shape
 from logitcache.data.listing import Root
-from logitcache.data.samples import Samples
+from logitcache.data.samples import Samples, several_hot
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Url
 from logitcache.replay import choices, modalities, workers
@@ -44,12 +44,14 @@ class ViewLoader:
     store: Store | None = None  # where batches get their records
     targets: Targets | None = None  # what decodes them
     frames: int = DEFAULT_FRAMES  # of a video, where no model states another number
+    tag_classes: int = 0  # the width of several-hot labels; 0 for one label per image
     _decoded: DecodedImages | None = field(default=None, init=False)
     _offsets: np.ndarray | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._modality = modalities.of(self.recipe)
-        self._label_table = self.samples.label_table(self.label_index)
+        table = self.samples.tag_table if self.tag_classes else self.samples.label_table
+        self._label_table = table(self.label_index)
         stop_opencv_threads()  # before any worker is forked
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,15 +164,18 @@ class ViewLoader:
     def facts(self, views: Views, mixed: Mixed) -> dict[str, np.ndarray]:
         """All that a batch holds beside its pixels: the fields of `Batch`, and the columns of the records."""
         own, other, seeds = mixed.own.positions, mixed.other.positions, mixed.own.seeds
-        labels = self.samples.rows["label"]
         return {
             "samples": own,
-            "labels": self._label_table[labels[own]],
+            "labels": self._labels(own),
             "partners": other,
-            "partner_labels": self._label_table[labels[other]],
+            "partner_labels": self._labels(other),
             "mix_ratio": mixed.mixes.ratio.astype(np.float32),
             **(self.store.read(views.epochs, views.rows, seeds) if self.store else {"seed": seeds[:, None]}),
         }
+
+    def _labels(self, positions: np.ndarray) -> np.ndarray:
+        labels = self._label_table[self.samples.rows["label"][positions]]
+        return several_hot(labels, self.tag_classes) if self.tag_classes else labels
 
     def batches(
         self, windows: Iterable[Window], options: WorkerOptions, largest: Window | None = None

@@ -33,6 +33,10 @@ class Evidence:
         labelled = np.flatnonzero(self.labels >= 0)
         return labelled[np.argsort(self.support[labelled], kind="stable")]
 
+    def verdict(self, position: int, names: list[str]) -> tuple[str, str]:
+        """A sample's label, and what the teacher suggests instead."""
+        return names[self.labels[position]], names[self.rival[position]]
+
 
 def gather(loader: ViewLoader, epochs: list[int]) -> Evidence:
     assert loader.store

@@ -54,8 +54,8 @@ def sections(loader: ViewLoader, guesses: Guesses, names: list[str]) -> list[Htm
     counts = np.bincount(guesses.classes[guesses.shown, 0], minlength=len(names) - 1)
     largest = [place for place in np.argsort(-counts, kind="stable")[:CLASSES].tolist() if counts[place]]
     note = "Each row runs from the surest image to the least sure, by the teacher's mean over the stored views."
-    if len(guesses.labels) < len(loader.samples):
-        note += f" The counts are of {len(guesses.labels):,} images drawn at random."
+    if len(guesses.shown) < len(loader.samples):
+        note += f" The counts are of {len(guesses.shown):,} images drawn at random."
     if np.count_nonzero(counts) > CLASSES:
         note += f" These are the {CLASSES} largest classes."
     if empty := [names[place] for place in np.flatnonzero(counts == 0)]:

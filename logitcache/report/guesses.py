@@ -24,14 +24,15 @@ class Guesses:
 
     classes: np.ndarray  # [images, 2]
     probabilities: np.ndarray  # [images, 2]
-    labels: np.ndarray
+    labelled: np.ndarray
     shown: np.ndarray  # false for an image that is lost, or has no stored view
+    sureness: np.ndarray  # the top class's probability; of tags, that of the decision which is closest to even
 
     def least_sure(self) -> np.ndarray:
-        """The unlabelled samples, or all if there are none, from the lowest probability up."""
-        unlabelled = self.shown & (self.labels < 0)
+        """The unlabelled samples, or all if there are none, from the least sure up."""
+        unlabelled = self.shown & ~self.labelled
         chosen = np.flatnonzero(unlabelled if unlabelled.any() else self.shown)
-        return chosen[np.argsort(self.probabilities[chosen, 0], kind="stable")]
+        return chosen[np.argsort(self.sureness[chosen], kind="stable")]
 
     def given(self, place: int) -> np.ndarray:
         """The samples that get this class, from the highest probability down."""
@@ -39,8 +40,9 @@ class Guesses:
         return chosen[np.argsort(-self.probabilities[chosen, 0], kind="stable")]
 
 
-def gather(loader: ViewLoader, epochs: list[int], lost: np.ndarray) -> Guesses:
-    assert loader.store
+def mean_probabilities(loader: ViewLoader, epochs: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """[images, classes] for the first samples, or all; and a mask of those that have a stored view."""
+    assert loader.store and loader.targets
     total, classes = len(loader.samples), len(loader.store.manifest.classes)
     count = min(total, MAX_CELLS // classes)
     sums, weights = np.zeros((count, classes), np.float32), np.zeros(count, np.float32)
@@ -49,17 +51,23 @@ def gather(loader: ViewLoader, epochs: list[int], lost: np.ndarray) -> Guesses:
             views = Views.of(epoch, np.arange(start, min(start + _STEP, total)))
             views = views[loader.stored(views)]
             mixed = loader.mixed(views)
-            records = loader.store.read(views.epochs, views.rows, mixed.own.seeds)
+            records = loader.targets.summarised(loader.store.read(views.epochs, views.rows, mixed.own.seeds))
             # A mixed view speaks about both of its images, mostly about the one that shows more.
             for drawn, share in ((mixed.own, mixed.mixes.ratio), (mixed.other, 1 - mixed.mixes.ratio)):
                 kept = drawn.positions < count
                 shown, weight = drawn.positions[kept], share[kept] ** 4
                 np.add.at(sums, (shown[:, None], records["indices"][kept]), records["probs"][kept] * weight[:, None])
                 np.add.at(weights, shown, weight)
-    best = np.argpartition(-sums, (0, 1), axis=1)[:, :2]
-    probabilities = np.take_along_axis(sums, best, 1) / weights.clip(min=1e-30)[:, None]
-    labels = loader.samples.labels(loader.label_index)[:count]
-    return Guesses(best, probabilities, labels, (weights > 0) & ~np.isin(np.arange(count), lost))
+    return sums / weights.clip(min=1e-30)[:, None], weights > 0
+
+
+def gather(loader: ViewLoader, epochs: list[int], lost: np.ndarray) -> Guesses:
+    means, seen = mean_probabilities(loader, epochs)
+    best = np.argpartition(-means, (0, 1), axis=1)[:, :2]
+    probabilities = np.take_along_axis(means, best, 1)
+    sureness = np.maximum(means, 1 - means).min(1) if loader.tag_classes else probabilities[:, 0]
+    labelled = loader.samples.labelled(loader.label_index)[: len(means)]
+    return Guesses(best, probabilities, labelled, seen & ~np.isin(np.arange(len(means)), lost), sureness)
 
 
 def holds_labels(path: Path) -> bool:

@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from logitcache.errors import ConfigError
 from logitcache.models import imagenet
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import Window
 from logitcache.replay.view_loader import ViewLoader
-from logitcache.report import galleries, markup
+from logitcache.report import galleries, markup, tag_evidence, tag_sections
 from logitcache.report.evidence import Evidence
 from logitcache.report.guesses import Guesses
 from logitcache.report.markup import Html, tag
+from logitcache.report.tag_evidence import Doubts
 from logitcache.runtime.processes import WorkerOptions
 
 SHOWN = 16  # pictures per section
@@ -28,7 +30,7 @@ def build(
     loader: ViewLoader,
     epoch: int,
     lost: np.ndarray,
-    evidence: Evidence | None,
+    evidence: Evidence | Doubts | None,
     guesses: Guesses | None,
     run: Path | None,
 ) -> bytes:
@@ -42,13 +44,22 @@ def build(
     if guesses:
         sections += galleries.sections(loader, guesses, names)
     sections += _views(loader, epoch, lost, names)
-    if evidence:
+    if isinstance(evidence, Evidence):
         sections += _teacher(evidence, names)
-    if evidence and (evidence.labels >= 0).any():
-        sections += _suspects(loader, lost, evidence, names)
+        if (evidence.labels >= 0).any():
+            sections += _suspects(loader, lost, evidence, names)
+    elif evidence and (precisions := tag_evidence.precisions(loader, loader.store.complete_epochs())):
+        sections += tag_sections.teacher(precisions, names) + tag_sections.suspects(loader, lost, evidence, names)
     if loader.store.manifest.embeddings:
         sections += _neighbours(loader, epoch, lost, names)
     return markup.document(title, *sections, *(_run(run) if run else ()))
+
+
+def _named(label: Tensor, names: list[str]) -> str:
+    """One view's label, which is a class or several-hot. The last name stands for no label."""
+    if not label.ndim or label[0] < 0:
+        return names[int(label.min())]
+    return ", ".join(names[place] for place in label.nonzero()[:, 0].tolist()) or "no tags"
 
 
 def _intact(loader: ViewLoader, epoch: int, rows: np.ndarray, lost: np.ndarray) -> Views:
@@ -60,14 +71,17 @@ def _views(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[str]) -
     rows, figures = np.unique(np.linspace(0, len(loader.samples) - 1, SHOWN).astype(np.int64)), []
     views = _intact(loader, epoch, rows, lost)
     for batch in loader.batches([Window([views], (loader.spec(),))] if len(views) else [], WorkerOptions()):
+        assert loader.targets
+        records = loader.targets.summarised({name: values.numpy() for name, values in batch.records.items()})
         for n, ratio in enumerate(batch.mix_ratio.tolist()):
             shares = sorted(
-                [(ratio, names[batch.labels[n]]), (1 - ratio, names[batch.partner_labels[n]])], reverse=True
+                [(ratio, _named(batch.labels[n], names)), (1 - ratio, _named(batch.partner_labels[n], names))],
+                reverse=True,
             )
             mix = [
                 tag("div", tag("b", f"{share:.0%} {name}"), title=name) for share, name in shares if share > 0 and name
             ]
-            top = zip(*(batch.records[key][n, :3].tolist() for key in ("indices", "probs") if key in batch.records))
+            top = zip(*(records[key][n, :3].tolist() for key in ("indices", "probs") if key in records))
             lines = [*mix, *(f"{prob:.2f} {names[index]}" for index, prob in top)]
             figures.append(galleries.view(loader, batch.images[n], *lines))
     note = "What the teacher heard." if loader.recipe.modality == "audio" else "What the teacher saw."
@@ -92,8 +106,8 @@ def _neighbours(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[st
     for cosines in stored[:: -(-len(views) // 4)] @ stored.T:
         nearest = np.argsort(-cosines)[: SHOWN // 2]
         (batch,) = loader.batches([Window([views[nearest]], (loader.spec(),))], WorkerOptions())
-        shown = zip(batch.images, cosines[nearest], batch.main_labels.tolist())
-        figures = (galleries.view(loader, image, f"{cosine:.2f} {names[label]}") for image, cosine, label in shown)
+        shown = zip(batch.images, cosines[nearest], batch.main_labels)
+        figures = (galleries.view(loader, image, f"{cosine:.2f} {_named(label, names)}") for image, cosine, label in shown)
         parts.append(tag("div", *figures, class_="row"))
     return parts
 
@@ -146,6 +160,6 @@ def _run(folder: Path) -> list[Html]:
         markup.curves(
             "Student against teacher on views (%)", {name: series("train", key) for name, key in views.items()}
         ),
-        markup.curves("Validation (%)", {key: series("validation", key) for key in ("top1", "balanced")}),
+        markup.curves("Validation (%)", {key: series("validation", key) for key in ("top1", "balanced", "map")}),
     ]
     return [tag("h2", f"The run {folder.name}"), tag("div", *charts, class_="row")]

@@ -13,7 +13,10 @@ def write(shapes: Sequence[Shape]) -> None:
     if len(shapes) < 2:
         return
     folder = Path(shapes[0].model).parent
-    rows = [(Path(shape.model).name, shape.parameters, shape.macs, shape.top1) for shape in shapes]
-    write_rows(folder / "models.csv", ["model", "parameters", "macs", "top1"], rows)
-    if points := [(macs / 1e6, top1, name) for name, _, macs, top1 in rows if top1 is not None]:
-        files.write_atomic(folder / "models.svg", markup.labelled("Top-1 (%) against MACs", points, "M MACs").encode())
+    key, title = ("top1", "Top-1") if shapes[0].map is None else ("map", "mAP")
+    rows = [(Path(shape.model).name, shape.parameters, shape.macs, getattr(shape, key)) for shape in shapes]
+    write_rows(folder / "models.csv", ["model", "parameters", "macs", key], rows)
+    if points := [(macs / 1e6, score, name) for name, _, macs, score in rows if score is not None]:
+        files.write_atomic(
+            folder / "models.svg", markup.labelled(f"{title} (%) against MACs", points, "M MACs").encode()
+        )

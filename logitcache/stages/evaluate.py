@@ -1,7 +1,6 @@
 """`eval`: score a model on labelled images."""
 
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from logitcache import console
 from logitcache.config.commands import EvalConfig
@@ -11,14 +10,15 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import PixelRange
 from logitcache.errors import ConfigError
-from logitcache.models import clips, ensemble, hooks, loading, zero_shot
+from logitcache.models import clips, ensemble, hooks, loading, sigmoids, zero_shot
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.text import write_rows
 from logitcache.training import class_shares, order_check
-from logitcache.training.neighbours import NEIGHBOURS, Neighbours
+from logitcache.training.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.training.tag_validation import TagValidation
 from logitcache.training.validation import Validation
 
 
@@ -35,6 +35,13 @@ class EvalResult:
     images: int
     neighbours: int | None
     """How many nearest neighbours voted. None if the model's own head was scored."""
+    map: float | None = None
+    """Mean average precision. This and the next three are for multi-label models and data."""
+    f1: float | None = None
+    """The mean over the classes, at `thresholds`."""
+    average_precision: dict[str, float] | None = None
+    thresholds: dict[str, float] | None = None
+    """The model's own; if it has none, those that suit these images best."""
 
 
 @puts_back_settings
@@ -50,8 +57,6 @@ def evaluate(config: EvalConfig) -> EvalResult:
         if zero_shot.reads_text(model) and not config.neighbours and config.reference is None:
             console.warn(f"{zero_shot.ask_for_names(model)} Without them, its features are scored by neighbours.")
         outputs, _ = ensemble.examine(model)
-        if model.multi_label:
-            console.warn(f"{model.name} judges each class on its own, but these scores assume one label per image.")
         pixel_range = config.pixel_range or model.notes.get("pixel_range")
         listings = sources.with_pixel_range(found.listings, pixel_range)
         everything, roots = index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
@@ -64,12 +69,22 @@ def evaluate(config: EvalConfig) -> EvalResult:
                 everything.take(~held) if held.any() else samples,
                 roots,
             )
-            validation = Neighbours(samples, roots, *voters, model, config.neighbours or NEIGHBOURS)
+            tagged = samples.is_tagged or voters[0].is_tagged or config.lists_tags
+            validation = (TagNeighbours if tagged else Neighbours)(
+                samples, roots, *voters, model, config.neighbours or NEIGHBOURS
+            )
         else:
+            model = replace(model, multi_label=sigmoids.decide(config.task, [model], samples.is_tagged))
             class_shares.fit(model, samples, roots, config, compute)
             labels = order_check.label_index(model, outputs, samples, listings, config.class_map, compute.device)
             model = replace(model, classes=outputs.named())
-            validation = Validation(samples, roots, labels, model, config.restrict_classes)
+            validation = (TagValidation if model.multi_label else Validation)(
+                samples, roots, labels, model, config.restrict_classes
+            )
+        if isinstance(validation, TagValidation) and validation.stated_thresholds is None:
+            console.say(
+                f"{model.name} has no thresholds, so they are chosen on these images. That flatters F1, not mAP."
+            )
         network = model.network().eval()
         compute.place(network)
         size = (
@@ -77,9 +92,10 @@ def evaluate(config: EvalConfig) -> EvalResult:
         )
         with compute.autocast():
             scores = validation.score(network, compute.device, world, size)
-        predictions = [row for rows in world.gather(validation.predictions) for row in rows]
-        if config.predictions and world.leads:
-            _write(config.predictions, validation, predictions)
+        if config.predictions:
+            header, rows = validation.table(world)
+            if world.leads:
+                write_rows(config.predictions, header, rows)
     return EvalResult(**asdict(scores), images=len(validation.samples), neighbours=validation.neighbours)
 
 
@@ -94,9 +110,3 @@ def _voters(config: EvalConfig, is_split: bool, pixel_range: PixelRange | None, 
     if config.reference is not None and not voters.classes:
         raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
     return voters, sources.roots_of(listings)
-
-
-def _write(path: Path, validation: Validation, predictions: list[tuple[int, int, float]]) -> None:
-    names, keys, labels = validation.classes, validation.samples.keys, validation.labels.tolist()
-    rows = sorted((keys[n], names[labels[n]], names[predicted], confidence) for n, predicted, confidence in predictions)
-    write_rows(path, ["path", "label", "prediction", "confidence"], rows)

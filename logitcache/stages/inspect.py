@@ -13,7 +13,9 @@ from logitcache.errors import CacheError, ConfigError, counted
 from logitcache.replay import open_cache, probes
 from logitcache.report import evidence as evidences
 from logitcache.report import guesses as guessing
-from logitcache.report import page
+from logitcache.report import page, tag_evidence
+from logitcache.report.evidence import Evidence
+from logitcache.report.tag_evidence import Doubts
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.targets.store import TargetStore
 from logitcache.text import write_rows
@@ -44,6 +46,9 @@ class InspectResult:
     recipe: dict[str, Any]
     written: list[str]
     """The page and the lists of images, if asked for."""
+    task: str = "single"
+    teacher_map: float | None = None
+    """For a multi-label cache with labels: percent, on stored views that mostly show one image."""
 
 
 @puts_back_settings
@@ -55,7 +60,7 @@ def inspect(config: InspectConfig) -> InspectResult:
     result = InspectResult(
         cache=str(config.cache),
         samples=sum(store.sizes),
-        labelled=int(np.count_nonzero(open_cache.stored_samples(store).labels(open_cache.label_index(manifest)) >= 0)),
+        labelled=int(np.count_nonzero(open_cache.stored_samples(store).labelled(open_cache.label_index(manifest)))),
         skipped=sorted({key for segment in store.segments for key in segment.skipped}),
         classes=len(manifest.classes),
         topk=manifest.topk,
@@ -71,6 +76,8 @@ def inspect(config: InspectConfig) -> InspectResult:
         seed=manifest.seed,
         recipe=manifest.recipe.in_use(),
         written=[],
+        task=manifest.task,
+        teacher_map=tag_evidence.mean_precision(store),
     )
     return _report(config, store, result) if config.html or config.suspects or config.to_label else result
 
@@ -89,15 +96,20 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
     for problem in open_cache.image_problems(located):
         console.warn(str(problem))
     loader, epochs = open_cache.view_loader(store, located), store.complete_epochs()
-    evidence, written = evidences.gather(loader, epochs) if result.topk else None, []
-    lacks_labels = evidence is not None and bool((evidence.labels < 0).any())
+    evidence: Evidence | Doubts | None = None
+    if result.topk:
+        evidence = tag_evidence.doubts(loader, epochs) if loader.tag_classes else evidences.gather(loader, epochs)
+    labelled, written = loader.samples.labelled(loader.label_index), []
+    lacks_labels = evidence is not None and not labelled.all()
     from_names = any(info.prompts for info in store.manifest.teachers)
     guesses = guessing.gather(loader, epochs, located.lost) if config.to_label or lacks_labels or from_names else None
     if config.html:
         summary = f"{result.samples:,} {NOUNS[store.manifest.recipe.modality]}s × {counted(result.epochs, 'epoch')} "
         summary += f"from {' + '.join(result.teachers)}: "
         summary += store.layout.describe() + (
-            f". The stored classes hold {evidence.mean_mass:.1%} of the mass." if evidence else "."
+            f". The stored classes hold {evidence.mean_mass:.1%} of the mass."
+            if isinstance(evidence, Evidence)
+            else "."
         )
         title = f"logitcache: {store.folder.absolute().name}"
         files.write_atomic(
@@ -105,10 +117,10 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
         )
         written.append(str(config.html))
     path = config.suspects or (config.html and config.html.with_suffix(".suspects.csv"))
-    if path and evidence and (config.suspects or (evidence.labels >= 0).any()):
+    if path and evidence and (config.suspects or labelled.any()):
         names, keys = [*store.manifest.classes, ""], located.samples.keys
         rows = (
-            (keys[n], names[evidence.labels[n]], names[evidence.rival[n]], float(evidence.support[n]))
+            (keys[n], *evidence.verdict(n, names), float(evidence.support[n]))
             for n in evidence.suspects()[:MAX_SUSPECTS].tolist()
         )
         write_rows(path, ["path", "label", "suggestion", "label_probability"], rows)

@@ -1,7 +1,7 @@
 """`predict`: ask a model what images show."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,9 @@ from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.data.samples import Samples
 from logitcache.data.source import NOUNS, modality_of
+from logitcache.data.tags import Tags
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import activations, clips, ensemble, hooks, imagenet, loading, zero_shot
+from logitcache.models import clips, ensemble, hooks, imagenet, loading, sigmoids, zero_shot
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.remote.url import is_location
@@ -40,6 +41,8 @@ class Prediction:
     classes: list[str]
     """The likeliest first."""
     probabilities: list[float]
+    tags: list[str] | None = None
+    """Of a multi-label model: all the classes that reach their thresholds, the likeliest first."""
 
 
 @dataclass(frozen=True)
@@ -72,23 +75,29 @@ def predict(config: PredictConfig) -> PredictResult:
         raise LogitcacheError(f"No {NOUNS[config.modality]} in {sources.name_of(config.data)} can be decoded.")
     if model.headless or config.neighbours or config.reference is not None:
         model = hooks.features_alone(model)
-        names, classify = _by_neighbours(
-            model, _voters(config, model, (found.samples, roots), is_split), config, compute
-        )
+        voters = _voters(config, model, (found.samples, roots), is_split)
+        model = replace(model, multi_label=voters[0].is_tagged or config.lists_tags, notes={})
+        names, classify = _by_neighbours(model, voters, config, compute)
     else:
-        names, classify = ensemble.examine(model)[0].named(), _by_head(model)
+        names = ensemble.examine(model)[0].named()
+        model = replace(model, multi_label=sigmoids.decide(config.task, [model], found.samples.is_tagged))
+        classify = _by_head(model)
         class_shares.fit(model, found.samples, roots, config, compute)
     samples, topk = _in_order(found.samples), min(config.topk, len(names))
+    thresholds = _thresholds(model, names) if model.multi_label else None
 
     def stream() -> Iterator[Prediction]:
         for part, outputs in embedding.batches_of_outputs(model, samples, roots, config, compute, "predicting"):
             probabilities = classify(outputs, samples.rows["hash"][part.start : part.stop])
             # A stable sort breaks ties as `eval` does.
-            ranked, places = (each[:, :topk].tolist() for each in probabilities.sort(descending=True, stable=True))
-            for position, own, chosen in zip(part, ranked, places):
-                yield Prediction(samples.keys[position], [names[place] for place in chosen], own)
+            ranked, order = probabilities.sort(descending=True, stable=True)
+            for row, (own, places) in enumerate(zip(ranked[:, :topk].tolist(), order[:, :topk].tolist())):
+                tags = None
+                if thresholds is not None:
+                    tags = [names[place] for place in order[row][ranked[row] >= thresholds[order[row]]].tolist()]
+                yield Prediction(samples.keys[part[row]], [names[place] for place in places], own, tags)
 
-    predictions = _write(config.output, stream(), topk) if config.output else list(stream())
+    predictions = _write(config.output, stream(), topk, model.multi_label) if config.output else list(stream())
     predicted = {name for prediction in predictions for name in prediction.classes}
     return PredictResult(
         predictions=predictions,
@@ -124,12 +133,15 @@ def _in_order(samples: Samples) -> Samples:
 
 
 def _by_head(model: Model) -> Classify:
-    if not model.multi_label:
-        return lambda logits, _: logits.softmax(1)
-    console.say(f"{model.name} judges each class on its own, so its probabilities need not add up to 1.")
-    if activations.final_activation(model, model.try_on(model.example())[0]) == "sigmoid":
-        return lambda probabilities, _: probabilities
-    return lambda logits, _: logits.sigmoid()
+    # In float32, a sure class and its threshold could both round to 1.
+    return lambda logits, _: logits.double().sigmoid() if model.multi_label else logits.softmax(1)
+
+
+def _thresholds(model: Model, names: list[str]) -> Tensor:
+    stated = sigmoids.thresholds(model, names)
+    level = "50%" if stated is None else "the threshold that its validation chose"
+    console.say(f"Each class is judged on its own, and is one of the tags from {level}.")
+    return torch.full((len(names),), 0.5) if stated is None else stated
 
 
 def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -> HeldOut:
@@ -159,17 +171,18 @@ def _by_neighbours(
     count = min(config.neighbours or neighbours.NEIGHBOURS, len(samples))
     console.say(f"Predicting by a vote of the {count} nearest among {len(samples):,} labelled images.")
     features = embedding.outputs_on(model, samples, roots, config, compute, "embedding")
-    bank, labels = nn.functional.normalize(features, dim=1), torch.from_numpy(samples.rows["label"].astype(np.int64))
+    bank, labels = nn.functional.normalize(features, dim=1), neighbours.labels_of(samples, model.multi_label)
 
     def classify(outputs: Tensor, hashes: np.ndarray) -> Tensor:
         itself = torch.from_numpy(hashes[:, None] == samples.rows["hash"])
         cosines = (nn.functional.normalize(outputs, dim=1) @ bank.T).masked_fill(itself, -torch.inf)
-        return nn.functional.normalize(neighbours.votes(cosines, labels, count, len(samples.classes)), p=1, dim=1)
+        votes = neighbours.votes(cosines, labels, count, len(samples.classes))
+        return votes if model.multi_label else nn.functional.normalize(votes, p=1, dim=1)
 
     return samples.classes, classify
 
 
-def _write(path: Path, predictions: Iterator[Prediction], topk: int) -> list[Prediction]:
+def _write(path: Path, predictions: Iterator[Prediction], topk: int, with_tags: bool) -> list[Prediction]:
     """Returns the first of them."""
     kept: list[Prediction] = []
 
@@ -178,8 +191,10 @@ def _write(path: Path, predictions: Iterator[Prediction], topk: int) -> list[Pre
             if len(kept) < KEPT_BESIDE_A_FILE:
                 kept.append(prediction)
             pairs = zip(prediction.classes, prediction.probabilities)
-            yield [prediction.key, *(cell for pair in pairs for cell in pair)]
+            tags = [] if prediction.tags is None else [str(Tags(tuple(prediction.tags)))]
+            yield [prediction.key, *tags, *(cell for pair in pairs for cell in pair)]
 
     suffixes = ["", *(f"_{rank}" for rank in range(2, topk + 1))]
-    write_rows(path, ["path", *(title + end for end in suffixes for title in ("prediction", "confidence"))], rows())
+    titles = [title + end for end in suffixes for title in ("prediction", "confidence")]
+    write_rows(path, ["path", "tags", *titles] if with_tags else ["path", *titles], rows())
     return kept

@@ -6,7 +6,7 @@ Each kind of target is one file here, with a subclass of `TargetKind`.
 from typing import Any, TypeVar
 
 from logitcache import plugins
-from logitcache.cache.codec import Column
+from logitcache.cache.codec import Column, Columns
 from logitcache.targets.kind import Records, TargetKind, TargetSpec, TeacherOutput
 
 SEED = Column(name="seed", dtype="int32", width=1)
@@ -31,6 +31,10 @@ class Targets:
 
     def encode(self, output: TeacherOutput) -> Records:
         return {name: values for kind in self.kinds for name, values in kind.encode(output).items()}
+
+    def summarised(self, columns: Columns) -> Columns:
+        """The columns, with the stored classes' probabilities in one form for softmax and sigmoid."""
+        return columns | {name: values for kind in self.kinds for name, values in kind.summary(columns).items()}
 
     def decode(self, records: Records, tail: str = "shaped") -> TeacherOutput:
         fields: dict[str, Any] = {}

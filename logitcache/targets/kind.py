@@ -20,6 +20,12 @@ class TeacherOutput(NamedTuple):
     log_probs: Tensor | None = None  # [B, C] at temperature 1
     embeddings: Tensor | None = None  # [B, D]
     layers: Mapping[str, Tensor] = MappingProxyType({})  # outputs of a live teacher's inner layers
+    log_odds: Tensor | None = None  # [B, C]: what a multi-label teacher gives instead of `log_probs`
+
+    @property
+    def logits(self) -> Tensor | None:
+        """Whichever of `log_probs` and `log_odds` it has."""
+        return self.log_probs if self.log_odds is None else self.log_odds
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class TargetSpec:
     embeddings: str | None = None  # their format
     embedding_size: int = 0
     head: np.ndarray | None = None  # the teacher's centred classifier rows, which shape the tail
+    multi_label: bool = False  # each class has a sigmoid of its own
 
 
 class Distance(NamedTuple):
@@ -71,3 +78,7 @@ class TargetKind(ABC):
 
     def validate(self, columns: Columns) -> None:  # noqa: B027
         """Raises ValueError for stored values that `encode` cannot have given."""
+
+    def summary(self, columns: Columns) -> Columns:
+        """For a kind that ranks classes: `probs` [n, k], `log_tail` [n, 1], and the share that is `retained` [n]."""
+        return {}

@@ -14,7 +14,12 @@ from logitcache.targets.kind import TargetSpec
 
 def spec_of(manifest: Manifest) -> TargetSpec:
     return TargetSpec(
-        manifest.topk, len(manifest.classes), manifest.absent, manifest.embeddings, manifest.embedding_size
+        manifest.topk,
+        len(manifest.classes),
+        manifest.absent,
+        manifest.embeddings,
+        manifest.embedding_size,
+        multi_label=manifest.multi_label,
     )
 
 

@@ -28,11 +28,11 @@ class TopKSoftmax(TargetKind):
 
     @classmethod
     def of(cls, spec: TargetSpec) -> Self | None:
-        return cls(spec) if spec.topk else None
+        return cls(spec) if spec.topk and not spec.multi_label else None
 
     def columns(self) -> list[Column]:
         return [
-            Column(name="indices", dtype="int16" if self.classes <= 32768 else "int32", width=self.topk),
+            index_column(self.classes, self.topk),
             Column(name="probs", dtype="float16", width=self.topk, descending=True),
             Column(name="log_tail", dtype="float16", width=1),
         ]
@@ -72,6 +72,10 @@ class TopKSoftmax(TargetKind):
         if indices.min() < 0 or indices.max() >= self.classes or bits.max() > 0x3C00:
             raise ValueError("it holds impossible classes or probabilities")
 
+    def summary(self, columns: Columns) -> Columns:
+        retained = 1 - np.exp(columns["log_tail"][:, 0].astype(np.float32))
+        return {"probs": columns["probs"], "log_tail": columns["log_tail"], "retained": retained}
+
     def log_probs(self, records: Records, shaped: bool = True) -> Tensor:
         """float32 [B, C], normalised only up to fp16's rounding."""
         indices, probs, log_tail = records["indices"].long(), records["probs"].float(), records["log_tail"].float()
@@ -97,6 +101,10 @@ class TopKSoftmax(TargetKind):
             head = None if self._head is None else self._head.to(device, torch.float32)
             self._placed[device] = self._known.to(device), head
         return self._placed[device]
+
+
+def index_column(classes: int, topk: int) -> Column:
+    return Column(name="indices", dtype="int16" if classes <= 32768 else "int32", width=topk)
 
 
 def _regress(head: Tensor, indices: Tensor, excess: Tensor, stored: Tensor) -> Tensor:

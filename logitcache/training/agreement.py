@@ -17,6 +17,7 @@ from logitcache.replay.plan import ViewSpec, Window
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
+from logitcache.targets.topk_sigmoid import TopKSigmoid, chosen, overlap
 from logitcache.training.pictures import Pictures
 from logitcache.training.validation import image_hashes
 
@@ -32,7 +33,7 @@ class Inputs(Protocol):
 class Agreement:
     samples: Samples
     inputs: Inputs
-    answers: Tensor  # the teacher's top class for each input
+    answers: Tensor  # the teacher's top class for each input, or its tags as bool [inputs, classes]
     neighbours = None
 
     def digest(self) -> str:
@@ -44,15 +45,23 @@ class Agreement:
 
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> float:
-        """In percent."""
-        answers, agreeing = self.answers.to(device), torch.zeros((), device=device)
+        """In percent. Of tags, it is those that both give out of those that either gives."""
+        answers, sums = self.answers.to(device), torch.zeros(2, device=device)
         for part, images in self.inputs.share(world, batch_size, "validating", device):
-            agreeing += (network(images).argmax(1) == answers[part.start : part.stop]).sum()
-        return float(100 * world.sum([agreeing.item()])[0] / len(answers))
+            theirs = answers[part.start : part.stop]
+            own = _answers(network(images), multi_label=theirs.ndim == 2)
+            pair = overlap(own, theirs) if theirs.ndim == 2 else (own == theirs, own >= 0)
+            sums += torch.stack(pair).sum(1)
+        agreeing, total = world.sum(sums.tolist())
+        return float(100 * agreeing / total)
+
+
+def _answers(logits: Tensor, multi_label: bool) -> Tensor:
+    return chosen(logits) if multi_label else logits.argmax(1)
 
 
 def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -> Tensor:
-    """Its top class for each whole image."""
+    """Its top class or its tags for each whole image."""
     by_spec = {model.spec: model for model in teacher.models}
     streams = [
         Pictures(samples, roots, by_spec[spec]).share(world, TEACHER_BATCH, "teacher", teacher.compute.device)
@@ -60,10 +69,10 @@ def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -
     ]
     mine = []
     for parts in zip(*streams):
-        log_probs = teacher.finite([images for _, images in parts]).log_probs
-        assert log_probs is not None
-        mine += log_probs.argmax(1).tolist()
-    return torch.tensor([answer for answers in world.gather(mine) for answer in answers])
+        logits = teacher.finite([images for _, images in parts]).logits
+        assert logits is not None
+        mine.append(_answers(logits, teacher.multi_label).cpu())
+    return torch.cat([part for answers in world.gather(mine) for part in answers])
 
 
 @dataclass(frozen=True)
@@ -75,8 +84,10 @@ class StoredViews:
     spec: ViewSpec
 
     def answers(self) -> Tensor:
-        indices = self.loader.facts(self.views, self.loader.mixed(self.views))["indices"]
-        return torch.from_numpy(indices[:, 0].astype(np.int64))
+        facts = self.loader.facts(self.views, self.loader.mixed(self.views))
+        if sigmoids := self.loader.targets and self.loader.targets.find(TopKSigmoid):
+            return chosen(sigmoids.log_odds({name: torch.from_numpy(values) for name, values in facts.items()}))
+        return torch.from_numpy(facts["indices"][:, 0].astype(np.int64))
 
     def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
         mine = range(len(self.views))[order.share(len(self.views), world.rank, world.size)]

@@ -30,9 +30,15 @@ def sample_size(classes: int) -> int:
 def fit(model: Model, samples: Samples, roots: Sequence[Root], config: RuntimeConfig, compute: Compute) -> None:
     """Does nothing for a model with no shares. The samples are in order of their hashes, so the first are random."""
     if shares := wanted(model):
+        refuse_for_tags(model, model.multi_label)
         chosen = samples.take(np.arange(min(len(samples), sample_size(len(shares)))))
         _require_enough(len(chosen), shares)
         fit_to_logits(model, outputs_on(model, chosen, roots, config, compute, "fitting the shares"))
+
+
+def refuse_for_tags(model: Model, multi_label: bool) -> None:
+    if multi_label and wanted(model):
+        raise ConfigError("class_shares divides the images among the classes, which tags do not. Leave it out.")
 
 
 def fit_to_logits(model: Model, logits: Tensor) -> None:

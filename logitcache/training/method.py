@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from logitcache.config.settings import Settings
 from logitcache.config.training import StepConfig
+from logitcache.errors import ConfigError
 from logitcache.models.hooks import Seen
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.runtime.ranks import World
 from logitcache.targets.kind import TeacherOutput
+from logitcache.targets.topk_softmax import IMPOSSIBLE
 
 # "features": the student's pooled features. "twins": a second augmentation of each view.
 # "embeddings": the teacher's. "live": a teacher that runs beside the student, where hooks can reach it.
@@ -51,7 +53,7 @@ class StepContext:
     features: Callable[[Tensor | None], Tensor]
     """The student's pooled features: of `images` for None, else of the images given."""
     logit_loss: Callable[[Tensor, Tensor | None], Tensor]
-    """Each view's loss for other logits, by the labels and the `objective`. Log-probabilities replace the teacher's."""
+    """Each view's loss for other logits, by the labels and the `objective`. Second logits replace the teacher's."""
 
 
 class Method(nn.Module):
@@ -91,7 +93,7 @@ class Method(nn.Module):
 @dataclass(frozen=True)
 class LossInput:
     logits: Tensor  # the student's, float32 [B, C]
-    teacher: Tensor  # log-probabilities at temperature 1, float32 [B, C]
+    teacher: Tensor  # log-probabilities at temperature 1, float32 [B, C]; log-odds for `tag_loss`
     batch: Batch
 
 
@@ -103,16 +105,30 @@ class Objective(Method):
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__(config, setup)
         self.temperature = setup.temperature
+        if setup.student.multi_label and type(self).tag_loss is Objective.tag_loss:
+            raise ConfigError(
+                "That objective compares the classes of one softmax, and this cache is multi-label. "
+                "Set objective to kl, soft_ce or hard."
+            )
 
     def logit_loss(self, given: LossInput) -> Tensor:
         """The loss of each view [B]."""
         raise NotImplementedError
 
+    def tag_loss(self, given: LossInput) -> Tensor:
+        """The same where each class has a sigmoid of its own. An objective without it is refused there."""
+        raise NotImplementedError
+
+    def loss(self, logits: Tensor, teacher: TeacherOutput, batch: Batch) -> Tensor:
+        if teacher.log_odds is not None:
+            return self.tag_loss(LossInput(logits, teacher.log_odds.clamp(min=IMPOSSIBLE), batch))
+        assert teacher.log_probs is not None
+        return self.logit_loss(LossInput(logits, teacher.log_probs, batch))
+
     def losses(self, context: StepContext) -> Losses:
-        assert context.teacher.log_probs is not None
         with torch.autocast(context.images.device.type, enabled=False):
-            given = LossInput(context.distillation_logits.float(), context.teacher.log_probs, context.batch)
-            return {self.name: context.view_weights * self.logit_loss(given)}
+            each = self.loss(context.distillation_logits.float(), context.teacher, context.batch)
+            return {self.name: context.view_weights * each}
 
 
 class Transform(Method):

@@ -16,6 +16,7 @@ class Shape:
     top1: float | None
     parameters: int
     macs: int
+    map: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class TrainResult:
     """How often its top class is the teacher's. None with no teacher's classes."""
     agreement_on: str | None = None
     """`validation` for unlabelled validation images; `training` for the training views of `best_epoch`."""
+    map: float | None = None
+    """Mean average precision. This and the next three are for multi-label runs."""
+    f1: float | None = None
+    """The mean over the classes, at `thresholds`."""
+    average_precision: dict[str, float] | None = None
+    thresholds: dict[str, float] | None = None
+    """The probability from which each class counts as present, chosen on the validation images."""
 
 
 def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int) -> TrainResult:
@@ -54,17 +62,18 @@ def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int
     best, (parameters, macs) = folder.ranking[0], students.cost(model)
     folder.export(model, exported_weights or weights, parameters=parameters, macs=macs)
     scores = best["scores"] or {}
-    shapes = [Shape(str(folder.path / MODEL), scores.get("top1"), parameters, macs)]
+    shapes = [Shape(str(folder.path / MODEL), scores.get("top1"), parameters, macs, scores.get("map"))]
     for name, variant in evaluator.variants(trained).items():
         own, (parameters, macs) = evaluator.scores(variant), students.cost(variant)
         folder.export(variant, variant.module.state_dict(), name, scores=own, parameters=parameters, macs=macs)
-        shapes.append(Shape(str(folder.path / name), (own or {}).get("top1"), parameters, macs))
+        shapes.append(Shape(str(folder.path / name), (own or {}).get("top1"), parameters, macs, (own or {}).get("map")))
     agreement, agreement_on = best.get("agreement"), "training"
     if "agreement" in scores:
         agreement, agreement_on = scores["agreement"], "validation"
     return TrainResult(
         model=shapes[0].model,
         **{key: scores.get(key) for key in ("top1", "top5", "balanced", "loss", "recall")},
+        **{key: scores.get(key) for key in ("map", "f1", "average_precision", "thresholds")},
         neighbours=evaluator.validation.neighbours if evaluator.validation else None,
         best_epoch=best["epoch"],
         epochs=steps // evaluator.sampler.epoch_steps,

@@ -159,6 +159,8 @@ class Run:
             return text
         if "agreement" in scores:
             return text + "agreement with the teacher {agreement:.2f}  ".format(**scores)
+        if "map" in scores:
+            return text + "mAP {map:.2f}  F1 {f1:.2f}  val loss {loss:.3f}  ".format(**scores)
         return text + "top-1 {top1:.2f}  top-5 {top5:.2f}  balanced {balanced:.2f}  val loss {loss:.3f}  ".format(
             **scores
         )

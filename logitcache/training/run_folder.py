@@ -37,6 +37,7 @@ class RunFolder:
     def __init__(self, path: Path, config: OutputConfig, world: World) -> None:
         self.path = path
         self.config = config
+        self.eval_metric = config.eval_metric
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.resumed = self.checkpoints.newest()
         """The checkpoint to go on from, until the run has loaded it."""
@@ -112,7 +113,7 @@ class RunFolder:
         def badness(entry: dict[str, Any]) -> float:
             if not entry["scores"]:
                 return math.inf
-            metric = "agreement" if "agreement" in entry["scores"] else self.config.eval_metric
+            metric = "agreement" if "agreement" in entry["scores"] else self.eval_metric
             value = entry["scores"][metric] * (1 if metric == "loss" else -1)
             return math.inf if math.isnan(value) else value
 

@@ -34,6 +34,10 @@ class TrainData:
         return self.loader.samples.labels(self.loader.label_index)[~self.excluded]
 
     @property
+    def has_labels(self) -> bool:
+        return bool(self.loader.samples.labelled(self.loader.label_index)[~self.excluded].any())
+
+    @property
     def has_gaps(self) -> bool:
         return bool(self.excluded.any()) or self.loader.has_gaps
 

@@ -105,6 +105,7 @@ def prepare(
         spec.data, spec.model, spec.epochs, spec.source.specs, twins, config, config, folder, compute.device, world
     )
     resolved = _resolved(config, spec, sampler, folder.resumed)
+    folder.eval_metric = resolved.eval_metric
     if sampler.order_key not in streams:
         streams[sampler.order_key] = ViewStream(loader, compute.device, config, repeats=sampler.epochs > 1)
     stream = streams[sampler.order_key]
@@ -157,6 +158,10 @@ def _resolved(
     }
     if clip := spec.model.clip:
         automatic |= {"hears": spec.model.hears, "sample_rate": clip.sample_rate, "frames": clip.frames}
+    if spec.data.loader.tag_classes and "eval_metric" not in config.model_fields_set:
+        automatic["eval_metric"] = "map"
+    if config.eval_metric == "map" and not spec.data.loader.tag_classes:
+        raise ConfigError("eval_metric=map is for multi-label runs, and this one has one class for each image.")
     return config.model_copy(update={**dict(spec.data.loader.recipe), **automatic})
 
 
@@ -171,7 +176,7 @@ def _run(
 ) -> Run:
     """Builds each part of the run, and hands it its own settings."""
     model, source = spec.model, spec.source
-    if config.label_weight and not (spec.data.labels() >= 0).any():
+    if config.label_weight and not spec.data.has_labels:
         raise ConfigError("label_weight is above 0, but no image has a label.")
     task = task_of(model, config, spec.data)
     if config.freeze_epochs and not (task.learns_from_outputs and students.head_names(model.module)):
@@ -179,7 +184,8 @@ def _run(
     validation = holdout.validation_for(
         spec.held_out, spec.by_agreement, task, model, spec.data, config, folder.resumed
     )
-    if isinstance(validation, Agreement) and (config.eval_metric != "top1" or config.restrict_classes):
+    usual_metric = "map" if model.multi_label else "top1"
+    if isinstance(validation, Agreement) and (config.eval_metric != usual_metric or config.restrict_classes):
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 
     setup = Setup(model, config, config.seed, source.temperature, source.embedding_size, source.live, world)

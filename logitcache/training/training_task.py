@@ -15,7 +15,7 @@ from logitcache.replay.batch import Batch
 from logitcache.replay.plan import ViewSpec
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
-from logitcache.training.method import LossInput, Method, Objective, Setup, StepContext
+from logitcache.training.method import Method, Objective, Setup, StepContext
 from logitcache.training.tasks import Task
 
 
@@ -124,17 +124,16 @@ class TrainingTask(nn.Module):
             outputs, layers = (heads, seen) if others is None else self._run(others)
             return by_view(hooks.features(layers, self._feature_layers) if self._feature_layers else outputs[0])
 
-        def logit_loss(logits: Tensor, log_probs: Tensor | None) -> Tensor:
+        def logit_loss(logits: Tensor, others: Tensor | None) -> Tensor:
             logits = by_view(logits)
             loss = self._label_loss(logits, batch) if self.label_weight else batch.mix_ratio.new_zeros(len(batch))
-            target = teacher if log_probs is None else TeacherOutput(log_probs)
-            if target.log_probs is None:
+            target = teacher if others is None else self.task.as_teacher(by_view(others.float()))
+            if target.logits is None:
                 return loss
             if self.objective is None:
-                soft = 0.0 if log_probs is None else _soft_cross_entropy(logits, log_probs)
-                return loss + soft
+                return loss if others is None else loss + _soft_cross_entropy(logits.float(), target)
             with torch.autocast(images.device.type, enabled=False):
-                taught = self.objective.logit_loss(LossInput(logits.float(), target.log_probs, batch))
+                taught = self.objective.loss(logits.float(), target, batch)
                 return loss + self.teacher_weight * self.task.view_weights(batch, target) * taught
 
         return StepContext(
@@ -164,5 +163,10 @@ class TrainingTask(nn.Module):
             return self.label_weight * self.task.label_loss(logits.float(), batch)
 
 
-def _soft_cross_entropy(logits: Tensor, log_probs: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits.float(), log_probs.exp(), reduction="none")
+def _soft_cross_entropy(logits: Tensor, target: TeacherOutput) -> Tensor:
+    if target.log_odds is not None:
+        return nn.functional.binary_cross_entropy_with_logits(logits, target.log_odds.sigmoid(), reduction="none").sum(
+            1
+        )
+    assert target.log_probs is not None
+    return nn.functional.cross_entropy(logits, target.log_probs.exp(), reduction="none")

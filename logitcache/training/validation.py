@@ -33,6 +33,7 @@ def image_hashes(samples: Samples) -> Tensor:
 
 class Validation:
     neighbours: int | None = None  # how many vote, where there is no classifier
+    multi_label = False
 
     def __init__(
         self,
@@ -44,6 +45,11 @@ class Validation:
     ) -> None:
         """`index` gives the model's output for each canonical class name."""
         assert model.classes is not None
+        if samples.is_tagged:
+            raise ConfigError(
+                f"The validation images are multi-label, and {model.name} picks one class. Give each of them one "
+                "label, or set task=multilabel from the start."
+            )
         labels = samples.labels(index)
         if not (labels >= 0).any():
             raise ConfigError(
@@ -64,6 +70,13 @@ class Validation:
 
     def state_dict(self) -> dict[str, Any]:
         return {"validation_images": image_hashes(self.samples)}
+
+    def table(self, world: World) -> tuple[list[str], list[tuple[str | float, ...]]]:
+        """A header, and a row for each image with what the last scoring predicted. All ranks must call it."""
+        names, keys, labels = self.classes, self.samples.keys, self.labels.tolist()
+        predictions = [row for rows in world.gather(self.predictions) for row in rows]
+        rows = [(keys[n], names[labels[n]], names[predicted], confidence) for n, predicted, confidence in predictions]
+        return ["path", "label", "prediction", "confidence"], sorted(rows)
 
     def _classifier(
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int

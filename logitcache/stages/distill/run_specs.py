@@ -16,7 +16,7 @@ from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
 from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
-from logitcache.models import hooks, loading
+from logitcache.models import hooks, loading, sigmoids
 from logitcache.models.teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
@@ -55,7 +55,8 @@ class RunSpecs:
 
     def maker(self, config: DistillConfig, store: TargetStore, folder: RunFolder) -> Callable[[], RunSpec]:
         """Finds and checks the images now. What it returns builds the student."""
-        identity.refuse_changes(store.folder, identity.recipe_changes(config, store.manifest))
+        task = {"task": (store.manifest.task, config.task or store.manifest.task)}
+        identity.refuse_changes(store.folder, task | identity.recipe_changes(config, store.manifest))
         left_later_images = caches.keep_to_own_images(store, folder.resumed)
         key = (store.manifest.id, store.segments[-1].digest)
         if key not in self._inputs:
@@ -105,6 +106,7 @@ def _run_spec(config: DistillConfig, inputs: _Inputs, folder: RunFolder, compute
     if recipe.clip_seconds:
         clip = ClipInput(seconds=recipe.clip_seconds, sample_rate=recipe.decode_rate, frames=manifest.frames)
     model = setup.new_student(config.student, names, config, data.loader.samples.short_side(), manifest.size, clip)
+    model = sigmoids.as_student(model, manifest.multi_label)
     by_agreement = None
     if manifest.topk and classifies:
         by_agreement = validation.ByAgreement(

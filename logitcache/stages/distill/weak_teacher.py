@@ -17,6 +17,8 @@ WEAK_TOP1 = 85
 
 
 def advise(data: TrainData) -> None:
+    if data.loader.tag_classes:  # no figure of mAP is weak for all data
+        return
     labelled = (data.labels() >= 0).mean()
     if labelled < 0.5:  # most of what there is to learn comes from the teacher anyway
         return

@@ -32,6 +32,7 @@ from logitcache.models.teachers import (
 from logitcache.remote.url import Location, Url, is_location
 from logitcache.replay import cache_data, open_cache, probes
 from logitcache.replay.order import require_shareable
+from logitcache.report import tag_evidence
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
@@ -61,6 +62,8 @@ class SaveResult:
     retained_mass: float | None
     """The mean share of the probability that the top k hold."""
     seconds: float
+    teacher_map: float | None = None
+    """For a multi-label cache with labels: percent, on stored views that mostly show one image."""
 
 
 @puts_back_settings
@@ -93,6 +96,7 @@ def save(config: SaveConfig) -> SaveResult:
         bytes=store.disk_bytes(),
         skipped=sorted({*skipped, *(key for segment in store.segments for key in segment.skipped)}),
         **tally.figures(),
+        teacher_map=tag_evidence.mean_precision(store),
         seconds=time.monotonic() - started,
     )
 
@@ -168,6 +172,8 @@ def _open(
         unlabelled=[RememberedPath.of(path, folder) for path in unlabelled if is_location(path)],
         roots=open_cache.settled_roots(store, located, [data] * (data is not None) + unlabelled),
         label_column=settings.label_column,
+        task=settings.task,
+        label_separator=settings.label_separator,
         image_root=RememberedPath.of(settings.image_root, folder) if settings.image_root else None,
         teachers=teachers_to_remember(config, folder, local),
         teacher_settings=teacher_settings(config, local),

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from logitcache import files
@@ -13,10 +14,10 @@ from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import class_map, classes, clips, hooks, zero_shot
+from logitcache.models import class_map, classes, clips, hooks, sigmoids, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.remote.url import Location
-from logitcache.replay import open_cache, probes
+from logitcache.replay import probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
 from logitcache.stages.save import pilot, teacher_classes
@@ -40,15 +41,19 @@ def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) 
     """Plans the classes without running the teacher, so unnamed outputs get the first order that is possible."""
     names = _class_names(listings)
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
-    return plan_classes(config, names, teacher_classes.assume_first(teachers, orders))
+    return plan_classes(config, names, teacher_classes.assume_first(teachers, orders), _tagged(listings))
 
 
 def _class_names(listings: list[Listing]) -> list[str]:
     return natural_order(name for listing in listings for name in tags.classes_in(listing.labels))
 
 
-def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> classes.ClassPlan:
-    """`names` are the data's classes."""
+def _tagged(listings: list[Listing]) -> bool:
+    return any(isinstance(label, tags.Tags) for listing in listings for label in set(listing.labels))
+
+
+def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagged: bool) -> classes.ClassPlan:
+    """`names` are the data's classes, and `tagged` says whether its labels are multi-label."""
     if not config.embeddings and (headless := [model for model in teachers.models if model.headless]):
         if zero_shot.reads_text(headless[0]):
             raise ConfigError(f"{zero_shot.ask_for_names(headless[0])} Or store its embeddings with -c embeddings.")
@@ -56,13 +61,9 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
             f"{headless[0].name} has no classifier. Store its embeddings with -c embeddings, "
             "or give it a head with `logitcache train -c probe`."
         )
-    for model, outputs in zip(teachers.models, teachers.outputs):
-        if outputs.count == 1 or (outputs.count and model.multi_label):
-            kind = "has one output" if outputs.count == 1 else "is a multi-label or regression model"
-            raise ConfigError(
-                f"{model.name} {kind}, so a softmax over its outputs means nothing. A cache needs a teacher that "
-                "picks one of several classes. This one can teach by its embeddings, with -c embeddings --topk 0."
-            )
+    multi_label = sigmoids.decide(config.task, [model for model in teachers.models if not model.headless], tagged)
+    for model in teachers.models:
+        class_shares.refuse_for_tags(model, multi_label)
     seeing = [model for model in teachers.models if not model.hears]
     for first, model in itertools.pairwise(seeing):
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
@@ -72,7 +73,7 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers) -> cl
     plan = classes.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
-    return plan
+    return replace(plan, multi_label=multi_label)
 
 
 def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> None:
@@ -81,7 +82,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     class_map.tell_unused(config.class_map, names)
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
     # Where the labels are not needed, classes that do not fit are refused before the images are indexed.
-    plan = None if any(orders) else plan_classes(config, names, teachers)
+    plan = None if any(orders) else plan_classes(config, names, teachers, _tagged(listings))
     notes = teachers.models[0].notes
     val_fraction = inherited(config, notes, "val_fraction")
     pixel_range = inherited(config, notes, "pixel_range")
@@ -93,7 +94,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     if plan is None:
         roots = sources.roots_of(listings)
         teachers = teacher_classes.settle(config, teachers, orders, names, found.samples, roots, compute.device)
-        plan = plan_classes(config, names, teachers)
+        plan = plan_classes(config, names, teachers, _tagged(listings))
     recipe = teachers.recipe(config, found.samples.short_side())
     clips.doubt_length(recipe, found.samples)
     require_shareable(config.views_per_decode, recipe.block_epochs)
@@ -119,9 +120,8 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     refuse_foreign_shards(config.cache, manifest)
     if not survivor:
         teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute)
-        labels = found.samples.labels(open_cache.label_index(manifest))
         if manifest.topk:
-            vet(teacher, found.samples, sources.roots_of(listings), labels, config.trust_teacher)
+            vet(teacher, found.samples, sources.roots_of(listings), manifest, config.trust_teacher)
         segments.write(config.cache, 0, "", found.samples, found.skipped)
     manifest.write(config.cache)
 
@@ -130,8 +130,9 @@ def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan
     """`views` are the fields that say which views the teacher sees."""
     known = 0 if teachers.models[0].headless else len(plan.classes) - len(plan.absent)
     topk = min(topk, known)
-    head = _head(teachers, plan.projections, len(plan.classes)) if topk < known else None
+    head = _head(teachers, plan.projections, len(plan.classes)) if topk < known and not plan.multi_label else None
     embedding_size = hooks.feature_size(teachers.models[0]) if config.embeddings else 0
+    spec = TargetSpec(topk, len(plan.classes), plan.absent, config.embeddings, embedding_size, None, plan.multi_label)
     return Manifest.new(
         topk=topk,
         teachers=[info.model_copy(update={"projection": p}) for info, p in zip(teachers.infos, plan.projections)],
@@ -139,7 +140,8 @@ def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan
         class_source=plan.source,
         aliases=plan.aliases,
         absent=plan.absent,
-        columns=Targets(TargetSpec(topk, len(plan.classes), plan.absent, config.embeddings, embedding_size)).columns(),
+        columns=Targets(spec).columns(),
+        task="multilabel" if plan.multi_label else "single",
         head=files.checksum(head) if head else None,
         **views,
     )

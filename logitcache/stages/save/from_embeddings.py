@@ -126,6 +126,8 @@ def _local(config: SaveConfig, source: TargetStore) -> Local:
             "unlabelled": [RememberedPath.of(path, config.cache) for path in unlabelled if is_location(path)],
             "roots": [],
             "label_column": settings.label_column,
+            "task": settings.task,
+            "label_separator": settings.label_separator,
             "image_root": settings.image_root and RememberedPath.of(settings.image_root, config.cache),
             "teachers": remembered if inherits else own.teachers,
             "teacher_settings": theirs.teacher_settings if inherits else own.teacher_settings,
@@ -161,7 +163,7 @@ def _new_manifest(
     orders = teacher_classes.possible_orders(config, names, located.unknown, teachers)
     present = located.samples.take(~np.isin(np.arange(len(located.samples)), located.lost))
     teachers = teacher_classes.settle(config, teachers, orders, names, present, located.roots, compute.device)
-    plan = create_cache.plan_classes(config, names, teachers)
+    plan = create_cache.plan_classes(config, names, teachers, located.samples.is_tagged)
     old = source.manifest
     model, topk = teachers.models[0], config.topk
     if (shares := class_shares.wanted(model)) or topk == "auto":
@@ -171,7 +173,7 @@ def _new_manifest(
         seeds, embeddings = _read(source, views[open_cache.view_loader(source, located).stored(views)])
 
         def on_sample(projections: list[list[int] | None], classes: int) -> Ensemble:
-            teacher = Ensemble(teachers.models, projections, classes, True, eager, compute)
+            teacher = Ensemble(teachers.models, projections, classes, True, eager, compute, plan.multi_label)
             same_backbone.require_width(source, teacher)
             return teacher
 
@@ -246,7 +248,7 @@ def _fill(store: TargetStore, source: TargetStore, located: Located, teacher: En
                     if len(rows):
                         columns = _columns(store, source, loader, teacher, views)
                         writer.add(rows, columns)
-                        tally.add(columns)
+                        tally.add(store.layout.summarised(columns))
                     progress.advance(len(rows))
                 writer.finish()
             finally:
@@ -257,10 +259,10 @@ def _fill(store: TargetStore, source: TargetStore, located: Located, teacher: En
 def _columns(store: TargetStore, source: TargetStore, loader: ViewLoader, teacher: Ensemble, views: Views) -> Columns:
     seeds, embeddings = _read(source, views)
     output = teacher.on_embeddings(embeddings)
-    assert output.log_probs is not None
+    assert output.logits is not None
     facts = {name: torch.from_numpy(values) for name, values in loader.facts(views, loader.mixed(views)).items()}
     labels = Batch.of([torch.empty(0)], facts, views, None).main_labels
-    columns = {"seed": seeds, **store.layout.encode(output), "hits": hits(labels, output.log_probs)}
+    columns = {"seed": seeds, **store.layout.encode(output), "hits": hits(labels, output.logits)}
     return {name: values.numpy() for name, values in columns.items()}
 
 

@@ -36,6 +36,7 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
             if config.topk == "auto" or not manifest.topk
             else min(config.topk, len(manifest.classes) - len(manifest.absent)),
         ),
+        "task": (manifest.task, config.task or manifest.task),
         "embeddings": (manifest.embeddings, manifest.embeddings if config.embeddings == "auto" else config.embeddings),
         "img_size": (size, config.img_size or size),
         "frames": (manifest.frames, config.frames or manifest.frames),

@@ -24,6 +24,7 @@ from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.targets import Targets
 from logitcache.targets.kind import Records, TargetSpec, TeacherOutput
+from logitcache.targets.topk_sigmoid import two_outcome_kl
 from logitcache.targets.topk_softmax import IMPOSSIBLE, soften
 
 VIEWS, BATCH = 256, 32
@@ -59,7 +60,9 @@ def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     recipe = teachers.recipe(config, samples.short_side())
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, size, {})
-    teacher = ensemble.Ensemble(teachers.models, plan.projections, classes, bool(config.embeddings), config, compute)
+    teacher = ensemble.Ensemble(
+        teachers.models, plan.projections, classes, bool(config.embeddings), config, compute, plan.multi_label
+    )
     views = Views(*np.divmod(np.arange(VIEWS), len(samples)))
     started = time.perf_counter()
     batches = list(
@@ -70,11 +73,14 @@ def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
         started = time.perf_counter()
         said = teacher.finite([batch.images, *batch.other_images])
         times.append(time.perf_counter() - started)
-        outputs.append((said.log_probs, said.embeddings))
+        outputs.append((said.logits, said.embeddings))
     dense, embeddings = (None if parts[0] is None else torch.cat(parts).cpu() for parts in zip(*outputs))
 
     seeds = torch.cat([batch.records["seed"] for batch in batches])
-    choices = options(config, teachers, plan, seeds, TeacherOutput(dense, embeddings))
+    said = (
+        TeacherOutput(embeddings=embeddings, log_odds=dense) if plan.multi_label else TeacherOutput(dense, embeddings)
+    )
+    choices = options(config, teachers, plan, seeds, said)
     return Pilot(
         choices,
         recommend(choices, plan),
@@ -89,13 +95,15 @@ def options(
     config: SaveConfig, teachers: Teachers, plan: ClassPlan, seeds: Tensor, said: TeacherOutput
 ) -> list[Option]:
     """What each k would keep of the teacher's outputs on some views, and what it would cost."""
-    dense, classes = said.log_probs, len(plan.classes)
+    dense, classes = said.logits, len(plan.classes)
     known = 0 if dense is None else classes - len(plan.absent)
     head = teachers.head(plan.projections, classes) if known else None
     embedding_size = 0 if said.embeddings is None else said.embeddings.shape[1]
     choices = []
     for topk in sorted({min(k, known) for k in CANDIDATES}):
-        targets = Targets(TargetSpec(topk, classes, plan.absent, config.embeddings, embedding_size, head))
+        targets = Targets(
+            TargetSpec(topk, classes, plan.absent, config.embeddings, embedding_size, head, plan.multi_label)
+        )
         records = {"seed": seeds} | targets.encode(said)
         arrays = {name: values.numpy() for name, values in records.items()}
         size = len(codec.encode(targets.columns(), arrays, "")) / len(seeds)
@@ -118,8 +126,11 @@ def subset(listings: list[Listing], count: int) -> list[Listing]:
 
 
 def _option(dense: Tensor, records: Records, targets: Targets, size: float) -> Option:
-    rebuilt = targets.decode(records).log_probs
-    assert rebuilt is not None
-    gaps = dense.clamp(min=IMPOSSIBLE) - soften(rebuilt, 1)
-    mass = 1 - records["log_tail"].float().exp().mean()
-    return Option(records["probs"].shape[1], float(mass), max(0.0, float((dense.exp() * gaps).sum(1).mean())), size)
+    rebuilt, dense = targets.decode(records), dense.clamp(min=IMPOSSIBLE)
+    if rebuilt.log_probs is not None:
+        divergences = dense.exp() * (dense - soften(rebuilt.log_probs, 1))
+    else:
+        assert rebuilt.log_odds is not None
+        divergences = two_outcome_kl(dense, rebuilt.log_odds)
+    mass = targets.summarised({name: values.numpy() for name, values in records.items()})["retained"].mean()
+    return Option(records["indices"].shape[1], float(mass), max(0.0, float(divergences.sum(1).mean())), size)

@@ -1,6 +1,7 @@
 """Proves that a teacher's backbone is the one whose embeddings a cache holds, by running it on a few stored views."""
 
 import numpy as np
+import torch
 
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
@@ -54,13 +55,15 @@ def prove(source: TargetStore, located: Located, teacher: Ensemble, compute: Com
         )
     (batch,) = loader.batches([Window([views], teacher.specs)], WorkerOptions())
     output, kind = teacher.finite([batch.images]), source.layout.find(Embeddings)
-    assert kind and output.embeddings is not None and output.log_probs is not None
+    assert kind and output.embeddings is not None and output.logits is not None
     distance = float(kind.distance(batch.records, output).views.mean())
     limit = verify.tolerance(source, compute, probes.verify(source.manifest).word)[0]
     if not distance <= limit:
         reason = f"on {len(views)} stored views its embeddings differ by {distance:.1%} (allowed: {limit:.1%})"
         raise _other_backbone(source, teacher, reason)
-    from_head = teacher.on_embeddings(output.embeddings).log_probs
+    from_head = teacher.on_embeddings(output.embeddings).logits
     assert from_head is not None
-    if (from_head.exp() - output.log_probs.cpu().exp()).abs().sum(1).mean() > limit:
+    probability = torch.sigmoid if teacher.multi_label else torch.exp
+    expected = probability(output.logits.cpu())
+    if ((probability(from_head) - expected).abs().sum(1) / expected.sum(1).clamp(min=1)).mean() > limit:
         raise _other_backbone(source, teacher, "its outputs are not those of its last layer")

@@ -1,13 +1,18 @@
 """Stops a teacher that is no better than chance before days are spent on it."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from logitcache import console
+from logitcache.cache.manifest import Manifest
 from logitcache.data.listing import Root
-from logitcache.data.samples import Samples
+from logitcache.data.samples import Samples, several_hot
 from logitcache.errors import LogitcacheError
 from logitcache.models.ensemble import Ensemble
+from logitcache.replay import open_cache
 from logitcache.training.order_check import by_turns
 from logitcache.training.pictures import Pictures
 
@@ -22,35 +27,70 @@ def _at_most(hits: int, trials: int, chance: float) -> float:
     return float(distribution.log_prob(torch.arange(hits + 1.0)).exp().sum())
 
 
-def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], labels: np.ndarray, trusted: bool) -> None:
+class _Score(NamedTuple):
+    hits: int
+    trials: int
+    chance: float
+
+
+def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: Manifest, trusted: bool) -> None:
     """Shows the teacher unaugmented labelled images, only until it has clearly beaten chance."""
-    chosen = by_turns(labels)[:MOST]  # so that one large class does not make chance unbeatable
-    parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
-    by_spec = {model.spec: model for model in teacher.models}
-    streams = [Pictures(samples, roots, by_spec[spec]).batches(parts) for spec in teacher.specs]
-    guesses: list[int] = []
-    hits = 0
-    chance = 1.0
-    for images in zip(*streams):
-        log_probs = teacher.finite(images).log_probs
-        assert log_probs is not None
-        guesses += log_probs.argmax(1).tolist()
-        truth = labels[chosen[: len(guesses)]]
-        # Chance is what these guesses would score in any order, so always naming the largest class earns nothing.
-        hits = int((truth == guesses).sum())
-        chance = float((truth[:, None] == guesses).mean())
-        chance = max(chance * (len(set(truth)) > 1), 1 / log_probs.shape[1])
-        if 1 - _at_most(hits - 1, len(guesses), chance) < LUCK:
+    index = open_cache.label_index(manifest)
+    if manifest.multi_label:
+        chosen = np.flatnonzero(samples.labelled(index))[:MOST]
+        truth = several_hot(samples.take(chosen).tags(index), len(manifest.classes))
+        judge, trials = _by_pairs, "pairs of unaugmented images with different tags"
+    else:
+        labels = samples.labels(index)
+        chosen = by_turns(labels)[:MOST]  # so that one large class does not make chance unbeatable
+        truth = labels[chosen]
+        judge, trials = _by_top_class, "unaugmented images"
+    hits, count, chance = 0, 0, 1.0
+    for hits, count, chance in judge(_logits(teacher, samples, roots, chosen), truth):
+        if count and 1 - _at_most(hits - 1, count, chance) < LUCK:
             return
-    if not guesses:
+    if not count:
         return
     finding = (
-        f"The teacher gets {hits} of {len(guesses)} unaugmented images right, "
-        f"where chance gets {chance * len(guesses):.1f}. "
+        f"The teacher gets {hits} of {count} {trials} right, where chance gets {chance * count:.1f}. "
         "Likely causes: a random head, classes in another order (--class-map), or a wrong mean and std "
         "(teacher_mean, teacher_std)."
     )
-    if trusted or len(guesses) < 100 or _at_most(hits, len(guesses), chance + POOREST * (1 - chance)) > LUCK:
+    if trusted or count < 100 or _at_most(hits, count, chance + POOREST * (1 - chance)) > LUCK:
         console.warn(finding if trusted else f"{finding} These are too few images to be sure.")
     else:
         raise LogitcacheError(f"{finding} To save its outputs anyway: --set trust_teacher=true")
+
+
+def _logits(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray) -> Iterator[np.ndarray]:
+    parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
+    by_spec = {model.spec: model for model in teacher.models}
+    streams = [Pictures(samples, roots, by_spec[spec]).batches(parts) for spec in teacher.specs]
+    for images in zip(*streams):
+        logits = teacher.finite(images).logits
+        assert logits is not None
+        yield logits.cpu().numpy()
+
+
+def _by_top_class(batches: Iterator[np.ndarray], labels: np.ndarray, /) -> Iterator[_Score]:
+    guesses: list[int] = []
+    for logits in batches:
+        guesses += logits.argmax(1).tolist()
+        truth = labels[: len(guesses)]
+        # Chance is what these guesses would score in any order, so always naming the largest class earns nothing.
+        chance = float((truth[:, None] == guesses).mean()) * (len(set(truth)) > 1)
+        yield _Score(int((truth == guesses).sum()), len(guesses), max(chance, 1 / logits.shape[1]))
+
+
+def _by_pairs(batches: Iterator[np.ndarray], tags: np.ndarray, /) -> Iterator[_Score]:
+    """A pair is right if the tags that only one image has score higher there. How common a tag is plays no part."""
+    hits = 0
+    pairs = 0
+    for number, logits in enumerate(batches):
+        even = len(logits) // 2 * 2
+        truth = tags[number * STEP :][:even] * np.isfinite(logits[:even])  # the teacher lacks the classes at -inf
+        scores = np.nan_to_num(logits[:even], neginf=0)
+        differences = truth[::2] - truth[1::2]
+        hits += int(((differences * (scores[::2] - scores[1::2])).sum(1) > 0).sum())
+        pairs += int(differences.any(1).sum())
+        yield _Score(hits, pairs, 0.5)

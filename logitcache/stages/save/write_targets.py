@@ -45,10 +45,10 @@ class Tally:
     sums: np.ndarray = field(default_factory=lambda: np.zeros(5))  # views, retained mass, labelled, top-1, top-5
 
     def add(self, columns: dict[str, np.ndarray]) -> None:
-        """Takes the stored columns, with those of `hits`."""
+        """Takes the summarised columns, with those of `hits`."""
         self.sums[0] += len(columns["seed"])
         if "hits" in columns:
-            self.sums[1] += (1 - np.exp(columns["log_tail"].astype(np.float32))).sum()
+            self.sums[1] += columns["retained"].sum()
             self.sums[2:] += columns["hits"].sum(0)
 
     def figures(self) -> dict[str, float | None]:
@@ -69,10 +69,17 @@ def work(store: TargetStore, local: Local, per_decode: int, part: tuple[int, int
     return [unit for unit in mine if unit]
 
 
-def hits(labels: Tensor, log_probs: Tensor) -> Tensor:
-    """bool [B, 3]: whether the view has a label, whether that is the teacher's top class, and in its top five."""
-    right = log_probs.topk(min(5, log_probs.shape[1])).indices == labels[:, None]
-    return torch.stack([labels >= 0, right[:, 0], right.any(1)], 1)
+def hits(labels: Tensor, logits: Tensor) -> Tensor:
+    """bool [B, 3]: whether the view has a label, whether that is the teacher's top class, and in its top five.
+
+    Of several-hot labels, any tag counts.
+    """
+    best = logits.topk(min(5, logits.shape[1])).indices
+    if labels.ndim == 2:
+        labelled, right = (labels > 0).any(1), (labels > 0).gather(1, best)
+    else:
+        labelled, right = labels >= 0, best == labels[:, None]
+    return torch.stack([labelled, right[:, 0], right.any(1)], 1)
 
 
 def require_settings(config: SaveConfig, compute: Compute) -> None:
@@ -141,7 +148,7 @@ def fill(
                 if is_last:
                     writer.finish()
                     opened.remove(writer)
-                tally.add(columns)
+                tally.add(store.layout.summarised(columns))
                 progress.note = describe(tally.figures())
                 progress.advance(len(rows))
         finally:
@@ -180,11 +187,11 @@ def _records(
 
     def run_teacher(batch: Batch) -> Outputs:
         output = teacher([batch.images, *batch.other_images])
-        said = [part for part in (output.log_probs, output.embeddings) if part is not None]
+        said = [part for part in (output.logits, output.embeddings) if part is not None]
         columns = {**batch.records, **targets.encode(output)}
         columns["broken"] = torch.stack([part.isnan().any() for part in said]).any()
-        if output.log_probs is not None:
-            columns["hits"] = hits(batch.main_labels, output.log_probs)
+        if output.logits is not None:
+            columns["hits"] = hits(batch.main_labels, output.logits)
         return columns
 
     def answer(batch: Batch) -> Outputs:

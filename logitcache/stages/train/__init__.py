@@ -15,7 +15,7 @@ from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
-from logitcache.models import clips
+from logitcache.models import clips, sigmoids
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import shapes
@@ -66,13 +66,18 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
     model = setup.new_student(
         config.model, samples.classes if config.label_weight else [], config, samples.short_side()
     )
+    multi_label = samples.is_tagged or config.lists_tags
+    model = sigmoids.as_student(model, multi_label)
     recipe = config.resolve_recipe(samples.short_side(), model.size, clips=[model.clip])
     clips.doubt_length(recipe, samples)
     if config.label_weight and (risky := ", ".join(recipe.label_changing())):
         console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
     labels = {canonical(name): number for number, name in enumerate(samples.classes)}
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
-    loader = ViewLoader(samples, roots, recipe, pairing, model.size, labels)
+    loader = ViewLoader(
+        samples, roots, recipe, pairing, model.size, labels, tag_classes=len(labels) if multi_label else 0
+    )
+    stated = samples.tags(labels) if multi_label else samples.labels(labels)
     epochs = config.epochs or (10 if model.trained and model.architecture else 50)
     return setup.RunSpec(
         command="train",
@@ -85,7 +90,8 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
         identity={
             _OLD_RULES: old_rules,
             "images": samples.digest(),
-            "labels": files.checksum(files.pack([samples.classes, samples.labels(labels).tobytes()])),
+            "labels": files.checksum(files.pack([samples.classes, stated.tobytes()])),
+            "task": "multilabel" if multi_label else "single",
         },
         notes={"data": Path(sources.name_of(config.data)).name, "pixel_range": config.pixel_range},
     )

@@ -124,6 +124,11 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
 def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Samples, holdout.HeldOut | None]:
     """The images to learn from, and those to validate on."""
     labelled = samples.rows["label"] >= 0
+    if samples.is_tagged or config.lists_tags:
+        raise ConfigError(
+            "A probe picks one class, and this is multi-label. Leave out -c probe, and add --pretrained. "
+            "With --set freeze_epochs=N the first N epochs train the head alone."
+        )
     if len(samples.classes) < 2:
         raise ConfigError(
             f"A probe needs labelled images of two classes or more, unlike {sources.name_of(config.data)}. "

@@ -10,3 +10,7 @@ class Hard(Objective):
 
     def logit_loss(self, given: LossInput) -> Tensor:
         return nn.functional.cross_entropy(given.logits, given.teacher.argmax(1), reduction="none")
+
+    def tag_loss(self, given: LossInput) -> Tensor:
+        tags = (given.teacher > 0).float()
+        return nn.functional.binary_cross_entropy_with_logits(given.logits, tags, reduction="none").sum(1)

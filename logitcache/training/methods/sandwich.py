@@ -77,7 +77,7 @@ class Sandwich(Transform):
         self.widths = [self._exported[-1], *drawn]
 
     def losses(self, context: StepContext) -> Losses:
-        widest = context.logits.detach().float().log_softmax(1) if self.config.from_widest else None
+        widest = context.logits.detach() if self.config.from_widest else None
         each = [context.logit_loss(self.run(context.student, width, context.images), widest) for width in self.widths]
         return {"sandwich": torch.stack(each).sum(0)}
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from logitcache.targets import topk_sigmoid
 from logitcache.targets.topk_softmax import soften
 from logitcache.training.method import LossInput, Objective
 
@@ -12,3 +13,8 @@ class SoftCrossEntropy(Objective):
         return self.temperature**2 * nn.functional.cross_entropy(
             given.logits / self.temperature, target, reduction="none"
         )
+
+    def tag_loss(self, given: LossInput) -> Tensor:
+        target = topk_sigmoid.soften(given.teacher, self.temperature).sigmoid()
+        each = nn.functional.binary_cross_entropy_with_logits(given.logits / self.temperature, target, reduction="none")
+        return self.temperature**2 * each.sum(1)

@@ -36,7 +36,11 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def hits(self, outputs: Tensor, batch: Batch, teacher: TeacherOutput) -> dict[str, tuple[Tensor, Tensor]]:
-        """For each percentage in the log, two masks [B]: the views that score, and those that count."""
+        """For each percentage in the log, two masks or counts [B]: what scores in each view, and out of how much."""
+
+    def as_teacher(self, logits: Tensor) -> TeacherOutput:
+        """What these logits of a student would say as a teacher's."""
+        return TeacherOutput(logits.log_softmax(1))
 
     @abstractmethod
     def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from logitcache.config.training import LossConfig, ValidationConfig
 from logitcache.data.holdout import HeldOut
 from logitcache.data.names import canonical
+from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models import classes, hooks
 from logitcache.models.model import Model
@@ -31,7 +32,7 @@ class Classification(Task):
 
     @classmethod
     def of(cls, model: Model, config: LossConfig, data: TrainData) -> Self | None:
-        if not model.classes:
+        if not model.classes or model.multi_label:
             return None
         weights = class_weights(config.class_weights, data.labels(), data.loader.label_index, len(model.classes))
         return cls(hooks.classifiers(model.module), config.smoothing, weights)
@@ -67,11 +68,14 @@ class Classification(Task):
         return hits
 
     def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:
-        assert model.classes
-        samples, roots = held_out
-        outputs = classes.Outputs(model.name, len(model.classes), model.classes)
-        index = classes.label_index(samples.classes, outputs, aliases=data.loader.label_index)
-        return Validation(samples, roots, index, model, config.restrict_classes)
+        return Validation(*held_out, validation_index(held_out[0], model, data), model, config.restrict_classes)
+
+
+def validation_index(samples: Samples, model: Model, data: TrainData) -> dict[str, int]:
+    """The student's output for each canonical class name of the validation images."""
+    assert model.classes
+    outputs = classes.Outputs(model.name, len(model.classes), model.classes)
+    return classes.label_index(samples.classes, outputs, aliases=data.loader.label_index)
 
 
 def class_weights(setting: Any, labels: np.ndarray, index: dict[str, int], classes: int) -> Tensor:

@@ -9,7 +9,7 @@ from logitcache.data.holdout import HeldOut
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.targets.kind import TeacherOutput
-from logitcache.training.neighbours import NEIGHBOURS, Neighbours
+from logitcache.training.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
 from logitcache.training.sampler import TrainData
 from logitcache.training.tasks import Task
 from logitcache.training.validation import Validation
@@ -41,4 +41,5 @@ class Features(Task):
     def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:
         samples = data.loader.samples
         voters = samples.take(~data.excluded) if data.excluded.any() else samples
-        return Neighbours(*held_out, voters, data.loader.roots, model, NEIGHBOURS)
+        kind = TagNeighbours if data.loader.tag_classes or held_out[0].is_tagged else Neighbours
+        return kind(*held_out, voters, data.loader.roots, model, NEIGHBOURS)
