@@ -106,8 +106,8 @@ class StepConfig(Settings):
     """Keep BatchNorm's running statistics as they are."""
     compile: Changeable[bool] = False
     """Train through `torch.compile`."""
-    sync: Changeable[Literal["allreduce", "gossip", "gossip_overlap"]] = "allreduce"
-    """How ranks share what they learn. Gossip sends one message per step, and can overlap it with the next."""
+    sync: Changeable[Literal["allreduce", "gossip", "gossip_overlap", "gossip_async"]] = "allreduce"
+    """How ranks share what they learn. Gossip sends one message per step; `gossip_async` waits for no slow rank."""
     sync_bn: Changeable[bool] = False
     """Compute BatchNorm's statistics over all ranks (CUDA only)."""
 

@@ -60,7 +60,7 @@ def fetched(
             else:
                 assert fetch.size <= slot_bytes
                 waiting.append((pool.submit(_work, fetch, start), memory.array[start : start + fetch.size]))
-            if len(waiting) == slots:
+            while len(waiting) == slots or (options.frugal and sum(future is None for future, _ in waiting) > 1):
                 yield oldest()
         while waiting:
             yield oldest()

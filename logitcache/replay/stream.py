@@ -100,7 +100,7 @@ class ViewStream:
     def _batches(
         self, windows: Iterator[Window], options: WorkerOptions, largest: Window | None
     ) -> Generator[Batch, None, None]:
-        backlog = _Backlog(windows)
+        backlog = _Backlog(windows, 0 if options.frugal else MERGED_VIEWS)
         while self.render == "device":
             try:
                 if (yield from self._from_kernels(backlog, options)):
@@ -186,10 +186,10 @@ class ViewStream:
 class _Backlog:
     """Remembers the windows that a renderer has taken and not finished, so that another can start from them."""
 
-    def __init__(self, windows: Iterator[Window]) -> None:
+    def __init__(self, windows: Iterator[Window], merged_views: int) -> None:
         self.pending = collections.deque[list[Window]]()
         self.broken = False  # whether the windows' own source has raised
-        self._groups = _grouped(windows)
+        self._groups = _grouped(windows, merged_views)
 
     def merged(self) -> Iterator[Window]:
         yield from map(_merged, list(self.pending))
@@ -206,10 +206,10 @@ class _Backlog:
             yield from group
 
 
-def _grouped(windows: Iterator[Window]) -> Iterator[list[Window]]:
+def _grouped(windows: Iterator[Window], merged_views: int) -> Iterator[list[Window]]:
     """Runs of windows with the same specs. Rendering them together changes no view and no order."""
     for specs, alike in itertools.groupby(windows, lambda window: window.specs):
-        most = min(MERGED_VIEWS, MERGED_BYTES // view_bytes(specs))
+        most = min(merged_views, MERGED_BYTES // view_bytes(specs))
         group: list[Window] = []
         views = 0
         for window in alike:

@@ -191,7 +191,7 @@ class ViewLoader:
             capacity = sum(map(len, (largest or first).batches)) * view_bytes((largest or first).specs)
             ahead = max(1, -(-2 * options.workers // max(1, capacity // TASK_BYTES)))
             rendered = workers.render_ahead(
-                renderer, jobs, options.workers, options.start_method, capacity, min(ahead, 8)
+                renderer, jobs, options.workers, options.start_method, capacity, 1 if options.frugal else min(ahead, 8)
             )
         else:
             rendered = workers.render_here(renderer, jobs)

@@ -23,6 +23,7 @@ class WorkerOptions:
     workers: int = 0
     start_method: str | None = None
     pinned: bool = False
+    frugal: bool = False  # take as few windows ahead as keeps the workers busy
 
 
 def adopt_slurm() -> None:

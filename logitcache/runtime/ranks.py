@@ -56,6 +56,10 @@ class World:
     def wait(self) -> None:
         self.sum([0])
 
+    def fresh_store(self) -> dist.Store:
+        """Returns an empty store that all ranks share. They must ask for it together."""
+        return dist.PrefixStore(self.broadcast(uuid.uuid4().hex), self.group.get_group_store())
+
 
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[World]:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 from logitcache import console
 from logitcache.config.training import TrainerConfig
+from logitcache.errors import ConfigError
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
-from logitcache.training import loop, outcome, setup
+from logitcache.training import async_loop, loop, outcome, setup
 from logitcache.training.divergence import Diverged
 from logitcache.training.outcome import TrainResult
+from logitcache.training.pairwise import PairwiseGossip
+from logitcache.training.run import Run
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.setup import Prepared, RunSpec
 
@@ -33,6 +36,8 @@ def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Comput
 
 def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[TrainResult | Diverged]:
     """No folder is written to unless every job can run."""
+    if len(jobs) > 1 and world.size > 1 and jobs[0].config.sync == "gossip_async":
+        raise ConfigError("sync=gossip_async trains one student at a time. Give one --student, or use sync=gossip.")
     with contextlib.ExitStack() as undo:
         prepared = dict(_prepared(jobs, compute, world, undo))
         for name, each in prepared.items():
@@ -47,13 +52,24 @@ def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[Tr
             console.say(f"These runs began with different batches or epochs, so they take {len(passes)} passes.")
         diverged: dict[str, Diverged] = {}
         for stream, names in passes.items():
-            diverged |= loop.train({name: runs[name] for name in names}, stream, compute.worker_options, world)
+            diverged |= _train({name: runs[name] for name in names}, stream, compute, world)
         for name in diverged:
             runs[name].folder.withdraw_model()
         return [
             diverged.get(name) or outcome.conclude(run.student, run.evaluator, run.folder, run.steps)
             for name, run in runs.items()
         ]
+
+
+def _train(runs: dict[str, Run], stream: ViewStream, compute: Compute, world: World) -> dict[str, Diverged]:
+    name, run = next(iter(runs.items()))
+    if not isinstance(gossip := run.training_step.sync, PairwiseGossip):
+        return loop.train(runs, stream, compute.worker_options, world)
+    try:
+        async_loop.train(run, gossip, stream, compute.worker_options, world)
+    except Diverged as error:
+        return {name: error}
+    return {}
 
 
 def _prepared(

@@ -17,12 +17,11 @@ MAX_FIGURES = 64
 class Meter:
     """Each figure is a ratio of two sums. `add_part` and `add_step` touch tensors only."""
 
-    def __init__(self, device: torch.device, world: World) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.sums = torch.zeros(MAX_FIGURES, 2, device=device)
         self.steps = 0
         self.views = 0
         self._device = device
-        self._world = world
         self._rows: dict[str, int] = {}
         self._since = time.monotonic()
         self._waited_before = 0.0
@@ -57,10 +56,13 @@ class Meter:
         """After a pause between two readings, such as a validation."""
         self._since = time.monotonic()
 
-    def read(self, waited: float) -> dict[str, Any]:
-        """Means since the last reading, over all ranks. `waited` is the stream's running total."""
-        totals = self._world.sum([*self.sums.view(-1).tolist(), self.views, waited - self._waited_before])
-        *_, views, waiting = totals.tolist()
+    def read(self, waited: float, world: World) -> tuple[int, dict[str, Any]]:
+        """The steps per rank since the last reading, and means over those and the ranks.
+
+        `waited` is the stream's running total.
+        """
+        totals = world.sum([*self.sums.view(-1).tolist(), self.steps, self.views, waited - self._waited_before])
+        *_, steps, views, waiting = totals.tolist()
         sums = {name: totals[2 * row : 2 * row + 2].tolist() for name, row in self._rows.items()}
         means = {name: total / count if count else None for name, (total, count) in sums.items()}
         seconds = time.monotonic() - self._since
@@ -69,18 +71,18 @@ class Meter:
             "loss": means["loss"],
             "losses": {name.partition(".")[2]: mean for name, mean in means.items() if name.startswith("losses.")},
             "grad_norm": means["grad_norm"],
-            "skipped_steps": round(self.steps - sums["grad_norm"][1] / self._world.size),
+            "skipped_steps": round((steps - sums["grad_norm"][1]) / world.size),
             **dict.fromkeys(PERCENTAGES),
             **{
                 name: 100 * mean
                 for name, mean in means.items()
                 if mean is not None and not name.startswith(("loss", "grad_norm"))
             },
-            "data_wait": waiting / self._world.size / seconds,
+            "data_wait": waiting / world.size / seconds,
             "images_per_s": views / seconds,
             "memory_mb": (torch.cuda.max_memory_allocated() if on_gpu else psutil.Process().memory_info().rss) / 1e6,
         }
         self.sums.zero_()
         self.steps = self.views = 0
         self._since, self._waited_before = time.monotonic(), waited
-        return figures
+        return round(steps / world.size), figures

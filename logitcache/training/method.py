@@ -71,6 +71,7 @@ class Method(nn.Module):
     student_layers: Sequence[str] = ()  # those that it finds in `StepContext.layers`
     teacher_layers: Sequence[str] = ()
     leaves_parameters_unused = False  # whether a step may leave a parameter without a gradient
+    gathers_from_ranks = False  # whether its losses need every rank's part of the batch
     graph_obstacle: str | None = None  # why its step cannot be replayed as a graph
     mode: Hashable = None  # `begin` changes it when other operators are to run, and the step is captured anew
     copies_student = False  # whether it keeps a copy of the student, which a change of shape would leave behind

@@ -12,6 +12,7 @@ from logitcache.models import students
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.stream import ViewStream
+from logitcache.runtime.ranks import World
 from logitcache.training import reshaping, run_identity
 from logitcache.training.divergence import DivergenceWatch
 from logitcache.training.evaluator import Evaluator
@@ -85,25 +86,35 @@ class Run:
     def _average(self) -> nn.Module | None:
         return self._optimization.ema.module if self._optimization.ema else None
 
+    @property
+    def logs_now(self) -> bool:
+        return not (self.steps % self.sampler.epoch_steps and self.steps % self.folder.config.log_every)
+
     def log_if_due(self, stream: ViewStream) -> dict[str, Any] | None:
         """Returns the line, if it has written one."""
-        epoch_steps, meter = self.sampler.epoch_steps, self.training_step.meter
-        if self.steps % epoch_steps and self.steps % self.folder.config.log_every:
-            return None
-        steps, figures = meter.steps, meter.read(stream.waited)
-        line = {"event": "train", "step": self.steps, "epoch": self.steps / epoch_steps}
-        line |= {"lr": self._optimization.current_lr, **figures, "render": stream.render}
+        return self.log(stream, self.training_step.world) if self.logs_now else None
+
+    def log(self, stream: ViewStream, world: World, **facts: Any) -> dict[str, Any]:
+        """Writes and returns a line with the figures of the ranks of `world`."""
+        steps, figures = self.training_step.meter.read(stream.waited, world)
+        line = {"event": "train", "step": self.steps, "epoch": self.steps / self.sampler.epoch_steps}
+        line |= {"lr": self._optimization.current_lr, **figures, "render": stream.render, **facts}
         self.folder.log(line)
         self._loss = figures["loss"]
         if figures["agreement"] is not None:
             self._agreements.append((steps, figures["agreement"]))
-        self.divergence.add(steps, figures)
+        if world is self.training_step.world:  # all ranks must come to the same verdict
+            self.divergence.add(steps, figures)
         return line
+
+    def validates_at(self, step: int) -> bool:
+        epoch, within = divmod(step, self.sampler.epoch_steps)
+        return not within and (epoch % self.folder.config.val_every == 0 or step == self.sampler.steps)
 
     def validate_or_save(self, checkpoint: bool) -> None:
         """Validates where the settings call for it, which ends with a checkpoint. Otherwise writes one if asked."""
         epoch, within = divmod(self.steps, self.sampler.epoch_steps)
-        if not within and (epoch % self.folder.config.val_every == 0 or self.steps == self.sampler.steps):
+        if self.validates_at(self.steps):
             self._validate(epoch)
         elif checkpoint:
             self.save()

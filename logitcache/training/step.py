@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logitcache.config.training import StepConfig
+from logitcache.errors import ConfigError
 from logitcache.models import students
 from logitcache.replay import draws, order
 from logitcache.replay.batch import Batch
@@ -20,6 +21,7 @@ from logitcache.training.gossip import Gossip
 from logitcache.training.meter import Meter
 from logitcache.training.optimization import Optimization
 from logitcache.training.optimizers import BatchNorm
+from logitcache.training.pairwise import PairwiseGossip
 from logitcache.training.sampler import BatchSampler
 from logitcache.training.sync import AllReduce, BufferAllReduce, GradientBuffer, Sync
 from logitcache.training.training_task import TargetSource, TrainingTask
@@ -47,7 +49,8 @@ class TrainingStep:
     ballast: Ballast
 
     def __post_init__(self) -> None:
-        self.meter = Meter(self.compute.device, self.world)
+        self.meter = Meter(self.compute.device)
+        self.batch_share = self.world.rank  # which part of the batch this rank has
         self.drop_path_share = torch.zeros((), device=self.compute.device)
         if reason := self._graph_obstacle():
             self.graphs.rule_out(reason)
@@ -95,7 +98,7 @@ class TrainingStep:
 
     def _begin(self, step: int) -> None:
         """The host's part: seeds, modes and schedules."""
-        reseed(self.compute.device, self.sampler.seed, step, self.world.rank)
+        reseed(self.compute.device, self.sampler.seed, step, self.batch_share)
         self._set_modes(frozen=step < self.optimization.config.freeze_epochs * self.sampler.epoch_steps)
         if self.config.drop_path_ramp:
             self.drop_path_share.fill_(step / self.sampler.steps)
@@ -202,6 +205,12 @@ class TrainingStep:
         return next((method.graph_obstacle for method in self.task.methods if method.graph_obstacle), None)
 
     def _sync(self) -> Sync:
+        if self.world.size > 1 and self.config.sync == "gossip_async":
+            gathering = [method.name for method in self.task.methods if method.gathers_from_ranks]
+            if self.config.sync_bn or gathering:
+                culprit = gathering[0] if gathering else "sync_bn"
+                raise ConfigError(f"{culprit} needs all ranks at the same step. Use sync=allreduce or sync=gossip.")
+            return PairwiseGossip(self.task, self.world)
         if self.world.size > 1 and self.config.sync != "allreduce":
             return Gossip(self.task, self.world, overlap=self.config.sync == "gossip_overlap")
         if self.world.size > 1 and self._gradients:

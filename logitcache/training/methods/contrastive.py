@@ -18,6 +18,7 @@ class Contrastive(Method):
         queue: Annotated[int, Field(ge=0, le=1 << 20)] = 0
 
     needs = ("features", "embeddings")
+    gathers_from_ranks = True
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)

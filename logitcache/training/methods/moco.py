@@ -23,6 +23,7 @@ class MoCo(Method):
 
     needs = ("features", "twins")
     copies_student = True
+    gathers_from_ranks = True
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)

@@ -16,6 +16,7 @@ class SimCLR(Method):
         width: Count = 128
 
     needs = ("features", "twins")
+    gathers_from_ranks = True
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)
