@@ -3,7 +3,7 @@
 python benchmarks/gossip_async.py CIFAR10 [WORK] [--sync NAME ...] [--epochs N] [--device-ms MS] [--set KEY=VALUE ...]
 
 CIFAR10 has train/ and val/. The ranks run on the CPU, and the last sleeps until its steps take five times as long.
-With fewer than four free cores, --device-ms adds that much sleep to every step, as if each rank had a device of its own.
+With fewer than four free cores, --device-ms adds that much sleep to every step, as if each rank had its own device.
 The time is the run's own `seconds`. Its last model is scored on val/.
 """
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 from colour_models import NUMBERS, make_folders, network, teacher, with_sigmoid, with_softmax
-from support import assert_same_cache
+from support import assert_same_cache, views
 from torch import nn
 
 import logitcache
@@ -35,10 +35,10 @@ def test_a_student_that_ends_in_a_softmax_is_refused():
         logitcache.train(config)
 
 
-@pytest.mark.parametrize(("model", "words"), [(with_sigmoid(), "multi-label"), (teacher([0]), "one output")])
-def test_outputs_that_stand_alone_get_no_softmax(model, words):
-    with pytest.raises(logitcache.ConfigError, match=words):
-        save(model)
+def test_outputs_that_stand_alone_get_no_softmax():
+    save(with_sigmoid())
+    images, targets = views("cache", 0)
+    torch.testing.assert_close(targets, with_sigmoid().module(images / 255).detach(), atol=2e-3, rtol=0)
 
 
 def test_logits_that_happen_to_lie_between_0_and_1_are_logits():
