@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+import torch
 from colour_models import NUMBERS, make_folders, network, teacher, with_sigmoid, with_softmax
 from support import assert_same_cache, views
 from torch import nn
