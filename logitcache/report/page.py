@@ -107,7 +107,9 @@ def _neighbours(loader: ViewLoader, epoch: int, lost: np.ndarray, names: list[st
         nearest = np.argsort(-cosines)[: SHOWN // 2]
         (batch,) = loader.batches([Window([views[nearest]], (loader.spec(),))], WorkerOptions())
         shown = zip(batch.images, cosines[nearest], batch.main_labels)
-        figures = (galleries.view(loader, image, f"{cosine:.2f} {_named(label, names)}") for image, cosine, label in shown)
+        figures = (
+            galleries.view(loader, image, f"{cosine:.2f} {_named(label, names)}") for image, cosine, label in shown
+        )
         parts.append(tag("div", *figures, class_="row"))
     return parts
 
