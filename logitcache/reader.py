@@ -54,7 +54,8 @@ class Cache:
     """
 
     def __init__(self, path: str | os.PathLike[str] = "cache", data: Any = None, *, unlabelled: Any = ()) -> None:
-        given = CheckConfig(cache=os.fspath(path), data=data, unlabelled=unlabelled)
+        text: Any = os.fspath(path)  # a Path would take a slash out of a URL
+        given = CheckConfig(cache=text, data=data, unlabelled=unlabelled)
         self._store = TargetStore(given.cache.absolute())
         self._data, *self._unlabelled = (s.absolute() if is_location(s) else s for s in (given.data, *given.unlabelled))
         self._streams: dict[tuple[torch.device, float | None], ViewStream] = {}

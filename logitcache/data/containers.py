@@ -11,7 +11,7 @@ from logitcache.data import label_files, splits, tables, tree
 from logitcache.data.listing import open_source
 from logitcache.data.source import Entry, Notes
 from logitcache.errors import ConfigError, some
-from logitcache.remote.url import Location, Url
+from logitcache.remote.url import Location, Url, relative
 from logitcache.text import parse_yaml, read_text
 
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|tar\.xz|tar\.bz2|zip)$", re.IGNORECASE)
@@ -70,14 +70,14 @@ def divide(paths: Sequence[Location], base: Location, notes: Notes, *, merge: bo
     """Each file's split. Those that belong to none are left out."""
     found: dict[Location, str | None] = {} if merge else _by_card(paths, base, notes)
     if not found:
-        trails = {path: (*path.relative_to(base).parts[:-1], stem(path)) for path in paths}
+        trails = {path: (*relative(path, base).parts[:-1], stem(path)) for path in paths}
         may_be_classes = all(_ARCHIVE.search(path.name) and not is_numbered(path) for path in paths)
         counts = dict.fromkeys(trails.values(), 1)
         division = tree.divide(counts, str(base), files=True, never_classes=not may_be_classes, merge=merge)
         if not division:
             return dict.fromkeys(paths)
         found = {path: division[trail][0] for path, trail in trails.items() if trail in division}
-    if others := [path.relative_to(base).as_posix() for path in paths if path not in found]:
+    if others := [relative(path, base).as_posix() for path in paths if path not in found]:
         notes.warnings.append(
             f"Leaving out {some(others)}, which belong to neither the training nor the validation part."
         )
@@ -122,5 +122,5 @@ def _declared(
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             for path in paths if name in named or len(by_name) == 1 else ():
                 is_inside = path.is_relative_to(folder)
-                if is_inside and fnmatch.fnmatchcase(path.relative_to(folder).as_posix(), pattern.replace("**/", "*")):
+                if is_inside and fnmatch.fnmatchcase(relative(path, folder).as_posix(), pattern.replace("**/", "*")):
                     yield path, named.get(name)

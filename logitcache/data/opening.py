@@ -14,7 +14,7 @@ from logitcache.data.listing import Root, open_source
 from logitcache.data.source import Contents, NoImages, Notes, Source
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
-from logitcache.remote.url import Location, Url, is_location
+from logitcache.remote.url import Location, Url, is_location, relative
 
 MOST_STRAYS = 50  # more pictures than this beside archives are the data themselves
 
@@ -129,7 +129,7 @@ def _open_folder(folder: Location, settings: DataConfig, notes: Notes) -> Source
     notes.warnings += about_files.warnings
     if loose:
         notes.facts.append(f"The pictures beside the data are not used: {some(loose, 3)}.")
-    used = {path.relative_to(folder).as_posix() for path in files}
+    used = {relative(path, folder).as_posix() for path in files}
     packed.around = Opened(top.root, Contents(other_files=[f for f in top.contents.other_files if f.key not in used]))
     return packed
 
@@ -166,7 +166,7 @@ def _open_files(
         assert each.file
         alone = each.contents.keys_are_paths and per_split[each.split] == 1
         if not each.contents.folder and not alone:
-            each.root = replace(each.root, prefix=f"{each.file.relative_to(base).as_posix()}/")
+            each.root = replace(each.root, prefix=f"{relative(each.file, base).as_posix()}/")
     _refuse_mixtures(sources.opened, base, merge)
     return sources
 
@@ -186,7 +186,7 @@ def _refuse_mixtures(opened: Sequence[Opened], base: Location, merge: bool) -> N
     for each in training:
         assert each.file
         if containers.is_numbered(each.file) or not each.contents.keys_are_paths:
-            names = each.file.relative_to(base).parts[:-1]
+            names = relative(each.file, base).parts[:-1]
             trail = [name for name in names if not containers.is_part(name) and not splits.plain_split(name)]
             folders["/".join(trail) or "."].update(each.contents.labels)
         if set(each.contents.splits) & set(splits.HELD_OUT) and not re.search(r"[-_.]0\d|-of-", each.file.name):

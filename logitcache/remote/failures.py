@@ -21,6 +21,7 @@ _KEYS = {
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|HF|FSSPEC)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING).*")
 _SHORTEST_SECRET = 6
 _BUSY = (408, 425, 429)
+_CUT = ("PayloadError", "ServerDisconnected", "ConnectionReset", "ConnectionClosed", "IncompleteRead")
 _PASSING_S3_CODES = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
 
 
@@ -51,7 +52,7 @@ def judge(url: Url, error: BaseException) -> Failure:
     status = next(filter(None, map(_status, causes)), None)
     text = " ".join(f"{type(each).__name__} {each}" for each in causes)
     # The server's own words may repeat the request, so only its status is told.
-    cause = f"the server answered {status} {_phrase(status)}".strip() if status else _scrubbed(url, error)
+    cause = f"the server answered {status} {_phrase(status)}".strip() if status else _in_words(url, error, text)
     if status and (status >= 500 or status in _BUSY or any(code in text for code in _PASSING_S3_CODES)):
         return Failure(True, cause)
     if status in (400, 401, 403, 410) and "expired" in text.lower():
@@ -115,7 +116,11 @@ def _phrase(status: int) -> str:
     return next((known.phrase for known in http.HTTPStatus if known == status), "")
 
 
-def _scrubbed(url: Url, error: BaseException) -> str:
+def _in_words(url: Url, error: BaseException, all_causes: str) -> str:
+    if "Timeout" in all_causes:
+        return "the server did not answer in time"
+    if any(name in all_causes for name in _CUT):
+        return "the connection was cut"
     secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name)]
     secrets += [url.query, url.login, *(pair.partition("=")[2] for pair in url.query.split("&"))]
     text = without_secrets(str(error))

@@ -8,7 +8,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -90,7 +90,7 @@ class _Server:
                     f"Cannot {verb} {url}: {failure.cause}. That was tried {tries} times in {waited:.0f} s "
                     f"({environment.RETRY_SECONDS} sets how long). {failures.AGAIN}"
                 )
-            if waited > WARN_AFTER and time.monotonic() > self._warned + patience:
+            if tries >= _TRIES and waited > WARN_AFTER and time.monotonic() > self._warned + patience:
                 self._warned = time.monotonic()
                 console.warn(f"Cannot {verb} {url}: {failure.cause}. Trying again.", any_rank=True)
             pause = min(FIRST_PAUSE * 2 ** min(tries, 16), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
@@ -177,7 +177,7 @@ def delete(url: Url) -> Future[None]:
     return server.start(server.retried(url, "delete", attempt))
 
 
-def in_turn(wanted: Iterable[tuple[Url, Span | None]]) -> Iterator[Future[bytes]]:
+def in_turn(wanted: Iterable[tuple[Url, Span | None]]) -> Generator[Future[bytes], None, None]:
     """A read for each, in order, with the next ones already under way."""
     waiting = collections.deque[tuple[Future[bytes], int]]()
     held = 0
@@ -210,11 +210,10 @@ def download(url: Url, path: Path) -> None:
         with open(path, "wb") as file:
             for block in in_turn((url, (at, min(at + BLOCK_BYTES, size))) for at in range(0, size, BLOCK_BYTES)):
                 file.write(block.result())
-    if not url.is_web:
-        require_unchanged(url)
+    require_unchanged(url)
 
 
 def require_unchanged(url: Url) -> None:
-    """A bucket's reads do not say which version they are of."""
-    if url.info and url.info.version and stat(url).result().version != url.info.version:
+    """A bucket's reads do not say which version they are of. A web server's do, and each has been compared."""
+    if not url.is_web and url.info and url.info.version and stat(url).result().version != url.info.version:
         raise failures.changed(url)

@@ -6,7 +6,7 @@ import io
 import posixpath
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeGuard
 from urllib.parse import quote, unquote
 
@@ -202,6 +202,11 @@ Location = Path | Url
 
 def is_location(value: object) -> TypeGuard[Location]:
     return isinstance(value, Path | Url)
+
+
+def relative(path: Location, base: Any) -> PurePath:
+    """`base` is of the same kind as `path`."""
+    return path.relative_to(base)
 
 
 def _requests() -> Any:

@@ -70,7 +70,8 @@ class Web:
         links.feed(page)
         here = f"{url}/"
         folder = unquote(urlsplit(here).path)
-        files, folders = set(), set()
+        files = set[str]()
+        folders = set[str]()
         for target in (urlsplit(urljoin(here, link)) for link in links.found):
             path = unquote(target.path, errors="surrogateescape")
             name = path.removeprefix(folder).removesuffix("/")

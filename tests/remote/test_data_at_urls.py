@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import CLASSES, cli, picture
 
+import logitcache
 from logitcache.config.runtime import RuntimeConfig
 from logitcache.data import images, sources
 from logitcache.data.index import index
@@ -164,6 +165,19 @@ def test_eval_predict_and_a_list_with_its_images_elsewhere(web):
     for data in ("val", next(Path("val").glob("*/*"))):
         asked = [cli("predict", "--model", "teacher", "--data", each).json for each in (data, f"{web.url}/{data}")]
         assert asked[0] == asked[1]
+
+
+def test_sounds_are_read_by_ranges(web, monkeypatch):
+    pytest.importorskip("soundfile")
+    from clip_support import hearing, make_sounds, save
+
+    make_sounds("sounds", 6)
+    with tarfile.open("sounds.tar", "w") as archive:
+        archive.add("sounds")
+    monkeypatch.setenv("LOGITCACHE_SPOOL_MB", TINY_SPOOL)
+    save(hearing(), "audio", data=f"{web.url}/sounds.tar", cache="heard", epochs=1)
+    (there,), (here,) = (logitcache.Cache("heard", data).loader() for data in (None, "sounds"))
+    assert there.audio.equal(here.audio) and there.labels.equal(here.labels)
 
 
 def test_what_is_not_there_is_named(web):

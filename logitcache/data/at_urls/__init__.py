@@ -1,8 +1,9 @@
 """Sources for data at URLs. Local data never imports this package."""
 
-import contextlib
+import gc
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from typing import Any
 
 from logitcache import console
 from logitcache.data import patterns
@@ -63,7 +64,7 @@ def common_folder(urls: Sequence[Url]) -> Url:
     return folder
 
 
-def open_archives(urls: Sequence[Url], needed: Sequence[Url], facts: list[str]) -> dict[Url, Source]:
+def open_archives(urls: Sequence[Url], needed: Sequence[Url], facts: list[str]) -> dict[Url, Any]:
     """They are copied to the spool if they all fit. A part of them would be evicted again before its next use.
 
     Those that are `needed` are fetched or catalogued now, several at a time.
@@ -74,21 +75,25 @@ def open_archives(urls: Sequence[Url], needed: Sequence[Url], facts: list[str]) 
     for url in urls:
         if url.stat().is_folder:
             raise ConfigError(f"{url} is a folder or a web page, not an archive. Give the URL of the file itself.")
+    if _room(urls) > DATA_SHARE * spool.bound() >= sum(map(spooled.room_for, urls)):
+        gc.collect()  # an earlier command's archives are no longer in use
     whole = urls
     if _room(urls) > DATA_SHARE * spool.bound():
         whole = [url for url in urls if not ranged.can_read(url)]
         if whole and (room := _room(whole)) > DATA_SHARE * spool.bound():
             raise _refusal(whole, room)
     kept = set(whole)
-    sources = {url: spooled.Spooled(url) if url in kept else ranged.open_source(url) for url in urls}
+    sources: dict[Url, Any] = {url: spooled.Spooled(url) if url in kept else ranged.open_source(url) for url in urls}
     if far := [url for url in urls if url not in kept]:
         size = console.size_text(sum(url.stat().size or 0 for url in far))
         facts.append(f"{size} in {counted(len(far), 'archive')} do not fit the spool, so they are read by ranges.")
-    with contextlib.ExitStack() as undo:
-        threads = ThreadPoolExecutor(FILES_AT_ONCE)
-        undo.callback(threads.shutdown, wait=False, cancel_futures=True)
-        list(threads.map(lambda url: sources[url].prepare(), sources.keys() & needed))
-    return dict(sources)
+    if waiting := [url for url in needed if url in sources and not sources[url].is_prepared]:
+        size = console.size_text(sum(url.stat().size or 0 for url in waiting))
+        doing = "Listing" if kept.isdisjoint(waiting) else "Fetching"
+        console.say(f"{doing} {counted(len(waiting), 'archive')} of {size}. The result is kept in {spool.folder()}.")
+        with ThreadPool(FILES_AT_ONCE) as threads:  # whose threads do not hold up an interrupted command
+            list(threads.imap_unordered(lambda url: sources[url].prepare(), waiting))
+    return sources
 
 
 def _room(urls: Sequence[Url]) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from logitcache import console, files
+from logitcache import files
 from logitcache.config.data import DataConfig
 from logitcache.data import spool as unpacking
 from logitcache.data.at_urls.folder import unless_gone
@@ -40,9 +40,9 @@ class _Ranged:
         self.url = url
         self._size = url.stat().size or 0
 
-    @classmethod
-    def open(cls, data: Any) -> None:
-        """`open_archives` makes these."""
+    @property
+    def is_prepared(self) -> bool:
+        return True
 
     def prepare(self) -> None:
         """Does the slow part of listing."""
@@ -62,7 +62,7 @@ class _Ranged:
                 (first, _), members = runs[number]
                 data = unless_gone(future)
                 # Indexing has no hashes yet that would show another version's bytes.
-                if data is not None and len(entries) > 1 and number == len(runs) - 1 and not self.url.is_web:
+                if data is not None and len(entries) > 1 and number == len(runs) - 1:
                     requests.require_unchanged(self.url)
                 for entry in members:
                     start, end = self._span(entry)
@@ -116,6 +116,10 @@ class RangedTar(_Ranged):
         if not url.stat().version:  # so nothing says that an earlier catalog is still right
             spool.drop(self._catalog.parent)
 
+    @property
+    def is_prepared(self) -> bool:
+        return spool.has(self._catalog)
+
     def prepare(self) -> None:
         if spool.fetch(self._catalog, self._write_catalog):
             spool.trim()
@@ -143,7 +147,6 @@ class RangedTar(_Ranged):
                 spool.drop(self._catalog.parent)
 
     def _write_catalog(self, path: Path) -> None:
-        console.say(f"Listing {self.url} ({console.size_text(self._size)}), which takes one pass over it.")
         kept = {}
         with _opened(self.url, ahead=JOINED_BYTES) as file:
             if tar.is_compressed(file):

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from logitcache import console
 from logitcache.config.data import DataConfig
@@ -25,22 +24,21 @@ def room_for(url: Url) -> int:
 
 
 def room_in_use(without: Sequence[Url]) -> int:
-    return sum(map(room_for, {source.url for source in _in_use if source.has_images}.difference(without)))
+    return sum(map(room_for, {source.url for source in _in_use}.difference(without)))
 
 
 class Spooled:
     def __init__(self, url: Url) -> None:
         self.url = url
-        self.has_images = False  # whether it has been listed
         self._file = spool.entry("data", url, room_for(url)) / url.name
         self._local: Source | None = None
         self._fetches = 0
         if not url.stat().version:  # so nothing says that an earlier copy is still right
             spool.drop(self._file.parent)
 
-    @classmethod
-    def open(cls, data: Any) -> None:
-        """`open_archives` makes these."""
+    @property
+    def is_prepared(self) -> bool:
+        return spool.has(self._file)
 
     def prepare(self) -> None:
         if spool.fetch(self._file, self._download):
@@ -66,7 +64,6 @@ class Spooled:
             raise spool.too_small(f"{self.url} must be fetched whole and unpacked.", size)
         if size > room_for(self.url):
             spool.trim()
-        self.has_images = True
         _in_use.add(self)
         return contents
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from logitcache import console
 from logitcache.cache import inventory
@@ -66,7 +67,8 @@ class _Findings:
             if culprit.suffix == ".mdb":
                 culprit.unlink()
             else:  # small, and perhaps worth a look
-                culprit.replace(culprit.with_name(culprit.name + ".damaged"))
+                aside: Any = culprit.with_name(culprit.name + ".damaged")
+                culprit.replace(aside)
             self.result.repaired.append(str(culprit))
 
     @contextlib.contextmanager

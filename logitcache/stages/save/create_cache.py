@@ -166,7 +166,8 @@ def restore_head(store: TargetStore, teachers: Teachers) -> None:
 
 def refuse_foreign_shards(folder: Location, manifest: Manifest) -> None:
     """A lost manifest may be made again, but only the same one."""
-    for path in sorted(folder.glob("shards/s000-*.mdb"))[:1]:
+    paths: list[Location] = list(folder.glob("shards/s000-*.mdb"))
+    for path in sorted(paths, key=str)[:1]:
         try:
             open_shard(path, f"{manifest.id}/{manifest.samples}/{shards.cell_of(path.name)}").verify()
         except CacheError as error:

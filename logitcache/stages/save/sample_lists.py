@@ -67,7 +67,8 @@ def training_index(
 
 def surviving_list(folder: Location) -> Index | None:
     """The samples of a cache that has lost its manifest. The data may have grown since."""
-    for path in sorted(folder.glob("samples/000-*.bin"))[: int(any(folder.glob("shards/*.mdb")))]:
+    paths: list[Location] = list(folder.glob("samples/000-*.bin"))
+    for path in sorted(paths, key=str)[: int(any(folder.glob("shards/*.mdb")))]:
         with contextlib.suppress(CacheError):
             segment = segments.read(path, "")
             return Index(segment.samples, segment.skipped)
