@@ -3,8 +3,8 @@
 python benchmarks/esc10.py ESC10 [--work DIR] [--epochs N] [--tune]
 
 ESC10 holds a folder per class, and a file's name begins with its fold. Models train on folds 1 to 4, and their last
-epoch is scored on fold 5. With --tune they train on folds 1 to 3 and are scored on fold 4, which is how the settings of
-both kinds of student were chosen.
+epoch is scored on fold 5. With --tune, students from labels alone train on folds 1 to 3 with mixup and without, and are
+scored on fold 4.
 """
 
 import argparse
@@ -18,12 +18,11 @@ from typing import Any
 import logitcache as lc
 
 RUNTIME = {"workers": 0, "threads": 1, "precision": "bf16"}
-CLIPS = {"modality": "audio", "clip_seconds": 2.5}
-TEACHER = {"model": "resnet18.a1_in1k", "pretrained": True, "epochs": 24, "lr": 2e-3, "batch_size": 16, "mix_prob": 0}
+CLIPS = {"modality": "audio", "clip_seconds": 2.5, "mix_prob": 0}
+TEACHER = {"model": "resnet18.a1_in1k", "pretrained": True, "epochs": 24, "lr": 2e-3, "batch_size": 16}
 STUDENT = {"model_kwargs": {"channels": [16, 32, 64, 128], "stem_width": 8}, "batch_size": 32, "lr": 5e-3}
 SEEDS = (0, 1, 2)
-LABELS_TRIED: dict[str, dict[str, Any]] = {"mixup": {}, "no mixup": {"mix_prob": 0}}
-DISTILLING_TRIED: dict[str, dict[str, Any]] = {"T=2": {}, "T=4": {"temperature": 4}}
+DISTILLED = {"student": "resnet10t", "extra_objectives": {"embeddings": 15}, **STUDENT}  # the weight of small-folder
 
 
 class Experiment:
@@ -51,7 +50,7 @@ class Experiment:
     def teach(self) -> float:
         top1, started = self.run("teacher", lc.train, lc.TrainConfig, **TEACHER), time.process_time()
         places = {"teacher": self.work / "teacher", "cache": self.work / "cache"}
-        saved = lc.save(lc.SaveConfig(epochs=self.epochs, mix_prob=1, **places, **self.common))
+        saved = lc.save(lc.SaveConfig(epochs=self.epochs, embeddings="fp16", **places, **self.common))
         print(f"cache: {saved.bytes:,} bytes in {time.process_time() - started:.0f} CPU seconds", flush=True)
         return top1
 
@@ -59,11 +58,11 @@ class Experiment:
         return self.run(f"labels {name}", lc.train, lc.TrainConfig, model="resnet10t", **STUDENT | settings)
 
     def cached(self, name: str, **settings: Any) -> float:
-        settings = {"student": "resnet10t", "cache": self.work / "cache", **STUDENT, **settings}
+        settings = {"cache": self.work / "cache", **DISTILLED, **settings}
         return self.run(f"cached {name}", lc.distill, lc.DistillConfig, **settings)
 
     def live(self, name: str, **settings: Any) -> float:
-        settings = {"student": "resnet10t", "teacher": self.work / "teacher", "mix_prob": 1, **STUDENT, **settings}
+        settings = {"teacher": self.work / "teacher", **DISTILLED, **settings}
         return self.run(f"live {name}", lc.distill, lc.DistillConfig, live=True, **settings)
 
 
@@ -75,13 +74,12 @@ def main() -> None:
     parser.add_argument("--tune", action="store_true")
     given = parser.parse_args()
     experiment = Experiment(given.esc10, given.work, given.epochs, 4 if given.tune else 5)
-    rows = {"teacher": [experiment.teach()]}
     if given.tune:
-        rows |= {f"labels, {name}": [experiment.labels(name, **own)] for name, own in LABELS_TRIED.items()}
-        rows |= {f"cached, {name}": [experiment.cached(name, **own)] for name, own in DISTILLING_TRIED.items()}
+        rows = {f"mix_prob={share}": [experiment.labels(f"mix_prob={share}", mix_prob=share)] for share in (1, 0)}
     else:
-        rows["labels alone"] = [experiment.labels(str(seed), seed=seed) for seed in SEEDS]
+        rows = {"teacher": [experiment.teach()]}
         rows["cached"] = [experiment.cached(str(seed), seed=seed) for seed in SEEDS]
+        rows["labels alone"] = [experiment.labels(str(seed), seed=seed) for seed in SEEDS]
         rows["live"] = [experiment.live(str(seed), seed=seed) for seed in SEEDS]
     for name, top1 in rows.items():
         print(f"| {name} | {statistics.mean(top1):.1f} | {', '.join(f'{value:.2f}' for value in top1)} |")
