@@ -110,10 +110,10 @@ def frames(file: BinaryIO, times: Sequence[float], shape: tuple[int, int]) -> It
     with _opened(file) as (container, track):
         converter = library().video.reformatter.VideoReformatter()
         ticks = [int(time / track.time_base) + (track.start_time or 0) for time in times]
-        converted, pixels = None, np.empty(0)
+        converted, pixels, orientation = None, np.empty(0), None
         for frame in _shown_at(container, track, ticks):
             if frame is not converted:
-                transposed, flip = _orientation(frame)
+                transposed, flip = orientation = orientation or _orientation(frame)
                 height, width = shape[::-1] if transposed else shape
                 rgb = converter.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1)
                 pixels = cv2.transpose(rgb.to_ndarray()) if transposed else rgb.to_ndarray()

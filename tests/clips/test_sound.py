@@ -180,6 +180,7 @@ def test_probes_catch_a_decoder_that_drifts(sounds, monkeypatch):
     assert "MP3" in cli("distill", "--student", "resnet10t", *SMALL, status=3).stderr
 
 
+@pytest.mark.slow
 def test_from_labels_to_an_onnx_file_that_takes_a_waveform(sounds):
     onnxruntime = pytest.importorskip("onnxruntime")
     make_sounds("val", 12, seed=1)
@@ -207,6 +208,9 @@ def test_from_labels_to_an_onnx_file_that_takes_a_waveform(sounds):
     (logits,) = session.run(None, {"waveform": np.stack([tone(HERTZ[name], 0.5, 8000) for name in CLASSES])})
     assert logits.argmax(1).tolist() == [0, 1, 2]
     assert cli("eval", "--model", "s.onnx", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-3)
+    assert cli("export", "--model", "s", "--output", "int8.onnx", "--int8", "--data", "val").json["top1"] > 90
+    files = cli("compare", "--model", "s.onnx", "--model", "int8.onnx", "--data", "val", "--set", "timing_seconds=0.01")
+    assert files.json["models"][0]["top1"] == result["top1"]
 
 
 def test_a_live_teacher_gives_the_cached_student(sounds):

@@ -1,14 +1,17 @@
 """Video files, from decoding to students that see or hear."""
 
+import contextlib
 import itertools
 import json
 import tarfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from clip_support import (
+    COLOURS,
     HERTZ,
     PLAIN_PICTURE,
     PLAIN_SOUND,
@@ -26,6 +29,7 @@ from clip_support import (
     write_scenes,
     write_video,
 )
+from servers import WebServer
 from support import CLASSES, cli, plain_timm
 
 import logitcache
@@ -153,6 +157,7 @@ def test_a_student_learns_from_sound_what_its_teacher_saw(empty):
     assert "is complete" in cli("distill", "-c", "ears/config.yaml").stderr
 
 
+@pytest.mark.slow
 def test_from_an_image_teacher_to_an_onnx_file_that_takes_frames(project):
     onnxruntime = pytest.importorskip("onnxruntime")
     make_videos("clips", 12)
@@ -195,6 +200,7 @@ def test_from_an_image_teacher_to_an_onnx_file_that_takes_frames(project):
         ["--set", "hears=true", "-c", "moco"],
     ],
 )
+@pytest.mark.slow
 def test_methods_train_on_clips(videos, settings):
     clips = ["-c", "video", "--set", "clip_seconds=0.5", "--model", "resnet10t", "--data", "data", "--val", "data"]
     result = cli("train", "--epochs", 1, *settings, *clips, *SMALL).json
@@ -216,6 +222,47 @@ def test_webdataset_shards_give_the_same_views(videos):
     save(seeing(), "video", epochs=1, data="shard-{000..001}.tar", cache="other")
     (ours,), (theirs,) = logitcache.Cache().loader(), logitcache.Cache("other").loader()
     assert torch.equal(ours.video, theirs.video) and torch.equal(ours.labels, theirs.labels)
+
+
+def test_videos_at_a_url_give_the_same_views(videos, monkeypatch):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("LOGITCACHE_SPOOL", str(Path("spool").absolute()))
+    save(seeing(), "video", epochs=1)
+    with tarfile.open("all.tar", "w") as archive:
+        archive.add("data")
+    with contextlib.closing(WebServer(Path.cwd())) as server:
+        (ours,), (theirs,) = logitcache.Cache().loader(), logitcache.Cache(data=f"{server.url}/all.tar").loader()
+    assert torch.equal(ours.video, theirs.video) and torch.equal(ours.audio, theirs.audio)
+
+
+def test_videos_have_tags_too(empty):
+    rows = ["path,tags"]
+    for n in range(14):
+        names = [name for place, name in enumerate(CLASSES) if (n % 7 + 1) >> place & 1]
+        colour = np.max([COLOURS[name] for name in names], 0) + n
+        write_video(f"{n}.mp4", [np.full((32, 32, 3), colour, np.uint8)] * 6)
+        rows.append(f"{n}.mp4,{'|'.join(names)}")
+    Path("videos.csv").write_text("\n".join(rows))
+    teacher = seeing()
+    teacher.module.register_forward_hook(lambda _, inputs, logits: logits - 4)
+    assert save(teacher, "video", data="videos.csv", frames=2, mix_prob=0, **PLAIN_PICTURE).teacher_map == 100
+    _, frames, targets = replayed(1)
+    torch.testing.assert_close(targets, teacher.module(frames.float()).sigmoid(), atol=2e-3, rtol=0)
+    result = cli("distill", *QUICK, "--epochs", 16, "--val", "videos.csv", "--output", "run").json
+    assert result["map"] > 90 and cli("eval", "--model", "run", "--data", "videos.csv").json["map"] == result["map"]
+
+
+def test_memory_does_not_grow_with_a_files_length(empty):
+    make_videos("data", 2)
+    save(seeing(), "video", cache="warm")  # so that no import is counted
+    noise = np.random.default_rng(0).integers(0, 255, (7, 128, 128, 3), np.uint8)
+    write_video("data/blue/long.mp4", [noise[n % 7] for n in range(600)], coding={"qp": "0", "preset": "ultrafast"})
+    tracemalloc.start()
+    assert save(seeing(), "video").samples == 3
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6e6 < Path("data/blue/long.mp4").stat().st_size / 2
 
 
 def test_bad_files_are_listed_and_left_out_or_padded(empty):
