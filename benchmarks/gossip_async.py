@@ -23,7 +23,7 @@ from logitcache.training.run import Run
 
 RANKS = 4
 SLOWDOWN = 5
-SETTINGS = ["opt=nesterov", "lr=0.4", "weight_decay=5e-4", "batch_size=256", "img_size=32", "mix_prob=0"]
+SETTINGS = ["opt=nesterov", "lr=0.3", "weight_decay=5e-4", "batch_size=256", "img_size=32", "mix_prob=0"]
 SETTINGS += ["crop_pad=0.06", "workers=0", "threads=1", "device=cpu"]
 
 
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("cifar", type=Path)
     parser.add_argument("work", type=Path, nargs="?", default=Path("runs/gossip-async"))
     parser.add_argument("--sync", nargs="+", default=["gossip_async", "allreduce"])
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--device-ms", type=float, default=0)
     parser.add_argument("--set", dest="overrides", action="append", default=[])
     main(**vars(parser.parse_args()))
