@@ -163,7 +163,9 @@ def inspect(result: Any) -> str:
 def export(result: Any) -> str:
     size = size_text(result.bytes) + (" in int8" if result.precision == "int8" else "")
     lines = [f"{result.output}: {size}; its outputs are within {result.error:.1e} of torch's"]
-    if result.top1 is not None:
+    if result.map is not None:
+        lines.append(f"mAP on {result.images:,} images: float {result.float_map:.2f}, this file {result.map:.2f}")
+    elif result.top1 is not None:
         scores = f"float {result.float_top1:.2f}, this file {result.top1:.2f}"
         lines.append(f"top-1 on {result.images:,} images: {scores}")
     elif result.loss is not None:

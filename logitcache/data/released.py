@@ -21,6 +21,7 @@ from logitcache.data.sources.folder import Folder
 from logitcache.data.sources.sequence import ImageSequence, image_and_label
 from logitcache.data.sources.tar import Tar
 from logitcache.data.sources.zip import Zip
+from logitcache.data.tags import Label
 from logitcache.errors import ConfigError
 from logitcache.text import read_rows
 
@@ -64,7 +65,7 @@ def _folder(path: Path, validation: bool) -> Found:
         found = _archives(archives, path, validation)
         return Found(found.listings, found.has_validation or bool(val))
     keys = [posixpath.join(part, key) for key in contents.keys]
-    labels = [key.partition("/")[0] if "/" in key else None for key in contents.keys]
+    labels: list[Label] = [key.partition("/")[0] if "/" in key else None for key in contents.keys]
     root = Root.of(Folder(path), path)
     return Found([Listing(root, keys, labels, contents.spans, by_extension(contents.other_files))], bool(val))
 

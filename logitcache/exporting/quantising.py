@@ -31,6 +31,8 @@ class Comparison:
     top1: float | None = None
     float_top1: float | None = None
     agreement: float | None = None
+    map: float | None = None
+    float_map: float | None = None
 
     def is_within(self, limit: float) -> bool:
         """One image is never held against a file, however few there are: that says nothing."""
@@ -38,6 +40,8 @@ class Comparison:
         return self.loss <= max(limit, one_image) + 1e-9
 
     def __str__(self) -> str:
+        if self.map is not None:
+            return f"mAP falls from {self.float_map:.2f} to {self.map:.2f} on {self.images:,} images"
         if self.top1 is not None:
             return f"top-1 falls from {self.float_top1:.2f} to {self.top1:.2f} on {self.images:,} images"
         return f"the estimated loss is {self.loss:.2f} points on {self.images:,} images with no labels"
@@ -52,24 +56,26 @@ class Yardstick:
         self._config = config
         self._compute = compute
         if self._labelled:
-            self._float_top1 = self._accuracy(model).percent
+            self._float = self._accuracy(model)
         else:
             self._float_outputs = self._outputs(model)
 
     def __call__(self, file: Model) -> Comparison:
         if self._labelled:
             found = self._accuracy(file)
-            return Comparison(found.images, self._float_top1 - found.percent, found.percent, self._float_top1)
+            loss = self._float.percent - found.percent
+            return Comparison(found.images, loss, found.top1, self._float.top1, None, found.map, self._float.map)
         outputs, expected = self._outputs(file), self._float_outputs
         agreement = 100 * float((outputs.argmax(1) == expected.argmax(1)).float().mean())
         loss = estimated_loss(file, outputs, expected)
         return Comparison(len(outputs), loss, agreement=None if file.headless or file.multi_label else agreement)
 
     def _accuracy(self, model: Model) -> scoring.Accuracy:
-        return scoring.accuracy(model, self._images, self._config.class_map, self._compute, None)
+        return scoring.accuracy(model, self._images, self._config, self._compute, None)
 
     def _outputs(self, model: Model) -> Tensor:
-        return torch.cat(list(map(frozen(model, self._compute), self._images.batches(model, BATCH))))
+        outputs = torch.cat(list(map(frozen(model, self._compute), self._images.batches(model, BATCH))))
+        return nn.functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs  # one logit means two classes
 
 
 def estimated_loss(model: Model, outputs: Tensor, expected: Tensor) -> float:

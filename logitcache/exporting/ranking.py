@@ -29,10 +29,12 @@ class Candidate:
     img_size: tuple[int, int]
     unbeaten: bool = False
     """No other model is at least as good in both accuracy and latency, and better in one."""
+    map: float | None = None
+    """Mean average precision, for a multi-label model."""
 
     @property
     def score(self) -> float | None:
-        return self.agreement if self.top1 is None else self.top1
+        return next((each for each in (self.map, self.top1, self.agreement) if each is not None), None)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class CompareResult:
     """The most accurate model within the budget. None if none fits, or there are no images to score on."""
     budget_ms: float | None
     ranked_by: str | None
-    """`top1`, or `agreement` with no labels."""
+    """`top1`; `map` for tags; or `agreement` with no labels."""
     images: int
     scored_on: str | None
     """Which images those are, in words."""
@@ -52,7 +54,7 @@ class CompareResult:
 
     @property
     def score_title(self) -> str:
-        return "agreement" if self.ranked_by == "agreement" else "top-1"
+        return {"agreement": "agreement", "map": "mAP"}.get(self.ranked_by or "", "top-1")
 
     def table(self) -> list[list[str]]:
         """Returns the titles, then a row for each model."""
@@ -81,7 +83,7 @@ class CompareResult:
             f"of this machine's {self.processor}."
         ]
         if self.ranked_by:
-            what = "Agreement with the teacher" if self.ranked_by == "agreement" else "Top-1"
+            what = {"agreement": "Agreement with the teacher", "map": "mAP", "top1": "Top-1"}[self.ranked_by]
             lines.append(f"{what} is on {self.images:,} {self.scored_on}. No model beats an unbeaten one on both.")
         return lines
 
@@ -119,5 +121,5 @@ def ranked(
         marked.append(replace(each, unbeaten=not beaten))
     fitting = [(own, each.model) for each, own in zip(marked, points) if each.latency_ms <= (budget_ms or math.inf)]
     best = max(fitting)[1] if fitting else None
-    ranked_by = "agreement" if candidates[0].top1 is None else "top1"
+    ranked_by = next(key for key in ("map", "top1", "agreement") if getattr(candidates[0], key) is not None)
     return CompareResult(marked, best, budget_ms, ranked_by, images, scored_on, threads, processor)

@@ -10,48 +10,58 @@ from torch import Tensor
 
 from logitcache import console
 from logitcache.cache.local import Local
-from logitcache.config.shipping import CompareConfig
+from logitcache.config.shipping import CompareConfig, ScoringConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.exporting.images import ImageFinder, Images
-from logitcache.models import ensemble, teachers
+from logitcache.models import ensemble, sigmoids, teachers
 from logitcache.models.model import Model
 from logitcache.replay import open_cache
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
 from logitcache.training import agreement, embedding, order_check
 from logitcache.training.agreement import Agreement, Inputs, StoredViews
-from logitcache.training.neighbours import NEIGHBOURS, Neighbours
+from logitcache.training.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
 from logitcache.training.pictures import Pictures
+from logitcache.training.tag_validation import TagScores, TagValidation
 from logitcache.training.validation import Validation
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    percent: float
+    top1: float
+    map: float | None  # of a multi-label model
     images: int  # that were scored
 
+    @property
+    def percent(self) -> float:
+        return self.top1 if self.map is None else self.map
 
-def accuracy(model: Model, images: Images, class_map: Path | None, compute: Compute, batch: int | None) -> Accuracy:
-    """Returns top-1 as `eval` measures it. For a headless model, the images vote on each other."""
+
+def accuracy(model: Model, images: Images, config: ScoringConfig, compute: Compute, batch: int | None) -> Accuracy:
+    """Scores as `eval` does. For a headless model, the images vote on each other."""
     samples, roots = images.samples, images.roots
+    model = replace(model)  # examining it may change its outputs, which its file must keep
     outputs, _ = ensemble.examine(model)
     validation: Validation
     if model.headless:
-        validation = Neighbours(samples, roots, samples, roots, model, NEIGHBOURS)
+        validation = (TagNeighbours if samples.is_tagged else Neighbours)(
+            samples, roots, samples, roots, model, NEIGHBOURS
+        )
     else:
-        labels = order_check.label_index(model, outputs, samples, images.listings, class_map, compute.device)
-        validation = Validation(samples, roots, labels, replace(model, classes=outputs.named()), False)
+        labels = order_check.label_index(model, outputs, samples, images.listings, config.class_map, compute.device)
+        kind = TagValidation if sigmoids.decide(config.task, [model], samples.is_tagged) else Validation
+        validation = kind(samples, roots, labels, replace(model, classes=outputs.named()), False)
     size = batch or ensemble.scoring_batch(model, compute.device)
     scores = validation.score(embedding.frozen(model, compute), compute.device, World(), size)
-    return Accuracy(scores.top1, len(validation.samples))
+    return Accuracy(scores.top1, scores.map if isinstance(scores, TagScores) else None, len(validation.samples))
 
 
 @dataclass(frozen=True)
 class TeacherAnswers:
     images: Images
     classes: list[str]
-    answers: Tensor  # the teacher's top class for each input
+    answers: Tensor  # the teacher's top class for each input, or its tags as bool [inputs, classes]
     inputs_of: Callable[[Model], Inputs]
 
     def agreement(self, model: Model, compute: Compute, batch: int | None) -> float:
@@ -63,7 +73,12 @@ class TeacherAnswers:
                 f"{model.name} has none of the teacher's classes ({some(self.classes, 3)}), so they cannot agree. "
                 "Give labelled --data, or the --cache that it was distilled from."
             )
-        measure = Agreement(self.images.samples, self.inputs_of(model), places[self.answers])
+        if self.answers.ndim == 2:
+            answers = torch.zeros(len(self.answers), len(own), dtype=torch.bool)
+            answers[:, places[places >= 0]] = self.answers[:, places >= 0]
+        else:
+            answers = places[self.answers]
+        measure = Agreement(self.images.samples, self.inputs_of(model), answers)
         size = batch or ensemble.scoring_batch(model, compute.device)
         return measure.score(embedding.frozen(model, compute), compute.device, World(), size)
 
@@ -81,7 +96,9 @@ def ask_teacher(images: Images, finder: ImageFinder, config: CompareConfig, comp
         classes = found.outputs[0].named()
         if any(outputs.named() != classes for outputs in found.outputs):
             raise ConfigError("These teachers have different classes. Give the --cache that matches them up.")
-        teacher = ensemble.Ensemble(found.models, [None] * len(found.models), len(classes), False, config, compute)
+        multi_label = sigmoids.decide(config.task, found.models, tagged=False)
+        unprojected: list[list[int] | None] = [None] * len(found.models)
+        teacher = ensemble.Ensemble(found.models, unprojected, len(classes), False, config, compute, multi_label)
     else:
         classes = store.manifest.classes if store.manifest.topk else []
         try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
-from logitcache.models import hugging_face_clips
+from logitcache.models import hugging_face_clips, sigmoids
 from logitcache.models.image_processor import Preprocessing
 from logitcache.models.model import Model, OldFault
 
@@ -80,9 +80,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
         crop_mode=inputs.crop_mode,
         whole_image=inputs.whole_image if inputs.fixed_size else None,
         headless=not classifies,
-        multi_label=classifies and config.problem_type in ("multi_label_classification", "regression"),
-        single_label=classifies and config.problem_type == "single_label_classification",
-        regression=classifies and config.problem_type == "regression",
+        **(sigmoids.stated_by(config) if classifies else {}),
     )
     return replace(model, old_faults=(_processor_fault(model, processor, inputs.bgr),))
 

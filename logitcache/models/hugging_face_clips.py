@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from logitcache.config.clips import DEFAULT_SECONDS, ClipInput
 from logitcache.errors import ConfigError, LogitcacheError, first_line, some
-from logitcache.models import fronts
+from logitcache.models import fronts, sigmoids
 from logitcache.models.image_processor import Preprocessing
 from logitcache.models.model import Model
 
@@ -84,7 +84,7 @@ def load(transformers: Any, config: Any, source: str, options: dict[str, Any], n
     names = [str(config.id2label[n]) for n in range(config.num_labels)]
     about: dict[str, Any] = {
         "classes": None if names[0] == "LABEL_0" else names,
-        "multi_label": config.problem_type in ("multi_label_classification", "regression"),
+        **sigmoids.stated_by(config),
         "any_length": True,
     }
     if hears:

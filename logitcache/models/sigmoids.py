@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,19 @@ from logitcache import console
 from logitcache.errors import ConfigError
 from logitcache.models import hooks, imagenet
 from logitcache.models.model import Model
+
+AUDIOSET_CLASSES = 527
+
+
+def stated_by(config: Any) -> dict[str, Any]:
+    """The fields of a `Model` that a transformers classifier's config settles. AST's on AudioSet states no task."""
+    kind = config.problem_type
+    is_audioset = kind is None and config.num_labels == AUDIOSET_CLASSES and config.id2label[0] == "Speech"
+    return {
+        "multi_label": is_audioset or kind in ("multi_label_classification", "regression"),
+        "single_label": kind == "single_label_classification",
+        "regression": kind == "regression",
+    }
 
 
 def decide(task: str | None, models: Sequence[Model], tagged: bool) -> bool:

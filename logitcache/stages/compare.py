@@ -47,11 +47,14 @@ def compare(config: CompareConfig) -> CompareResult:
         if answers:
             scores.append({"agreement": answers.agreement(scored, compute, config.batch_size)})
         elif images:
-            scores.append(
-                {"top1": scoring.accuracy(scored, images, config.class_map, compute, config.batch_size).percent}
-            )
+            accuracy = scoring.accuracy(scored, images, config, compute, config.batch_size)
+            scores.append({"top1": accuracy.top1, "map": accuracy.map})
         else:
             scores.append({})
+    if len({each.get("map") is None for each in scores}) > 1:
+        raise ConfigError(
+            "Only some of these models are multi-label. Score all alike with --set task=single or multilabel."
+        )
 
     threads = config.threads or 1
     times = latency.measure([_one_call(file, threads) for file in shipped], config.timing_seconds)
@@ -103,6 +106,7 @@ def _candidate(spec: Any, file: Model, time: latency.Latency, scores: dict[str, 
     return Candidate(
         model=os.fspath(spec) if isinstance(spec, str | os.PathLike) else file.name,
         top1=scores.get("top1"),
+        map=scores.get("map"),
         agreement=scores.get("agreement"),
         latency_ms=time.median,
         quartiles_ms=time.quartiles,

@@ -1,6 +1,6 @@
 """`export`: a model as one file for another runtime, in float or int8, proved against torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from logitcache import console, files
 from logitcache.config.runtime import RuntimeConfig
@@ -36,6 +36,9 @@ class ExportResult:
     """How many these figures come from."""
     float_layers: list[str] = field(default_factory=list)
     """The layers of an int8 file that were kept in float, the most sensitive first."""
+    map: float | None = None
+    """The file's mean average precision, for a multi-label model. `loss` is then in its points."""
+    float_map: float | None = None
 
 
 @puts_back_settings
@@ -47,7 +50,7 @@ def export(config: ExportConfig) -> ExportResult:
     kind.require()
     compute = Compute.set_up(RuntimeConfig(device="cpu", threads=config.threads))
     model, config = clips.for_data(loading.load(config.model), config)
-    portable = Portable(model)
+    portable = Portable(replace(model, multi_label=config.lists_tags) if config.task else model)
     finder = ImageFinder(config, [config.model], [portable.model])
     float_layers: list[str] = []
     if config.int8:

@@ -37,7 +37,6 @@ class PairwiseGossip:
 
     def __init__(self, module: nn.Module, world: World) -> None:
         self.module = module
-        self.exchanges = 0
         self._world = world
         self._parameters = list(module.parameters())
         self._group: Any = None
@@ -112,7 +111,6 @@ class PairwiseGossip:
     def _meet_halfway(self, own: Tensor, theirs: Tensor) -> None:
         move = (theirs - own).div_(2)
         self._owed = move if self._owed is None else move.add_(self._owed)
-        self.exchanges += 1
 
     def _ask(self, peers: list[int]) -> None:
         """An odd rank's thread. It starts at most one exchange for each step."""
@@ -158,4 +156,4 @@ class PairwiseGossip:
         """Ends every wait in the group. gloo cannot cancel one, but closes all connections when one times out."""
         for peer in peers:
             with contextlib.suppress(RuntimeError):
-                dist.irecv(torch.empty(1), peer, self._group, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+                self._group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tape
 import torch
 from PIL import Image
-from support import STUDENT, cli, distill, log_lines, make_images, make_teacher, on_ranks, views
+from support import STUDENT, assert_same_weights, cli, distill, log_lines, make_images, make_teacher, on_ranks, views
 from tag_support import TAGS, make_tagged, tag_teacher
 
 import logitcache as lc
 from logitcache.cache.manifest import Manifest
+from logitcache.models import loading, sigmoids
 
 WHOLE = {"scale": (0.8, 1.0), "aa": None, "reprob": 0, "color_jitter": 0}  # views that keep every tag
 
@@ -91,7 +93,14 @@ def test_the_student_learns_and_every_command_agrees_on_it(student):
 @pytest.mark.slow
 def test_an_exported_file_keeps_the_task_and_the_thresholds(student):
     pytest.importorskip("onnxruntime")
-    cli("export", "--model", "run", "--output", "tags.onnx")
+    written = cli("export", "--model", "run", "--output", "tags.onnx", "--data", "val").json
+    assert written["map"] == pytest.approx(student.map) == written["float_map"]
+    comparing = ["compare", "--model", "tags.onnx", "--set", "timing_seconds=0.01"]
+    compared = cli(*comparing, "--data", "val").json
+    assert compared["ranked_by"] == "map" and compared["models"][0]["map"] == written["map"]
+    shutil.copytree("val", "bare/val", ignore=shutil.ignore_patterns("*.csv"))
+    Path("cache").rename("aside")
+    assert cli(*comparing, "--data", "bare", "--teacher", "run").json["models"][0]["agreement"] == 100
     scored = cli("eval", "--model", "tags.onnx", "--data", "val").json
     assert scored["thresholds"] == student.thresholds and scored["f1"] == pytest.approx(student.f1)
 
@@ -214,6 +223,99 @@ def test_one_logit_is_a_classifier_of_two_classes_in_either_order(empty, other, 
     }
     first = lc.predict(lc.PredictConfig(model=teacher, data="data/red/0-4.png")).predictions[0]
     assert first.classes[0] == ("red" if named else "1") and sum(first.probabilities) == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_an_int8_file_keeps_its_one_logit(empty):
+    pytest.importorskip("onnxruntime")
+    make_images("data", 16, classes=["blue", "green"])
+    make_teacher("yes", ["green"])
+    cli("export", "--model", "yes", "--output", "yes.onnx", "--int8", "--data", "data", "--set", "max_loss=100")
+    assert loading.load("yes.onnx").output_count() == 1
+    (own,), (file,) = (
+        cli("predict", "--model", model, "--data", "data/blue/0-0.png").json["predictions"]
+        for model in ("yes", "yes.onnx")
+    )
+    assert sorted(own["classes"]) == ["green", "not green"]
+    assert file["probabilities"] == pytest.approx(own["probabilities"], abs=0.05)
+
+
+def test_sounds_have_tags_too(empty):
+    clips = pytest.importorskip("clip_support")
+    rows = ["path,tags"]
+    for n in range(21):
+        names = [name for place, name in enumerate(clips.HERTZ) if (n % 7 + 1) >> place & 1]
+        clips.soundfile.write(f"{n}.wav", sum(clips.tone(clips.HERTZ[name], 0.9, 16_000, n) for name in names), 16_000)
+        rows.append(f"{n}.wav,{'|'.join(names)}")
+    Path("sounds.csv").write_text("\n".join(rows))
+    teacher = clips.hearing()
+    teacher.module.register_forward_hook(lambda _, inputs, logits: logits - 9)
+    assert clips.save(teacher, "audio", data="sounds.csv", **clips.PLAIN_SOUND).teacher_map == 100
+    audio, _, targets = clips.replayed(1)
+    torch.testing.assert_close(targets, teacher.module(audio).sigmoid(), atol=2e-3, rtol=0)
+    result = distill("run", val="sounds.csv", epochs=12, val_every=12, lr=0.02, label_weight=1)
+    assert result.map > 85 and cli("eval", "--model", "run", "--data", "sounds.csv").json["map"] == result.map
+    assert cli("predict", "--model", "run", "--data", "0.wav").json["predictions"][0]["tags"] is not None
+    cli("inspect", "--html", "page.html")
+    assert "average precision" in Path("page.html").read_text()
+
+
+def test_a_step_on_tags_can_be_replayed_as_a_graph(student, monkeypatch):
+    settings = {"epochs": 1, "label_weight": 0.5, "class_weights": "balanced", "extra_objectives": {"auxiliary": 1}}
+    distill("eager", graphs=False, **settings)
+    tape.install(monkeypatch.setattr)
+    distill("replayed", graphs=True, **settings)
+    assert tape.counts["captures"] == 2 and log_lines("eager")[0]["agreement"] == log_lines("replayed")[0]["agreement"]
+    assert_same_weights("eager", "replayed")
+    save(cache="graphed", graphs=True, batch_size=8, topk=3)
+    assert tape.counts["captures"] == 3
+    torch.testing.assert_close(views("graphed", 1)[1], views("cache", 1)[1], atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_device_renderer_brings_the_same_tags_and_targets(student):
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    (plain,), (rendered,) = (lc.Cache().loader(0, 4, 8, world_size=12, device=each) for each in (None, device))
+    assert torch.equal(plain.labels, rendered.labels.cpu()) and torch.equal(
+        plain.partner_labels, rendered.partner_labels.cpu()
+    )
+    torch.testing.assert_close(plain.soft_targets(), rendered.soft_targets().cpu())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_tags_on_cuda_with_both_fast_paths(student):
+    fast = {"device": "cuda", "graphs": True, "render": "device"}
+    assert save(cache="fast", batch_size=8, topk=3, **fast).teacher_map > 95
+    assert lc.check(lc.CheckConfig(cache="fast", teacher=tag_teacher(), device="cuda")).ok
+    assert distill("on", cache="fast", val="val", epochs=12, lr=0.02, label_weight=1, **fast).map > 80
+
+
+@pytest.mark.parametrize(
+    ("stated", "words"),
+    [
+        ({"problem_type": "multi_label_classification"}, None),
+        ({"problem_type": "single_label_classification"}, "trained to pick one class"),
+        ({"problem_type": "regression"}, "regression model"),
+    ],
+)
+def test_a_transformers_config_says_what_its_outputs_are(student, stated, words):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.ViTConfig(image_size=32, id2label=dict(enumerate(TAGS)), **sizes, **stated)
+    transformers.ViTForImageClassification(config).save_pretrained("vit")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("vit")
+    if words:
+        with pytest.raises(lc.ConfigError, match=f"{words}.*task=multilabel"):
+            save("vit", cache="new")
+    save("vit", cache="new", epochs=1, task=words and "multilabel")
+    assert lc.Cache("new").task == "multilabel"
+
+
+def test_a_model_of_audiosets_classes_is_multi_label_though_it_does_not_say_so():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ASTConfig(id2label={0: "Speech", **{n: str(n) for n in range(1, 527)}})
+    assert sigmoids.stated_by(config)["multi_label"] and not sigmoids.stated_by(transformers.ASTConfig())["multi_label"]
 
 
 @pytest.mark.slow
