@@ -72,6 +72,22 @@ def test_shapes_page(photos):
     assert follow("shapes.md")["network"].conv_head.out_channels < 1280 and Path("grown/model").exists()
 
 
+@pytest.mark.slow
+def test_audio_page(photos):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("clip_support").make_sounds("sounds", 6)
+    follow("audio.md")
+    assert logitcache.Cache().modality == "audio" and Path("student.onnx").exists()
+
+
+@pytest.mark.slow
+def test_video_page(photos):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("clip_support").make_videos("videos", 6)
+    follow("video.md")
+    assert logitcache.Cache().modality == "video" and Path("eyes.onnx").exists()
+
+
 def test_readme(photos):
     follow("README.md")
     assert logitcache.Cache().classes == ["dress", "hat", "shirt"] and Path("student/model/config.json").exists()
