@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
-_LOGIN = re.compile(r"(\b[a-zA-Z][\w+.-]+://?)(?:[^\s/@]*|[^\s/@:]*:(?!\d+/)[^\s@]*)@")
+_LOGIN = re.compile(r"(\b[a-zA-Z][\w+.-]+://?)(?:[^\s/?]*|[^\s/@:]*:(?!\d+/)[^\s@]*)@")
 _QUERY = re.compile(r"(\b[a-zA-Z][\w+.-]+:/[^?\n]*?)\?[^\s]*[^\s.,:'\")\]]")
 
 

@@ -12,34 +12,25 @@ import xxhash
 
 from logitcache.data import images
 from logitcache.data.listing import Root, require_size
+from logitcache.data.seekable import Seekable
 from logitcache.data.source import Entry, InPlace, Place, Span, file_stat
 
 LARGE_BYTES = 1 << 22
 _BLOCK = 1 << 20
 
 
-class _Region(io.RawIOBase):
+class _Region(Seekable):
     """A part of a file, as a file."""
 
     def __init__(self, place: Place) -> None:
+        super().__init__(place.size)
         self._file = io.FileIO(place.path)
         self._place = place
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._place.size)[whence])
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._place.offset + self._position)
-        count = self._file.readinto(memoryview(buffer)[: max(0, self._place.size - self._position)]) or 0
-        self._position += count
+        self._file.seek(self._place.offset + self.position)
+        count = self._file.readinto(memoryview(buffer)[: max(0, self._place.size - self.position)]) or 0
+        self.position += count
         return count
 
     def close(self) -> None:

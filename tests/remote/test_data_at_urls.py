@@ -190,3 +190,12 @@ def test_what_is_not_there_is_named(web):
     Path("cut.tar").write_bytes(Path("packed/train-000.tar").read_bytes()[:9000])
     with pytest.raises(ConfigError, match=f"{web.url}/cut.tar is damaged"):
         sources.find(Url.parse(f"{web.url}/cut.tar"))
+
+
+@pytest.mark.parametrize("name", ["cut.tar", "cut.zip"])
+@pytest.mark.parametrize("length", [10, 30_000])
+def test_a_damaged_archive_that_is_read_by_ranges_is_named(web, monkeypatch, name, length):
+    Path(name).write_bytes(Path(pack(name[-3:])).read_bytes()[:length])
+    monkeypatch.setenv("LOGITCACHE_SPOOL_MB", "0")
+    with pytest.raises(ConfigError, match=f"{web.url}/{name} is damaged"):
+        sources.find(Url.parse(f"{web.url}/{name}"))

@@ -149,7 +149,7 @@ def test_no_message_or_traceback_has_a_secret(web, bucket, monkeypatch):
     web.signature = "other"
     signed = f"{web.url}/site?sig={SECRET}"
     closed = f"http://user:{SECRET}@127.0.0.1:{free_port()}/site?sig={SECRET}"
-    for url in (signed, closed, f"s3://KEY:a/{SECRET}@bucket/x", f"ftp://u:{SECRET}@x/y", f"s3://b/x?sig={SECRET}"):
+    for url in (signed, closed, f"s3://KEY:a/{SECRET}@bucket/x", f"ftp://u:a@{SECRET}@x/y", f"s3://b/x?sig={SECRET}"):
         with pytest.raises(LogitcacheError) as failure:
             logitcache.Cache(url)
         assert_no_secret("".join(traceback.format_exception(failure.value)))

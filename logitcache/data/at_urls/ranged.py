@@ -13,6 +13,7 @@ from logitcache.config.data import DataConfig
 from logitcache.data import spool as unpacking
 from logitcache.data.at_urls.folder import unless_gone
 from logitcache.data.listing import require_size
+from logitcache.data.seekable import Seekable
 from logitcache.data.source import Contents, Entry, Stat, modality_of
 from logitcache.data.sources import tar, zip
 from logitcache.remote import requests, spool
@@ -170,27 +171,13 @@ def _opened(url: Url, ahead: int) -> BinaryIO:
     return io.BufferedReader(_RemoteFile(url), ahead)
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(Seekable):
     def __init__(self, url: Url) -> None:
+        super().__init__(url.stat().size or 0)
         self._url = url
-        self._size = url.stat().size or 0
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("negative position")
-        self._position = position
-        return position
 
     def readinto(self, buffer: Any) -> int:
-        data = requests.read(self._url, (self._position, min(self._position + len(buffer), self._size))).result()
+        data = requests.read(self._url, (self.position, min(self.position + len(buffer), self.size))).result()
         buffer[: len(data)] = data
-        self._position += len(data)
+        self.position += len(data)
         return len(data)

@@ -55,6 +55,8 @@ class Spooled:
             except FileNotFoundError:
                 self._local = None
             except ConfigError as error:
+                if self.url.stat().size is None:  # the copy may have been cut short unnoticed
+                    spool.drop(self._file.parent)
                 error.args = (self._renamed(str(error)),)
                 raise
         contents.notes.facts = [self._renamed(fact) for fact in contents.notes.facts]
