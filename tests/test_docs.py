@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from shipping_support import QUICK
 from support import STUDENT, cli, log_lines, make_images
 
 import logitcache
@@ -25,13 +26,25 @@ def stand_in(word):
         if not Path("towers").exists():
             make_text_image("towers")
         return "towers"
+    if word.endswith("tflite"):  # tests/exporting runs the mobile formats
+        return word.removesuffix("tflite") + "onnx"
+    if word.startswith("small/"):  # a run's folder is named after its student
+        return word.replace("resnet18.a1_in1k", "project-tiny")
     return "tiny" if word.endswith(".a1_in1k") else word
 
 
-def follow(page):
+def quickly(command, arguments):
+    if command in ("train", "save", "distill"):
+        return ["--epochs", "2"] if arguments.count("--img-size") > 1 else ["--epochs", "2", "--img-size", "32"]
+    if "--int8" in arguments:  # such students are little better than chance
+        return ["--set", "max_loss=100"]
+    return QUICK if command == "compare" else []
+
+
+def follow(page, languages="sh|python|yaml"):
     """With a tiny model in place of each one that would be downloaded, and few epochs."""
     scope = {}
-    for language, block in re.findall(r"```(sh|python|yaml)\n(.*?)```", PAGES[page], re.DOTALL):
+    for language, block in re.findall(rf"```({languages})\n(.*?)```", PAGES[page], re.DOTALL):
         if language == "python":
             exec(block, scope)
             continue
@@ -41,7 +54,7 @@ def follow(page):
         for program, command, *rest in filter(None, (shlex.split(line, comments=True) for line in block.splitlines())):
             if program == "logitcache":
                 rest = list(map(stand_in, rest))
-                cli(command, *rest, *["--epochs", "2", "--img-size", "32"] * (command in ("train", "save", "distill")))
+                cli(command, *rest, *quickly(command, rest))
     return scope
 
 
@@ -58,6 +71,7 @@ def test_tutorial_then_python_page(photos):
     assert follow("tutorial.md")["model"].num_classes == 3
     assert Path("report.html").exists() and Path("report.to-label.csv").exists()
     assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 37
+    assert Path("students.html").exists() and Path("phone.onnx").exists()
     assert follow("python.md")["targets"].shape == (16, 3)
 
 
@@ -86,6 +100,16 @@ def test_video_page(photos):
     pytest.importorskip("clip_support").make_videos("videos", 6)
     follow("video.md")
     assert logitcache.Cache().modality == "video" and Path("eyes.onnx").exists()
+
+
+@pytest.mark.slow
+def test_shipping_page(project):
+    """Its Python runs in tests/exporting, where the runtimes are."""
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("torchao")
+    Path("val").rename("labelled")
+    follow("shipping.md", "sh")
+    assert "mobilenetv3_small_050" in Path("models.html").read_text() and Path("student-qat.onnx").exists()
 
 
 def test_readme(photos):

@@ -88,7 +88,7 @@ class LossConfig(Settings):
     extra_objectives: Weighted = Field(default_factory=dict)
     """More [objectives](methods.md) by name, each with its weight; or `weight`, `optional` and its arguments."""
     transform: str | tuple[str, ...] | None = None
-    """A [shape](methods.md#students-that-change-shape) to train in, `sandwich` or `dbb`; or a list to chain."""
+    """A [shape](methods.md#students-that-change-shape): `sandwich`, `dbb`, `prune`, `dyrep` or `qat`; or a chain."""
     transform_kwargs: dict[str, Any] = Field(default_factory=dict)
     """The transforms' arguments. In a chain, each goes to the transforms that have such a key."""
 

@@ -61,7 +61,20 @@ def _onnx(job: Job) -> bytes:
         graph.metadata_props.add(key=key, value=json.dumps(value))
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces: they hold this machine's paths, and outweigh a small model
+    _part_zero_points(graph.graph)
     return graph.SerializeToString()
+
+
+def _part_zero_points(graph: Any) -> None:
+    """torch merges equal constants, but ONNX Runtime's `x64quantprecision` needs a zero point for each weight."""
+    constants, used = {tensor.name: tensor for tensor in graph.initializer}, set()
+    for number, node in enumerate(graph.node):
+        if node.op_type != "DequantizeLinear" or not constants.keys() >= set(node.input):
+            continue
+        if node.input[2] in used:
+            graph.initializer.append(constants[node.input[2]])
+            graph.initializer[-1].name = node.input[2] = f"{node.input[2]}_{number}"
+        used.add(node.input[2])
 
 
 def _litert(job: Job) -> bytes:

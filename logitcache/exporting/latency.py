@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from logitcache import console
+
+BUSY = 0.8  # a thread that runs for less of the time than this is waiting for other jobs
 WARM_UP = 5  # calls
 ROUNDS = 20  # at least
 TURN_SECONDS = 0.02  # a model's turn has at least one timed call, and more until this has passed
@@ -21,6 +25,18 @@ class Latency:
     median: float
     quartiles: tuple[float, float]
     calls: int
+
+
+def on_this_machine(calls: Sequence[Callable[[], object]], seconds: float, threads: int) -> tuple[list[Latency], str]:
+    """Returns the latencies and their clock: `wall`, or `cpu` where other jobs kept the one thread waiting."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    found = measure(calls, seconds)
+    if time.process_time() - cpu >= BUSY * (time.perf_counter() - wall):
+        return found, "wall"
+    if threads > 1 or sys.platform == "win32":  # whose CPU clock ticks only every 16 ms
+        console.warn("Other jobs are using this machine's cores, so these latencies are too high.")
+        return found, "wall"
+    return measure(calls, seconds, time.process_time), "cpu"
 
 
 def measure(

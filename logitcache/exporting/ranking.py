@@ -51,6 +51,8 @@ class CompareResult:
     """Which images those are, in words."""
     threads: int
     processor: str
+    clock: str = "wall"
+    """`cpu` if the machine was busy, so that the latencies are CPU time."""
 
     @property
     def score_title(self) -> str:
@@ -82,6 +84,8 @@ class CompareResult:
             f"Latency is the median of at least {fewest:,} calls at batch 1, with {counted(self.threads, 'thread')} "
             f"of this machine's {self.processor}."
         ]
+        if self.clock == "cpu":
+            lines.append("The machine was busy, so it is CPU time: the waits for other jobs are left out.")
         if self.ranked_by:
             what = {"agreement": "Agreement with the teacher", "map": "mAP", "top1": "Top-1"}[self.ranked_by]
             lines.append(f"{what} is on {self.images:,} {self.scored_on}. No model beats an unbeaten one on both.")

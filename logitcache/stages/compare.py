@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +58,14 @@ def compare(config: CompareConfig) -> CompareResult:
         )
 
     threads = config.threads or 1
-    times = latency.measure([_one_call(file, threads) for file in shipped], config.timing_seconds)
+    calls = [_one_call(file, threads) for file in shipped]
+    times, clock = latency.on_this_machine(calls, config.timing_seconds, threads)
     candidates = [_candidate(*each) for each in zip(specs, shipped, times, scores)]
     if answers:
         count, scored_on = len(answers.answers), answers.images.description
     else:
         count, scored_on = (len(images), images.description) if images else (0, None)
-    result = ranked(candidates, config.budget_ms, count, scored_on, threads, latency.processor())
+    result = replace(ranked(candidates, config.budget_ms, count, scored_on, threads, latency.processor()), clock=clock)
     if config.html:
         files.write_atomic(config.html, comparison.page(result))
     return result

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,12 @@ def test_models_are_timed_in_turns_and_only_when_warm():
     fast, slow = latency.measure(calls, 1, clock=lambda: now[0])
     assert (fast.median, *fast.quartiles, slow.median, slow.calls) == pytest.approx((2, 2, 2, 30, latency.ROUNDS))
     assert sum(one != other for one, other in itertools.pairwise(order)) > 2 * latency.ROUNDS
+
+
+def test_waiting_for_a_core_is_not_taken_for_latency():
+    calls = [functools.partial(time.sleep, 0.002)]  # as when other jobs have the core
+    assert latency.on_this_machine(calls, 0.001, threads=1)[1] == "cpu"
+    assert latency.on_this_machine(calls, 0.001, threads=2)[1] == "wall"
 
 
 @pytest.fixture(scope="module")

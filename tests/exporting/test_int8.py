@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from shipping_support import as_teacher, colour_net, drowned_net, export
-from support import cli, everything_in
+from support import cli, everything_in, plain_timm, views
 from torch import nn
 
 import logitcache
@@ -35,6 +35,11 @@ def test_every_layer_of_a_resnet_runs_in_integers_and_scores_as_reported(project
     assert result["top1"] == cli("eval", "--model", "t.onnx", "--data", "val").json["top1"] > 90
     operators = operators_as_run("t.onnx")
     assert operators.count("QLinearConv") == 15 and "QGemm" in operators and "Conv" not in operators
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # which docs/shipping.md recommends
+    inputs = {"images": views("cache", 0)[0].contiguous().numpy()}
+    (logits,) = onnxruntime.InferenceSession("t.onnx", options).run(None, inputs)
+    assert (torch.tensor(logits).softmax(1) - plain_timm("teacher", torch.tensor(inputs["images"]))).abs().mean() < 0.02
     assert str(Path(logitcache.__file__).parent).encode() not in Path("t.onnx").read_bytes()
 
 

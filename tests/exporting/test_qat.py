@@ -80,3 +80,12 @@ def test_a_resumed_run_ends_as_an_unbroken_one(project):
 def test_it_is_not_chained(project, chain):
     refused = cli("distill", "--student", "resnet10t", *STUDENT, "--set", f"transform={chain}", status=2)
     assert "qat" in refused.stderr and "dbb" in refused.stderr
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_step_is_replayed_as_a_cuda_graph(project):
+    settings = {"transform": "qat", "device": "cuda", "epochs": 4, "lr": 1e-4, "val": "val"}
+    assert distill("graphed", "teacher", graphs=True, **settings).top1 > 90
+    distill("eager", "teacher", graphs=False, **settings)
+    graphed, eager = (torch.tensor(list(ranges_of(run).values())) for run in ("graphed", "eager"))
+    torch.testing.assert_close(graphed, eager, rtol=0.1, atol=0.1)

@@ -86,7 +86,7 @@ class QuantisationAware(Transform):
                 "file has. Use `export --int8` alone, or another student."
             )
         module = copy.deepcopy(model.module)
-        graph = layers.trace(module, torch.zeros(2, len(model.mean), *model.size))
+        graph = layers.trace(module, model.front()(model.blank(2)))
         found = {layer.name: layer for layer in layers.find(graph, module)}
         if not found:
             raise ConfigError(f"{model.name} has no convolution or linear layer that could run in int8.")
