@@ -1,17 +1,18 @@
 """Asynchronous gossip against all-reduce with one slow rank of four, for docs/scale.md.
 
-python benchmarks/gossip_async.py CIFAR10 [WORK] [--sync NAME ...] [--epochs N] [--device-ms MS] [--set KEY=VALUE ...]
+python benchmarks/gossip_async.py CIFAR10 [WORK] [--sync NAME ...] [--epochs N] [--set KEY=VALUE ...]
 
 CIFAR10 has train/ and val/. The ranks run on the CPU, and the last sleeps until its steps take five times as long.
-With fewer than four free cores, --device-ms adds that much sleep to every step, as if each rank had its own device.
 The time is the run's own `seconds`. Its last model is scored on val/.
 """
 
 import argparse
+import collections
 import json
 import multiprocessing
 import os
 import socket
+import statistics
 import time
 from pathlib import Path
 
@@ -37,23 +38,26 @@ def network(num_classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, num_classes))
 
 
-def slow_down(factor: int, device_seconds: float) -> None:
-    """The sleep comes first, since all-reduce waits for the other ranks within the step."""
-    step, last = Run.step, 0.0
+def slow_down() -> None:
+    """The sleep comes before the step, since all-reduce waits for the other ranks within it."""
+    step, recent = Run.step, collections.deque[float](maxlen=21)
+    woke: float | None = None
 
     def slowed(run: Run, batch: lc.Batch) -> None:
-        nonlocal last
-        time.sleep(factor * device_seconds + (factor - 1) * last)
-        started = time.thread_time()
+        nonlocal woke
+        if woke is not None:
+            recent.append(time.monotonic() - woke)
+            time.sleep((SLOWDOWN - 1) * statistics.median_low(recent))  # which leaves checkpoints out
+        woke = time.monotonic()
         step(run, batch)
-        last = time.thread_time() - started
 
     Run.step = slowed
 
 
-def rank_main(rank: int, port: int, settings: list[str], device_seconds: float) -> None:
+def rank_main(rank: int, port: int, settings: list[str]) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    slow_down(SLOWDOWN if rank == RANKS - 1 else 1, device_seconds)
+    if rank == RANKS - 1:
+        slow_down()
     config = presets.build("train", overrides=settings, model="py:gossip_async:network")
     result = lc.train(config)
     if rank == 0:
@@ -62,13 +66,13 @@ def rank_main(rank: int, port: int, settings: list[str], device_seconds: float) 
         print(f"| {config.sync} | {result.top1:.2f} | {result.seconds:.0f} s | {batches or 'equal'} |", flush=True)
 
 
-def main(cifar: Path, work: Path, sync: list[str], epochs: int, device_ms: float, overrides: list[str]) -> None:
+def main(cifar: Path, work: Path, sync: list[str], epochs: int, overrides: list[str]) -> None:
     print("| `sync` | top-1 | time | batches by rank |\n|---|---|---|---|", flush=True)
     for name in sync:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         own = [f"data={cifar}", f"output={work / name}", f"sync={name}", f"epochs={epochs}", f"val_every={epochs}"]
-        arguments = (port, [*SETTINGS, *own, *overrides], device_ms / 1000)
+        arguments = (port, [*SETTINGS, *own, *overrides])
         ranks = [multiprocessing.Process(target=rank_main, args=(rank, *arguments)) for rank in range(RANKS)]
         for process in ranks:
             process.start()
@@ -82,6 +86,5 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path, nargs="?", default=Path("runs/gossip-async"))
     parser.add_argument("--sync", nargs="+", default=["gossip_async", "allreduce"])
     parser.add_argument("--epochs", type=int, default=6)
-    parser.add_argument("--device-ms", type=float, default=0)
     parser.add_argument("--set", dest="overrides", action="append", default=[])
     main(**vars(parser.parse_args()))
