@@ -1,8 +1,10 @@
 """Asynchronous gossip against all-reduce with one slow rank of four, for docs/scale.md.
 
-python benchmarks/gossip_async.py CIFAR10 [WORK] [--sync NAME ...] [--epochs N] [--set KEY=VALUE ...]
+python benchmarks/gossip_async.py CIFAR10 [WORK] [--sync NAME ...] [--epochs N] [--slowdown N] [--step-ms MS]
+                                  [--set KEY=VALUE ...]
 
 CIFAR10 has train/ and val/. The ranks run on the CPU, and the last sleeps until its steps take five times as long.
+With fewer than four free cores, give --step-ms: every step then lasts at least that long, as on a device of its own.
 The time is the run's own `seconds`. Its last model is scored on val/.
 """
 
@@ -23,7 +25,6 @@ from logitcache.config import presets
 from logitcache.training.run import Run
 
 RANKS = 4
-SLOWDOWN = 5
 SETTINGS = ["opt=nesterov", "lr=0.3", "weight_decay=5e-4", "batch_size=256", "img_size=32", "mix_prob=0"]
 SETTINGS += ["crop_pad=0.06", "workers=0", "threads=1", "device=cpu"]
 
@@ -38,7 +39,7 @@ def network(num_classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, num_classes))
 
 
-def slow_down() -> None:
+def slow_down(factor: float, step_seconds: float) -> None:
     """The sleep comes before the step, since all-reduce waits for the other ranks within it."""
     step, recent = Run.step, collections.deque[float](maxlen=21)
     woke: float | None = None
@@ -46,18 +47,18 @@ def slow_down() -> None:
     def slowed(run: Run, batch: lc.Batch) -> None:
         nonlocal woke
         if woke is not None:
-            recent.append(time.monotonic() - woke)
-            time.sleep((SLOWDOWN - 1) * statistics.median_low(recent))  # which leaves checkpoints out
+            recent.append(busy := time.monotonic() - woke)
+            usual = statistics.median_low(recent)  # which leaves checkpoints out
+            time.sleep(max(0, factor * step_seconds - busy) if step_seconds else (factor - 1) * usual)
         woke = time.monotonic()
         step(run, batch)
 
     Run.step = slowed
 
 
-def rank_main(rank: int, port: int, settings: list[str]) -> None:
+def rank_main(rank: int, port: int, settings: list[str], slowdown: float, step_seconds: float) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    if rank == RANKS - 1:
-        slow_down()
+    slow_down(slowdown if rank == RANKS - 1 else 1, step_seconds)
     config = presets.build("train", overrides=settings, model="py:gossip_async:network")
     result = lc.train(config)
     if rank == 0:
@@ -66,13 +67,15 @@ def rank_main(rank: int, port: int, settings: list[str]) -> None:
         print(f"| {config.sync} | {result.top1:.2f} | {result.seconds:.0f} s | {batches or 'equal'} |", flush=True)
 
 
-def main(cifar: Path, work: Path, sync: list[str], epochs: int, overrides: list[str]) -> None:
+def main(
+    cifar: Path, work: Path, sync: list[str], epochs: int, slowdown: float, step_ms: float, overrides: list[str]
+) -> None:
     print("| `sync` | top-1 | time | batches by rank |\n|---|---|---|---|", flush=True)
     for name in sync:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         own = [f"data={cifar}", f"output={work / name}", f"sync={name}", f"epochs={epochs}", f"val_every={epochs}"]
-        arguments = (port, [*SETTINGS, *own, *overrides])
+        arguments = (port, [*SETTINGS, *own, *overrides], slowdown, step_ms / 1000)
         ranks = [multiprocessing.Process(target=rank_main, args=(rank, *arguments)) for rank in range(RANKS)]
         for process in ranks:
             process.start()
@@ -86,5 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path, nargs="?", default=Path("runs/gossip-async"))
     parser.add_argument("--sync", nargs="+", default=["gossip_async", "allreduce"])
     parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--slowdown", type=float, default=5)
+    parser.add_argument("--step-ms", type=float, default=0)
     parser.add_argument("--set", dest="overrides", action="append", default=[])
     main(**vars(parser.parse_args()))

@@ -10,6 +10,7 @@ import pytest
 import torch
 from shipping_support import QUICK
 from support import STUDENT, cli, log_lines, make_images
+from tag_support import make_tagged
 
 import logitcache
 from logitcache import plugins
@@ -110,6 +111,14 @@ def test_shipping_page(project):
     Path("val").rename("labelled")
     follow("shipping.md", "sh")
     assert "mobilenetv3_small_050" in Path("models.html").read_text() and Path("student-qat.onnx").exists()
+
+
+@pytest.mark.slow
+def test_tags_page(photos):
+    make_tagged("tagged", 48)
+    follow("tags.md")
+    assert logitcache.Cache().task == "multilabel"
+    assert '"thresholds": {' in Path("student/model/logitcache.json").read_text()
 
 
 def test_readme(photos):

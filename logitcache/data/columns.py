@@ -155,6 +155,8 @@ def _only(table: Table, columns: list[Column], *, allow_equivalent: bool = True)
     if allow_equivalent and len(set(zip(*texts))) == min(len(set(each)) for each in texts) < table.length:
         return min(columns, key=_is_numeric)
     remedy = "" if table.has_header else ", or add a header with 'path' and 'label'"
+    if table.has_header and hot_columns.among(columns):
+        remedy = ", or take each column of 0 and 1 as a tag with --set task=multilabel"
     raise NoLabelColumn(
         f"{table.name} has several columns that could be the label: {titles(columns)}. Name one with "
         f"label_column{remedy}. If none is, give the images as --unlabelled."
@@ -222,8 +224,8 @@ def _several_hot(table: Table, columns: list[Column], settings: DataConfig) -> L
 def _listing_the_same(table: Table, flags: list[Column], others: list[Column], settings: DataConfig) -> Labels | None:
     """The labels, if one of the other columns lists the tags that the flags are named after."""
     for column in others:
-        first = [str(value) for value in column.values[:_TRIED_CELLS] if value]
-        names_a_flag = 2 * sum(any(flag.title in text for flag in flags) for text in first) > len(first)
+        first = [str(value).casefold() for value in column.values[:_TRIED_CELLS] if value]
+        names_a_flag = 2 * sum(any(flag.title.casefold() in text for flag in flags) for text in first) > len(first)
         if names_a_flag or column.class_names or _could_be_tags(column):
             listed = cells.tags_in(table, column, settings, Notes(), repeated=False)
             if agreed := hot_columns.beside_list(table, flags, listed):

@@ -23,8 +23,21 @@ def among(columns: Sequence[Column]) -> list[Column]:
 
 
 def among_signed(table: Table, columns: Sequence[Column]) -> list[Column]:
-    """The same, where -1 may stand for 0 as in CelebA. Beside 0 it means something else, such as "uncertain"."""
-    flags = [c for c in columns if all(v is None or v in _MINUS_ONE or truth(v) is not None for v in c.values)]
+    """The same, where -1 may stand for 0 as in CelebA. Beside 0 it means something else, such as "uncertain".
+
+    A column that is nearly such a one stops the command, or its class would be lost unseen.
+    """
+    odd_rows = {
+        c: [n for n, v in enumerate(c.values) if not (v is None or v in _MINUS_ONE or truth(v) is not None)]
+        for c in columns
+    }
+    flags = [column for column in columns if not odd_rows[column]]
+    for column, rows in odd_rows.items() if len(flags) > 1 else ():
+        if rows and 4 * len(rows) <= sum(value is not None for value in column.values):
+            raise ConfigError(
+                f"{table.where(rows[0])}: '{column.title}' is {column.values[rows[0]]}, and mostly 0 or 1 elsewhere. "
+                "Correct that, or remove the column if it is no tag."
+            )
     signed = [column for column in flags if any(value in _MINUS_ONE for value in column.values)]
     if len(flags) > 1 and signed and any(truth(value) is False for column in flags for value in column.values):
         raise ConfigError(f"{table.name} has -1 beside 0 and 1 in {titles(signed)}. Replace each -1 with 0 or 1.")
@@ -54,16 +67,20 @@ def tags_in(table: Table, flags: Sequence[Column]) -> Labels:
     return Labels(values, f"the several-hot columns {titles(flags)}", [column.title for column in flags])
 
 
+def _key(name: str) -> str:
+    return canonical(name).casefold()
+
+
 def beside_list(table: Table, flags: Sequence[Column], listed: Labels) -> Labels | None:
     """The labels that a column of tags and the columns named after those tags agree on. None if none is so named."""
-    classes = {canonical(name) for name in tags.classes_in(listed.values)}
-    if not any(canonical(column.title) in classes for column in flags):
+    classes = {_key(name) for name in tags.classes_in(listed.values)}
+    if not any(_key(column.title) in classes for column in flags):
         return None
-    flags = [c for c in flags if canonical(c.title) in classes or not any(map(truth, c.values))]
-    covered = {canonical(column.title) for column in flags}
+    flags = [c for c in flags if _key(c.title) in classes or not any(map(truth, c.values))]
+    covered = {_key(column.title) for column in flags}
     hot = tags_in(table, flags)
     for row, (own, other) in enumerate(zip(listed.values, hot.values)):
-        if set(map(canonical, tags.names_of(own))) & covered != set(map(canonical, tags.names_of(other))):
+        if set(map(_key, tags.names_of(own))) & covered != set(map(_key, tags.names_of(other))):
             raise ConfigError(
                 f"{table.where(row)} has the tags {own or '[]'} in {listed.origin}, but marks {other or '[]'} in "
                 f"{hot.origin}. Correct it, or name the column of tags with label_column."
