@@ -49,12 +49,18 @@ def compare(config: CompareConfig) -> CompareResult:
             scores.append({"agreement": answers.agreement(scored, compute, config.batch_size)})
         elif images:
             accuracy = scoring.accuracy(scored, images, config, compute, config.batch_size)
-            scores.append({"top1": accuracy.top1, "map": accuracy.map})
+            scores.append({"top1": accuracy.top1, "map": accuracy.map, "images": accuracy.images})
         else:
             scores.append({})
     if len({each.get("map") is None for each in scores}) > 1:
         raise ConfigError(
             "Only some of these models are multi-label. Score all alike with --set task=single or multilabel."
+        )
+    if len({each.get("images") for each in scores}) > 1:
+        counts = ", ".join(f"{model.name} {each['images']:,}" for model, each in zip(models, scores))
+        raise ConfigError(
+            f"These models know different classes, so they would be ranked on different images: {counts}. "
+            "Give --data with only the classes that all of them have."
         )
 
     threads = config.threads or 1
@@ -64,7 +70,7 @@ def compare(config: CompareConfig) -> CompareResult:
     if answers:
         count, scored_on = len(answers.answers), answers.images.description
     else:
-        count, scored_on = (len(images), images.description) if images else (0, None)
+        count, scored_on = (scores[0]["images"], images.description) if images else (0, None)
     result = replace(ranked(candidates, config.budget_ms, count, scored_on, threads, latency.processor()), clock=clock)
     if config.html:
         files.write_atomic(config.html, comparison.page(result))

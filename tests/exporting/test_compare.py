@@ -5,6 +5,7 @@ import itertools
 import re
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,12 @@ def test_runs_and_files_side_by_side(project, files):
     assert cli("compare", *files, "--data", "val", "--budget-ms", "1e-9", *QUICK).json["best"] is None
 
 
+def test_models_are_not_ranked_on_different_images(project, files):
+    export(replace(colour_net(layers=1), classes=["blue", "green", "pink"]), "pink.onnx")
+    refused = cli("compare", *files, "--model", "pink.onnx", "--data", "val", status=2)
+    assert "right.onnx 12, pink.onnx 8" in refused.stderr
+
+
 def test_with_no_labels_the_teacher_ranks_them(project, files):
     Path("photos").mkdir()
     for path in Path("val").glob("*/*"):
@@ -109,6 +116,7 @@ def test_with_no_labels_the_teacher_ranks_them(project, files):
     assert (timed["best"], timed["ranked_by"]) == (None, None) and timed["models"][0]["latency_ms"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_on_the_images_that_it_held_out(project):
     Path("cache").rename("other")
     run = distill("run", cache="other", val_fraction=0.3)

@@ -57,6 +57,7 @@ def test_a_float_layer_between_int8_ones_is_not_rounded_by_the_runtime(project):
     assert operators_as_run("model.onnx").count("QLinearConv") == 3
 
 
+@pytest.mark.slow
 def test_a_model_that_int8_ruins_is_refused_and_qat_is_named(project):
     ruined, before = colour_net(outliers=[0, 1], layers=2), everything_in(".")
     with pytest.raises(logitcache.LogitcacheError, match=r"max_loss=1 .*falls from 100.00 to 33.33.*-c qat"):

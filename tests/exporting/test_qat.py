@@ -22,6 +22,7 @@ def ranges_of(run):
     return json.loads(Path(run, "model/logitcache.json").read_text())[layers.RANGES]
 
 
+@pytest.mark.slow
 def test_a_new_student_learns_and_is_exported_with_no_images(project):
     """timm starts each block's last BatchNorm at 0, which must not be divided by."""
     pytest.importorskip("onnxruntime")
@@ -67,6 +68,7 @@ def test_training_rounds_where_the_file_does(project, name):
     assert 0.5 * rounding < (simulated - model.try_on(images)).abs().mean() < 2 * rounding
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(project):
     distill("whole", "teacher", transform="qat")
     shutil.copytree("whole", "resumed", ignore=shutil.ignore_patterns("model", "000002-*"))
