@@ -67,6 +67,7 @@ def compare(config: CompareConfig) -> CompareResult:
     calls = [_one_call(file, threads) for file in shipped]
     times, clock = latency.on_this_machine(calls, config.timing_seconds, threads)
     candidates = [_candidate(*each) for each in zip(specs, shipped, times, scores)]
+    scored_on: str | None
     if answers:
         count, scored_on = len(answers.answers), answers.images.description
     else:
