@@ -168,9 +168,9 @@ def prove_folding(model: Model, method: str) -> None:
     trial = replace(model, module=copy.deepcopy(model.module))
     for block in blocks(trial.module).values():
         nn.init.normal_(block.branches["point"][1].bias, std=0.1)
-    images = torch.randint(256, (1, 3, *trial.size), dtype=torch.uint8)
+    noise = torch.randint_like(trial.blank(), 256)
     try:
-        got, expected = folded(trial).try_on(images), trial.try_on(images)
+        got, expected = folded(trial).try_on(noise), trial.try_on(noise)
     except AttributeError as error:
         raise ConfigError(f"{trial.name} cannot be trained with {method}: it reaches into its convolutions.") from error
     if not (got - expected).abs().max() <= 1e-3 * expected.abs().max():
