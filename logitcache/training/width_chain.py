@@ -43,6 +43,23 @@ class WidthChain(nn.Module):
         self.register_buffer("shares", torch.from_numpy(shares).float(), persistent=False)
         self.register_buffer("costs", torch.from_numpy(channels.cost_matrix / budget).float(), persistent=False)
         self.register_buffer("gate_groups", torch.from_numpy(np.concatenate(indices)), persistent=False)
+        self._start_at_budget()
+
+    def _start_at_budget(self) -> None:
+        """From below, the budget loss would widen the dearest layers most, and a short search cannot undo that."""
+        later = torch.arange(GROUPS - 1, 0, -1).log().expand_as(self.alpha)  # these make every width as likely
+        low, high = -10.0, 10.0
+        for _ in range(30):
+            shift = (low + high) / 2
+            if self.expected_cost(later + shift) < (1 + FLOOR) / 2:
+                low = shift
+            else:
+                high = shift
+        self.alpha.copy_(later + low)
+
+    @property
+    def has_learnt(self) -> bool:
+        return bool(self.velocity.any())
 
     def chances(self, alpha: Tensor) -> Tensor:
         """[widths, GROUPS]: the chance that each group stays. An empty group takes no part in the chain."""

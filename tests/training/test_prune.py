@@ -67,6 +67,13 @@ def test_the_expected_cost_is_the_mean_over_the_chain():
     assert chain.expected_cost(alpha).item() * 1000 == pytest.approx(slow, rel=1e-5)
 
 
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_the_chain_starts_within_the_budget(share):
+    channels = channels_of(two_layers(64, 64))
+    chain = WidthChain(channels, share * channels.macs(channels.full))
+    assert 0.95 < chain.expected_cost(chain.alpha) < 1 and not chain.has_learnt
+
+
 def test_the_budget_loss():
     costs = torch.tensor([0.5, 0.95, 0.99, 1.0, 2.0])
     torch.testing.assert_close(budget_loss(costs), torch.tensor([0.5, 1, 1, 0.05, 1.05]).log())
@@ -188,6 +195,7 @@ def test_a_budget_out_of_reach_is_refused_with_the_smallest_one_that_works(proje
         assert distill(macs, transform="prune", transform_kwargs={"macs": macs}, epochs=1).macs == int(count)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_searching_cannot_be_ended_early(project):
     command = [*PRUNE, "--set", "transform_kwargs.search=0.9"]
     Command(*command, "--epochs", "3", prepare=at(Optimization, "update", 6, signal.SIGINT)).wait(130)

@@ -66,6 +66,7 @@ def keep_final_weights():
 @pytest.mark.parametrize(
     ("name", "sync"), [("prune", "allreduce"), ("dyrep", "allreduce"), ("dyrep", "gossip_overlap")]
 )
+@pytest.mark.slow
 def test_two_ranks_end_with_the_same_weights(project, name, sync):
     command = [*COMMAND, "-c", name, *OPTIONS[name], "--set", f"sync={sync}", "--output", "two"]
     first, _ = (rank.wait() for rank in start_ranks(2, *command, prepare=dict.fromkeys([0, 1], keep_final_weights)))

@@ -155,7 +155,7 @@ class Prune(Reshaper):
 
     def reshape(self, step: int) -> dict[str, Any]:
         channels, counts = self._channels, self._uniform
-        if self.chain.alpha.any():
+        if self.chain.has_learnt:
             wanted = self.chain.expected_shares(self.chain.alpha).cpu().numpy() * channels.full
             found = budget.fit(channels, wanted, self.chain.ends[:, 0], self._budget)
             if found is None:
@@ -172,7 +172,7 @@ class Prune(Reshaper):
         macs = round(channels.macs(counts))
         console.say(f"Cut to {macs / 1e6:,.2f} M MACs, which is {macs / self._budget:.1%} of the budget.")
         widths = {width.layer: int(count) for width, count in zip(channels.widths, counts)}
-        expected = float(self.chain.expected_cost(self.chain.alpha)) * self._budget if self.chain.alpha.any() else macs
+        expected = float(self.chain.expected_cost(self.chain.alpha)) * self._budget if self.chain.has_learnt else macs
         return {"macs": macs, "searched_macs": round(expected), "widths": widths}
 
     def restore(self, module: nn.Module, weights: Mapping[str, Tensor]) -> None:
