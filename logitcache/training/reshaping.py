@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from logitcache.training.method import Transform
+from logitcache.errors import ConfigError
+from logitcache.training.method import Setup, Transform
 
 CALIBRATION_BATCHES = 20
 
@@ -39,6 +40,13 @@ class Reshaper(Transform):
     must_be_last = True
     can_export = True  # while it is False, epochs are not validated and cannot be the best one
     run: RunFacts
+
+    def __init__(self, config: Any, setup: Setup) -> None:
+        super().__init__(config, setup)
+        if setup.world.size > 1 and setup.step_config.sync == "gossip_async":
+            raise ConfigError(
+                "A student that changes shape needs all ranks at the same step. Use sync=allreduce or gossip."
+            )
 
     def start(self, run: RunFacts) -> None:
         """Comes before the first step and before a checkpoint is loaded. It may still refuse the run."""

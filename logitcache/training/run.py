@@ -55,8 +55,6 @@ class Run:
             raise ConfigError(
                 f"{copying[0]} keeps a copy of the student, whose shape {reshaper.name} changes. Drop one."
             )
-        if step.world.size > 1 and step.config.sync == "gossip_async":
-            raise ConfigError(f"{reshaper.name} needs all ranks at the same step. Use sync=allreduce or sync=gossip.")
         facts = reshaping.RunFacts(
             student=self.student.module,
             average=self._average,

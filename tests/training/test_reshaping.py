@@ -10,7 +10,11 @@ from support import STUDENT, Command, assert_same_weights, at, cli, distill, log
 from torch import nn
 
 import logitcache
-from logitcache.training import outcome
+from logitcache.config.training import StepConfig
+from logitcache.models import loading
+from logitcache.runtime.ranks import World
+from logitcache.training import methods, outcome
+from logitcache.training.method import Setup
 from logitcache.training.optimization import Optimization
 
 COMMAND = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "3"]
@@ -98,6 +102,13 @@ def test_a_module_of_the_users_own_resumes_in_its_new_shape(project, name):
     distill("run", network(), transform=name)
     assert distill("run", network(), transform=name, epochs=3).steps == 15
     assert len(log_lines("run", name)) == 1
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_ranks_that_go_at_their_own_pace_are_refused(name):
+    setup = Setup(loading.load("test_resnet", pretrained=False), StepConfig(sync="gossip_async"), world=World(0, 2))
+    with pytest.raises(logitcache.ConfigError, match="needs all ranks at the same step"):
+        methods.apply_transforms([name], {}, setup)
 
 
 def test_a_method_with_a_copy_of_the_student_is_refused(project):
