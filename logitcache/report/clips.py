@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import torch
 
-from logitcache.data import modalities, samples, sound, streams, video
+from logitcache.data import samples, sound, streams, video
 from logitcache.models import fronts
 from logitcache.replay.clip_render import frame_times
 from logitcache.replay.view_loader import ViewLoader
@@ -18,6 +18,7 @@ from logitcache.report.markup import Html, tag
 SIDE = 252  # twice the width on the page
 SHOWN_FRAMES = 4
 PLAYED_RATE = 16_000
+PLAYED_SECONDS = 10
 
 
 def of_sound(waveform: np.ndarray, rate: int, *lines: Any) -> Html:
@@ -39,15 +40,12 @@ def of_frames(frames: np.ndarray, *lines: Any) -> Html:
 
 
 def of_file(loader: ViewLoader, position: int, *lines: Any) -> Html:
-    """A video from its beginning to its end, or the middle clip of a sound."""
+    """A video from its beginning to its end, or the first seconds of a sound."""
     recipe, row = loader.recipe, loader.samples.rows[position]
-    assert recipe.clip_seconds and recipe.decode_rate
     length = samples.milliseconds(row) / 1000
     with streams.verified(loader.roots, loader.samples.keys[position], row) as file:
         if recipe.modality == "video":
             height, width = loader.shapes(np.array([position]))[0].tolist()
             frames = video.frames(file, frame_times(0, length, SHOWN_FRAMES).tolist(), (height, width))
             return of_frames(np.stack(list(frames)), *lines)
-        start = max(length - recipe.clip_seconds, 0) / 2
-        waveform = modalities.SOUND_READERS[recipe.modality](file, start, recipe.clip_seconds, recipe.decode_rate)
-    return of_sound(waveform, recipe.decode_rate, *lines)
+        return of_sound(sound.read(file, 0, min(length, PLAYED_SECONDS), PLAYED_RATE), PLAYED_RATE, *lines)
