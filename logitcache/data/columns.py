@@ -10,7 +10,7 @@ from logitcache.data import cells, hot_columns, splits, tags
 from logitcache.data.cells import Labels, name_in, truth
 from logitcache.data.hot_columns import titles
 from logitcache.data.names import canonical
-from logitcache.data.source import Contents, Entry, Notes, is_image
+from logitcache.data.source import Contents, Entry, Notes, is_sample
 from logitcache.data.tables import LABEL_TITLES, Column, Table, plain_title
 from logitcache.errors import ConfigError, some
 
@@ -169,7 +169,7 @@ def _is_numeric(column: Column) -> bool:
 
 def _could_be_classes(column: Column) -> bool:
     values = [value for value in column.values if value is not None]
-    if any(isinstance(value, dict | bytes) for value in values[:100]) or is_image(str(values[0])):
+    if any(isinstance(value, dict | bytes) for value in values[:100]) or is_sample(str(values[0])):
         return False
     if isinstance(values[0], list):
         return all(isinstance(part, str | int) for value in values[:100] for part in value)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from logitcache.data import columns, splits, tree
 from logitcache.data.names import canonical
-from logitcache.data.source import is_image
+from logitcache.data.source import is_sample
 from logitcache.data.tables import ID_TITLES, LABEL_TITLES, Column, Table, plain_title
 from logitcache.errors import ConfigError, some
 
@@ -16,7 +16,7 @@ _TRIED_ROWS = 200
 def _parts(path: str) -> tuple[list[str], str, str]:
     """The folders, the stem and the extension, each in one spelling."""
     *folders, name = canonical(path.replace("\\", "/")).split("/")
-    stem, extension = posixpath.splitext(name) if is_image(name) else (name, "")
+    stem, extension = posixpath.splitext(name) if is_sample(name) else (name, "")
     return [folder for folder in folders if folder not in ("", ".", "..")], canonical(stem), extension.lower()
 
 

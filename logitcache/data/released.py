@@ -15,7 +15,7 @@ from typing import Any
 from logitcache.config.data import DataConfig
 from logitcache.data import opening, sidecars, tables
 from logitcache.data.listing import Found, Listing, Root, by_extension
-from logitcache.data.source import Contents, is_clutter, is_image
+from logitcache.data.source import Contents, is_clutter, is_sample
 from logitcache.data.sources.arrow import Arrow
 from logitcache.data.sources.folder import Folder
 from logitcache.data.sources.sequence import ImageSequence, image_and_label
@@ -157,7 +157,7 @@ def _sequence(items: Any) -> Listing:
 
 def _table(path: Path) -> Listing:
     rows = [cells for _, cells in read_rows(path, tables.delimiters(path.suffix.lower()))]
-    first = next((n for n, cells in enumerate(rows) if any(map(is_image, cells)) and cells[0][:1] != "#"), None)
+    first = next((n for n, cells in enumerate(rows) if any(map(is_sample, cells)) and cells[0][:1] != "#"), None)
     if first is None:
         raise ConfigError(f"{path} names no image.")
     header, paths, labels = _columns(path, rows[:first], rows[first:])
@@ -169,7 +169,7 @@ def _table(path: Path) -> Listing:
         if "\\" in name and not (path.parent / name).exists():
             name = name.replace("\\", "/")
         label = (cells[labels] or None) if labels is not None and labels < len(cells) else None
-        if not is_image(name) or found.setdefault(posixpath.normpath(name), label) != label:
+        if not is_sample(name) or found.setdefault(posixpath.normpath(name), label) != label:
             raise ConfigError(f"Version {VERSION} could not read the row of '{name}' in {path}.")
     listing = Listing(Root.of(Folder(path.parent), path.parent), labelled_by=path.name)
     for key, label in found.items():
@@ -179,7 +179,7 @@ def _table(path: Path) -> Listing:
 
 def _columns(path: Path, above: list[list[str]], rows: list[list[str]]) -> tuple[list[str], int, int | None]:
     """The header, and the columns of paths and of labels."""
-    paths = next(n for n, cell in enumerate(rows[0]) if is_image(cell))
+    paths = next(n for n, cell in enumerate(rows[0]) if is_sample(cell))
     for cells in reversed(above):
         titles = ["".join(filter(str.isalpha, cell.lower())) for cell in cells]
         if labels := [n for n, title in enumerate(titles) if title in _LABEL_TITLES and n != paths]:

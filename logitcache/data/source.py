@@ -82,7 +82,7 @@ class Contents:
         if any(map(is_clutter, parts)):  # which includes ".."
             return
         entry = Entry("/".join(parts), offset, size)
-        if is_image(entry.key):
+        if is_sample(entry.key):
             self.add(entry)
         else:
             self.other_files.append(entry)
@@ -151,7 +151,7 @@ def modality_of(name: str) -> str | None:
     return next((modality for modality, own in EXTENSIONS.items() if extension in own), None)
 
 
-def is_image(name: str) -> bool:
+def is_sample(name: str) -> bool:
     """Whether the name is a sample's: an image's, unless this is called within `listing_of` another modality."""
     return name[name.rfind(".") :].lower() in EXTENSIONS[_listed.get()]
 

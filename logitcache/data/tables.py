@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from logitcache.data.source import is_image
+from logitcache.data.source import is_sample
 from logitcache.errors import ConfigError, missing_extra
 from logitcache.text import decode_text, parse_rows
 
@@ -61,7 +61,7 @@ class Table:
 
     def path_column(self) -> Column | None:
         """The column of images' file names. Of several, one with a usual title comes first."""
-        found = [c for c in self.columns if any(isinstance(v, str) and is_image(v) for v in c.values[:_TRIED_ROWS])]
+        found = [c for c in self.columns if any(isinstance(v, str) and is_sample(v) for v in c.values[:_TRIED_ROWS])]
         return min(found, key=lambda column: plain_title(column.title) not in PATH_TITLES, default=None)
 
 
@@ -99,9 +99,9 @@ def parse(data: bytes, name: str) -> Table:
 def _with_whole_labels(rows: list[TextRow]) -> list[TextRow]:
     """Where spaces part the cells and the rows differ in length, the label is the rest of the line: 7.jpg sea lion."""
     body = [cells for _, cells in rows if len(cells) > 1 and not _is_comment(cells)]
-    if len(set(map(len, body))) < 2 or any(is_image(cell) for cells in body for cell in cells[1:]):
+    if len(set(map(len, body))) < 2 or any(is_sample(cell) for cells in body for cell in cells[1:]):
         return rows
-    if len(set(map(len, body[1:]))) < 2 and not is_image(body[0][0]):  # only a count or a title differs
+    if len(set(map(len, body[1:]))) < 2 and not is_sample(body[0][0]):  # only a count or a title differs
         return rows
     return [(line, [cells[0], " ".join(cells[1:])] if len(cells) > 2 else cells) for line, cells in rows]
 
@@ -126,7 +126,7 @@ def _of_json(content: Any, name: str) -> Table:
     """Takes a list of records, a mapping from image to label or from class to images, or COCO's annotations."""
     if isinstance(content, dict) and {"images", "annotations", "categories"} <= set(content):
         content = _coco_records(content, name)
-    elif isinstance(content, dict) and any(map(is_image, content)):
+    elif isinstance(content, dict) and any(map(is_sample, content)):
         content = [{"path": path, **(v if isinstance(v, dict) else {"label": v})} for path, v in content.items()]
     elif isinstance(content, dict) and _is_by_column(content):
         content = [{title: cells[row] for title, cells in content.items()} for row in next(iter(content.values()))]
@@ -180,12 +180,14 @@ def _of_text(rows: list[TextRow], name: str) -> Table:
 
 def _is_comment(cells: list[str]) -> bool:
     """A file may be called #1.jpg, so only a # that stands before no path, or apart from it, begins a comment."""
-    return cells[0].startswith("#") and not (is_image(cells[0]) and re.match(r"#\d", cells[0]))
+    return cells[0].startswith("#") and not (is_sample(cells[0]) and re.match(r"#\d", cells[0]))
 
 
 def _header(rows: list[TextRow]) -> tuple[list[str], int]:
     """The titles, if there are any, and the number of the first row of data. Notes may stand above both."""
-    first = next((n for n, (_, cells) in enumerate(rows) if any(map(is_image, cells)) and not _is_comment(cells)), None)
+    first = next(
+        (n for n, (_, cells) in enumerate(rows) if any(map(is_sample, cells)) and not _is_comment(cells)), None
+    )
     above = [cells for _, cells in rows[: _TRIED_ROWS if first is None else first]]
     titled = [n for n, cells in enumerate(above) if {*map(plain_title, cells)} & {*LABEL_TITLES, *ID_TITLES}]
     if first is not None:

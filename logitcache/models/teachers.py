@@ -109,7 +109,7 @@ def _for_data(models: list[Model], config: Any, cache: Manifest | None) -> list[
     recipe = cache.recipe if cache else config
     seconds = clips.seconds_for(models, recipe.modality, getattr(recipe, "clip_seconds", None))
     if cache:
-        frames = [info.clip and info.clip.frames for info in cache.teachers] + [None] * len(models)
+        frames = [info.clip.frames if info.clip else None for info in cache.teachers] + [None] * len(models)
     else:  # in an ensemble, the key is for the members that see
         asked = getattr(config, "frames", None)
         all_hear = all(model.hears for model in models)

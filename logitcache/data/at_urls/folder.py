@@ -9,7 +9,7 @@ import xxhash
 
 from logitcache.config.data import DataConfig
 from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Stat, is_clutter, is_image
+from logitcache.data.source import Contents, Entry, Stat, is_clutter, is_sample
 from logitcache.remote import requests
 from logitcache.remote.url import Info, Url
 
@@ -35,7 +35,7 @@ class RemoteFolder:
             size, version, *_ = listed[key]
             offset = -2 - xxhash.xxh32_intdigest(version.encode()) if version else -1
             entry = Entry(key, offset, size or 0)
-            if is_image(key):
+            if is_sample(key):
                 contents.add(entry)
             else:
                 contents.other_files.append(entry)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from logitcache.config.data import DataConfig
 from logitcache.data.listing import require_size
-from logitcache.data.source import NO_SPAN, Contents, Entry, Place, Stat, file_stat, is_clutter, is_image
+from logitcache.data.source import NO_SPAN, Contents, Entry, Place, Stat, file_stat, is_clutter, is_sample
 from logitcache.remote.url import Location, Url
 
 
@@ -34,7 +34,7 @@ class Folder:
                     real = os.path.realpath(child) if child.is_symlink() else child.path
                     if not any(Path(above).is_relative_to(real) for above in trail):  # a link back up is a loop
                         pending.append((f"{prefix}{child.name}/", (*trail, real)))
-                elif is_image(child.name) and (child.is_symlink() or child.is_file()):
+                elif is_sample(child.name) and (child.is_symlink() or child.is_file()):
                     contents.keys.append(prefix + child.name)
                 else:
                     contents.other_files.append(Entry(prefix + child.name))

@@ -8,7 +8,7 @@ from typing import Any, Self
 from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import columns, splits, tables, tags
 from logitcache.data.finder import Finder
-from logitcache.data.source import Contents, Entry, InPlace, Place, Stat, is_image
+from logitcache.data.source import Contents, Entry, InPlace, Place, Stat, is_sample
 from logitcache.data.sources.folder import open_folder
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError, some
@@ -85,7 +85,7 @@ class ImageList:
 
     def _key(self, table: Table, paths: Column, row: int) -> str:
         name = str(paths.values[row] or "")
-        if not is_image(name):
+        if not is_sample(name):
             raise ConfigError(f"{table.where(row)}: '{name}' in the column {paths.title} is not an image's path.")
         if "\\" in name and (self.is_distant or not self.folder.holds(name)):
             name = name.replace("\\", "/")
