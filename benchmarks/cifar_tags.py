@@ -21,7 +21,6 @@ NARROW = {"channels": [32, 64, 96, 128], "stem_width": 16}
 RECIPES = {"crop and flip": {"mix_prob": 0}, "mixing": {"mix_prob": 1}}
 SEEDS = (0, 1, 2)
 STORED_EPOCHS = 12
-UNLABELLED = 5  # mosaics for each labelled one
 
 
 def mosaics(images: list[Path], folder: Path) -> Path:
@@ -56,13 +55,12 @@ def main(cifar: Path, work: Path, count: int, epochs: int, overrides: list[str])
         settings = {**student, **RECIPES[recipe], "seed": seed, "output": work / f"labels {recipe} {seed}"}
         return lc.train(config("train", model="resnet10t", data=labelled, epochs=epochs, **settings)).model
 
-    def distilled(cache: str, seed: int, passes: int) -> str:
-        settings = {**student, "cache": work / cache, "seed": seed, "output": work / f"{cache} {seed}"}
-        return lc.distill(config("distill", student="resnet10t", epochs=passes, **settings)).model
+    def distilled(seed: int) -> str:
+        settings = {**student, "cache": work / "cached", "seed": seed, "output": work / f"cached {seed}"}
+        return lc.distill(config("distill", student="resnet10t", epochs=epochs, **settings)).model
 
     images = shuffled(cifar / "train")
     labelled = mosaics(images[: 2 * count], work / "labelled")
-    extra = mosaics(images[2 * count :][: 2 * count * UNLABELLED], work / "unlabelled")
     tuning, val = mosaics(images[-2000:], work / "tuning"), mosaics(shuffled(cifar / "val"), work / "val")
     student = {"model_kwargs": NARROW, "img_size": "32x64", "batch_size": 64, "val_every": epochs, "log_every": 1000}
 
@@ -70,14 +68,12 @@ def main(cifar: Path, work: Path, count: int, epochs: int, overrides: list[str])
     tuned = {"pretrained": True, "img_size": "64x128", "epochs": 5, "batch_size": 32, "lr": 2e-3, "mix_prob": 0}
     teacher = lc.train(config("train", model="resnet18.a1_in1k", data=labelled, output=work / "teacher", **tuned)).model
     row("teacher", [teacher])
-    views = {"teacher": teacher, "data": labelled, "mix_prob": 1, "topk": 5}
-    lc.save(config("save", cache=work / "cached", epochs=STORED_EPOCHS, **views))
+    lc.save(
+        config("save", teacher=teacher, data=labelled, cache=work / "cached", epochs=STORED_EPOCHS, topk=5, mix_prob=1)
+    )
     recipe = max(RECIPES, key=lambda recipe: score(from_labels(recipe, 0), tuning))
     row(f"labels alone (better recipe: {recipe})", [from_labels(recipe, seed) for seed in SEEDS])
-    row("cached, k = 5", [distilled("cached", seed, epochs) for seed in SEEDS])
-    more = 1 + UNLABELLED  # times as many mosaics, so as many times fewer epochs
-    lc.save(config("save", cache=work / "more", unlabelled=extra, epochs=STORED_EPOCHS // more, **views))
-    row(f"cached, with {UNLABELLED * count:,} unlabelled mosaics", [distilled("more", 0, epochs // more)])
+    row("cached, k = 5", [distilled(seed) for seed in SEEDS])
 
 
 if __name__ == "__main__":

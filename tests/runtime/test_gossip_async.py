@@ -128,6 +128,7 @@ def note_weights():
     Run.validate_or_save = noting
 
 
+@pytest.mark.slow
 def test_the_export_is_what_every_rank_holds(project):
     for command in start_ranks(2, *ASYNC, "--epochs", "3", prepare=dict.fromkeys(range(2), note_weights)):
         command.wait()
@@ -137,7 +138,7 @@ def test_the_export_is_what_every_rank_holds(project):
         assert all(torch.equal(held[name], value) for name, value in exported.items())
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_killed_rank_ends_the_job(project, victim):
     endless = [*ASYNC, "--epochs", "9999", "--set", "val_every=9999"]  # so no meeting reveals the loss
     commands = start_ranks(3, *endless, prepare={victim: functools.partial(strike, Optimization, "update", 4)})
@@ -146,6 +147,7 @@ def test_a_killed_rank_ends_the_job(project, victim):
     assert "Another rank has failed" in first.stderr
 
 
+@pytest.mark.slow
 def test_what_needs_all_ranks_in_step_is_refused(project):
     train = ["train", "-c", "simclr", "--model", "resnet10t", *STUDENT, "--data", "data", "--set", "sync=gossip_async"]
     assert "simclr needs all ranks at the same step" in on_ranks(2, *train, status=2).stderr

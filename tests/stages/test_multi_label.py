@@ -196,6 +196,12 @@ def test_what_cannot_work_is_refused(student):
         save(shuffled, data="many", cache="no")
 
 
+def test_unnamed_sigmoids_may_be_in_the_order_of_the_columns(empty):
+    rows = [f"{name},{','.join(map(str, hot[::-1]))}" for name, hot in make_tagged("data", 64).items()]
+    Path("data/labels.csv").write_text("\n".join([",".join(["path", *TAGS[::-1]]), *rows]))
+    assert save(tag_teacher((3, 2, 1, 0), named=False), epochs=1).teacher_map > 95
+
+
 def test_task_overrules_the_teacher(empty):
     make_images("data", 12)
     teacher = tag_teacher((0, 1, 2), sigmoid=True)
@@ -291,6 +297,7 @@ def test_tags_on_cuda_with_both_fast_paths(student):
     assert distill("on", cache="fast", val="val", epochs=12, lr=0.02, label_weight=1, **fast).map > 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stated", "words"),
     [
@@ -312,6 +319,7 @@ def test_a_transformers_config_says_what_its_outputs_are(student, stated, words)
     assert lc.Cache("new").task == "multilabel"
 
 
+@pytest.mark.slow
 def test_a_model_of_audiosets_classes_is_multi_label_though_it_does_not_say_so():
     transformers = pytest.importorskip("transformers")
     config = transformers.ASTConfig(id2label={0: "Speech", **{n: str(n) for n in range(1, 527)}})
