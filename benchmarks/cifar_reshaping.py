@@ -1,6 +1,6 @@
 """`-c prune` against even narrowing, and `-c dyrep` against `-c dbb`, for docs/shapes.md. Run it again to resume.
 
-python benchmarks/cifar_reshaping.py CACHE VAL [--work DIR] [--epochs N] [--seeds N] [--only WORD] [--set KEY=VALUE]
+python benchmarks/cifar_reshaping.py CACHE VAL [--work DIR] [--seeds N] [--only WORD] [--set KEY=VALUE]
 
 CACHE is a cache of CIFAR-10's training images. No run sees VAL: each one's last model is scored on it afterwards.
 Times are this process's CPU seconds, so they suit one thread with no workers.
@@ -23,7 +23,8 @@ RESNET = {
     "student": "resnet10t",
     "model_kwargs": {"channels": [32, 64, 96, 128], "stem_width": 16, "output_stride": 16},
 }
-MOBILENET = {"student": "mobilenetv2_050", "precision": "fp32"}  # depthwise layers are slow in bf16 on a CPU
+# A fresh MobileNet hardly learns in so few steps. Depthwise layers are slow in bf16 on a CPU.
+MOBILENET = {"student": "mobilenetv3_small_100.lamb_in1k", "pretrained": True, "epochs": 2, "precision": "fp32"}
 
 
 def pruned(macs: float, **others: Any) -> dict[str, Any]:
@@ -75,8 +76,8 @@ def latencies(runs: list[Path]) -> list[float]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    shared = {"cache": arguments.cache, "epochs": arguments.epochs, "img_size": 32, "batch_size": 128}
-    shared |= {"val_every": arguments.epochs, "threads": 1, "workers": 0, "precision": "bf16"}
+    shared = {"cache": arguments.cache, "epochs": 4, "img_size": 32, "batch_size": 128}
+    shared |= {"val_every": 1000, "threads": 1, "workers": 0, "precision": "bf16"}
     given = {key: json.loads(value) for key, _, value in (each.partition("=") for each in arguments.set)}
     chosen = {name: row for name, row in rows().items() if any(word in name for word in arguments.only or [""])}
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in chosen}
@@ -97,7 +98,6 @@ if __name__ == "__main__":
     parser.add_argument("cache", type=Path)
     parser.add_argument("val", type=Path)
     parser.add_argument("--work", type=Path, default=Path("runs/cifar-reshaping"))
-    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--only", action="append", help="run the rows whose names contain this")
     parser.add_argument("--set", action="append", default=[], help="a setting of every run, with its value in JSON")
