@@ -147,7 +147,7 @@ class Run:
         self.folder.save(state)  # first, so that a model is never there without a checkpoint
         if is_best and scores:
             # The run's notes have the cost of the student as it began.
-            cost = dict(zip(("parameters", "macs"), students.cost(model))) if self._reshaper else {}
+            cost: dict[str, Any] = dict(zip(("parameters", "macs"), students.cost(model))) if self._reshaper else {}
             self.folder.export(model, model.module.state_dict(), **cost)
         self._announce(epoch, scores)
 

@@ -15,6 +15,7 @@ from logitcache.stages.distill import distill
 from logitcache.stages.evaluate import evaluate
 from logitcache.stages.save import save
 from logitcache.stages.train import train
+from logitcache.training.outcome import TrainResult
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def demo(config: DemoConfig) -> DemoResult:
     console.say("\n[4/5] distill: train a small student from the cache, without the teacher")
     small = {**case.student_settings, "batch_size": batch}
     student = distill(DistillConfig(student="resnet10t", **images, **small, **run("distilled", case.student_epochs)))
+    assert isinstance(student, TrainResult)
 
     console.say("\n[5/5] train: the same student, recipe and steps, on the labels alone")
     epochs = math.ceil(student.steps / math.ceil(case.label_count / batch))

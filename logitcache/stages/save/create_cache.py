@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from logitcache import files
 from logitcache.cache import segments, shards
@@ -28,8 +28,10 @@ from logitcache.targets.kind import TargetSpec
 from logitcache.targets.store import TargetStore
 from logitcache.training import class_shares
 
+Config = TypeVar("Config", bound=SaveConfig)
 
-def settle_embeddings(config: SaveConfig, teachers: Teachers) -> SaveConfig:
+
+def settle_embeddings(config: Config, teachers: Teachers) -> Config:
     """The settings of a new cache, with `embeddings=auto` decided."""
     if config.embeddings != "auto":
         return config

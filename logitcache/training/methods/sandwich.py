@@ -97,7 +97,7 @@ class Sandwich(Transform):
         return models
 
     def _borrowed(self, trained: nn.Module, width: float) -> dict[str, Tensor]:
-        weights = dict(trained.named_parameters())
+        weights: dict[str, Tensor] = dict(trained.named_parameters())
         if self._channels:  # behind a concatenation, the kept channels are not all at the front
             counts = self._channels.rounded(width)
             weights = {name: self._channels.sliced(name, weight, counts) for name, weight in weights.items()}
