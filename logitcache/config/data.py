@@ -1,5 +1,6 @@
 """Settings that decide what the data leaves open."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -43,3 +44,16 @@ class DataConfig(ModalityConfig):
         if pair and pair[0] >= pair[1]:
             raise ValueError("Give [black, white] with black below white, e.g. [0, 4095]")
         return pair
+
+
+class KnownTags(DataConfig):
+    """For data that a multi-label model is scored on. By itself, a short list may look single-label."""
+
+    classes: frozenset[str]
+
+
+def for_tags(settings: DataConfig, classes: Iterable[str] | None) -> DataConfig:
+    if settings.task == "single":
+        return settings
+    own = {key: getattr(settings, key) for key in DataConfig.model_fields}
+    return KnownTags(**own | {"task": "multilabel"}, classes=frozenset(classes or ()))

@@ -1,6 +1,6 @@
 """Finds the images on which models are calibrated and scored: those of `--data`, or else a cache's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 from logitcache import console
 from logitcache.cache import manifest
 from logitcache.cache.local import Local
+from logitcache.config.data import for_tags
 from logitcache.config.runtime import LoaderConfig
 from logitcache.config.shipping import ScoringConfig
 from logitcache.data import sources
@@ -97,14 +98,21 @@ class ImageFinder:
 
     def training(self) -> Images | None:
         """Those of `--cache`, else the training part of `--data`, else those of a cache that was found."""
-        return self._usable(self._training())
+        return self._usable(self._training)
 
     def held_out(self) -> Images | None:
         """The validation part of `--data`, or all of it; or else the images that the cache's runs validate on."""
-        return self._usable(self._held_out())
+        return self._usable(self._held_out)
 
-    def _usable(self, images: Images | None) -> Images | None:
+    def _usable(self, find: Callable[[], Images | None]) -> Images | None:
         """If one model hears, all are scored on the videos that have sound."""
+        try:
+            images = find()
+        except CacheError as error:
+            if self._config.cache is not None or error.kind not in ("missing_image", "changed_image"):
+                raise
+            console.warn(f"Going on without the cache that was found. {error}")
+            self.store = images = None
         if images and any(model.hears for model in self._models):
             return replace(images, samples=with_sound(Index(images.samples, {})).samples)
         return images
@@ -143,14 +151,17 @@ class ImageFinder:
     def _fraction(self) -> float:
         """The share that none of the models was trained on. A smaller share lies within a larger one."""
         assert self.store
-        stated = [model.notes["val_fraction"] for model in self._models if "val_fraction" in model.notes]
+        stated = [share for model in self._models if (share := model.notes.get("val_fraction")) is not None]
         return self._config.val_fraction or max(self.store.manifest.val_fraction, min(stated, default=0))
 
     @cached_property
     def _given(self) -> tuple[Images, bool]:
         """The images of `--data` that `eval` would read, and whether they are the validation part of split data."""
         config = self._config
-        found = sources.find(config.data, config, validation=not config.val_fraction)
+        tags = [name for model in self._models if model.multi_label for name in model.classes or ()]
+        found = sources.find(
+            config.data, for_tags(config, tags) if tags else config, validation=not config.val_fraction
+        )
         sources.warn_of_unused(config, found.listings, [config.data])
         return self._listed(found.listings), found.has_validation and not config.val_fraction
 
@@ -192,4 +203,7 @@ def _cache_of(spec: Any) -> Path | None:
         return None
     sections = read_yaml(folder.parent / SETTINGS)
     cache = sections.get("distill", {}).get("cache") if isinstance(sections, dict) else None
-    return Path(cache) if cache else None
+    if not cache or (Path(cache) / manifest.NAME).is_file():
+        return Path(cache) if cache else None
+    # The path is relative to where the run was started, which is usually a folder above it.
+    return next((above / cache for above in folder.absolute().parents if (above / cache).is_dir()), None)

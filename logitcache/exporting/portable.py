@@ -1,5 +1,6 @@
 """A model on its way into a file, and the proof that the file computes what torch does."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -41,8 +42,9 @@ class Portable:
             )
         self.model = model
         self._metadata = exported.metadata_of(model, ensemble.examine(model, lone_logit=True)[0])
-        self._metadata["macs"] = macs.count(model)
-        self.network = Network(model.front(), reparameterize_model(model.module.cpu().eval()), model.frames > 1).eval()
+        folded = reparameterize_model(model.module.cpu().eval())
+        self._metadata["macs"] = macs.count(replace(model, module=folded))
+        self.network = Network(model.front(), folded, model.frames > 1).eval()
         self.examples = model.examples().contiguous()
 
     @cached_property

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError, first_line, some
@@ -185,6 +186,7 @@ class Channels:
                     f"{model.name} cannot be narrowed: with fewer channels its layer {layers[-1]} fails "
                     f"({first_line(error)})."
                 ) from error
+        _prove_folding(narrow)
         positions = [self.positions(name, dim) for name, dim in self.summed.items()]
         gates = [torch.from_numpy((widths == FIXED) | (channels < counts[widths])) for widths, channels in positions]
         expected = self.run_gated(trial.module, gates, images)
@@ -194,6 +196,19 @@ class Channels:
                 f"{model.name} cannot be narrowed: cutting channels from {self.widths[0].layer} and the layers after "
                 "it changes what the remaining ones compute."
             )
+
+
+def _prove_folding(narrow: Model) -> None:
+    """`export` folds each block's branches, and the code for that may hold on to a size too."""
+    for name, layer in narrow.module.named_modules():
+        if any(hasattr(layer, method) for method in ("fuse", "reparameterize", "switch_to_deploy")):
+            try:
+                reparameterize_model(nn.Sequential(layer))
+            except Exception as error:  # the model's own code
+                raise ConfigError(
+                    f"{narrow.name} cannot be narrowed: with fewer channels its layer {name} cannot be folded for "
+                    f"export ({first_line(error)})."
+                ) from error
 
 
 @contextlib.contextmanager

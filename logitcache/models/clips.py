@@ -1,6 +1,5 @@
 """Sets a model up for the data's modality: to hear a clip, or to see frames of it."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -150,10 +149,8 @@ def _modality_for(models: Sequence[Model], config: DataConfig) -> str:
     if not all(model.hears for model in models):
         return "video" if any(model.clip for model in models) else "image"
     for modality in ("audio", "video") if data is not None else ():
-        with contextlib.suppress(ConfigError):
-            found = sources.find(data, config.model_copy(update={"modality": modality}), validation=True, quiet=True)
-            if any(listing.keys for listing in found.listings):
-                return modality
+        if sources.holds(data, config.model_copy(update={"modality": modality})):
+            return modality
     return "audio"
 
 

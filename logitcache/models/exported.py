@@ -30,6 +30,7 @@ def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
         "pixel_range": model.notes.get("pixel_range"),
         "thresholds": model.notes.get("thresholds"),
         "traits": [trait for trait, holds in traits.items() if holds],
+        "val_fraction": model.notes.get("val_fraction"),
     } | ({"clip": model.clip.model_dump() | {"whole": True}} if model.clip else {})
 
 
@@ -91,6 +92,7 @@ def as_model(network: Network, name: str) -> Model:
             "aliases": said["aliases"],
             "pixel_range": said.get("pixel_range"),
             "thresholds": said.get("thresholds"),
+            "val_fraction": said.get("val_fraction"),
         },
         headless=not said["classes"],
         multi_label="multi_label" in traits,

@@ -64,6 +64,9 @@ def build(
         size = config.img_size or (model.size if heard_before else fronts.mel_size(model.clip.seconds))
     else:
         size = config.img_size or _default_size(model, size or model.size, image_side)
+    if "command" in model.notes and not config.img_size and size != model.size:
+        own = "x".join(map(str, model.size))
+        console.warn(f"{model.name} now gets another size, {size[0]}x{size[1]}. To keep its own, add --img-size {own}.")
     if model.trained or not model.architecture:
         model = loading.resized(model, size, in_place=True)
     elif getattr(model.module, "pretrained_cfg", {}).get("fixed_input_size"):

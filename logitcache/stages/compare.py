@@ -34,7 +34,7 @@ def compare(config: CompareConfig) -> CompareResult:
     models, config = clips.all_for_data([loading.load(spec) for spec in specs], config)
     finder = ImageFinder(config, specs, models)
     images = finder.held_out()
-    if images is None and (training := finder.training()):
+    if images is None and not any(model.headless for model in models) and (training := finder.training()):
         console.say("No image is held out, so agreement is measured on training images, which flatters it.")
         images = training.first(TRAINING_IMAGES).without_labels()
     answers = scoring.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None

@@ -9,13 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from shipping_support import QUICK, colour_net, export
+from shipping_support import QUICK, as_teacher, colour_net, export
 from support import cli, distill
+from timm.models.fastvit import MobileOneBlock
+from torch import nn
 
 import logitcache
 from logitcache.cli import summaries
-from logitcache.exporting import latency
+from logitcache.exporting import formats, latency
+from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, ranked
+from logitcache.models import exported, loading
 from logitcache.report import comparison
 
 pytest.importorskip("onnxruntime")
@@ -117,9 +121,33 @@ def test_with_no_labels_the_teacher_ranks_them(project, files):
 
 
 @pytest.mark.slow
-def test_a_run_is_scored_on_the_images_that_it_held_out(project):
+def test_a_run_is_scored_on_the_images_that_it_held_out(project, monkeypatch):
     Path("cache").rename("other")
     run = distill("run", cache="other", val_fraction=0.3)
     result = logitcache.compare(logitcache.CompareConfig(model="run", timing_seconds=0.02))
     assert (result.models[0].top1, result.scored_on) == (run.top1, "validation images of other")
     assert result.images == cli("eval", "--model", "run", "--data", "data", "--val-fraction", "0.3").json["images"]
+    export("run")
+    assert cli("compare", "--model", "model.onnx", "--cache", "other", *QUICK).json["images"] == result.images
+    monkeypatch.chdir("..")
+    assert cli("compare", "--model", "project/run", *QUICK).json["images"] == result.images
+
+
+def test_a_cache_that_was_only_found_is_passed_over_if_its_images_are_gone(project, files):
+    Path("data").rename("moved")
+    timed = cli("compare", *files, *QUICK)
+    assert timed.json["ranked_by"] is None and "Going on without the cache" in timed.stderr
+    assert "no longer at" in cli("compare", *files, "--cache", "cache", status=3).stderr
+
+
+def test_a_headless_model_is_timed_where_nothing_can_score_it(project):
+    headless = colour_net(layers=1)
+    export(replace(headless, module=headless.module[:-1], classes=None, headless=True), "features.onnx")
+    assert cli("compare", "--model", "features.onnx", *QUICK).json["ranked_by"] is None
+
+
+def test_macs_are_those_of_the_folded_network():
+    block = MobileOneBlock(3, 3, 3, num_conv_branches=4)
+    network = nn.Sequential(block, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    portable = Portable(loading.load(as_teacher(network)))
+    assert exported.runtime_of(portable.convert(formats.BY_SUFFIX[".onnx"])[0]).metadata["macs"] == 16 * 16 * 3 * 3 * 9

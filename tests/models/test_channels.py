@@ -123,3 +123,8 @@ def test_channels_that_a_layer_mixes_stay_whole_and_the_layer_is_named():
 def test_what_cannot_be_narrowed_is_refused(function, words):
     with pytest.raises(ConfigError, match=words):
         Channels(around(function))
+
+
+def test_what_could_not_be_exported_after_the_cut_is_refused():
+    with pytest.raises(ConfigError, match=r"its layer stages\.\S+ cannot be folded for export"):
+        Channels(built("mobileone_s1"))

@@ -204,3 +204,19 @@ class Leaky(torch.nn.Module):
 def test_refusals(spec, name, settings, words):
     with pytest.raises(logitcache.ConfigError, match=words):
         transformed(spec, name, **settings)
+
+
+def plain_sequence(num_classes):
+    layers = [torch.nn.Conv2d(3, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1)]
+    return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(16, num_classes))
+
+
+def test_the_sandwich_takes_a_plain_sequence_of_layers():
+    model, setup = transformed(f"py:{__name__}:plain_sequence", "sandwich")
+    assert setup.student.module(torch.randn(2, 3, 32, 32)).shape == (2, 3)
+    assert len(setup.transforms[-1].export(setup.student).module) == len(model.module)
+
+
+def test_a_run_that_goes_on_at_another_size_is_told_so(project):
+    cli("distill", "--student", "resnet10t", *STUDENT[:2], "--img-size", "24", "--epochs", "1", "--output", "small")
+    assert "add --img-size 24x24" in cli("distill", "--student", "small", "--epochs", "1", "--output", "on").stderr

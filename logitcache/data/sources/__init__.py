@@ -41,6 +41,14 @@ def find(data: Any, settings: DataConfig = DEFAULTS, *, validation: bool = False
     return Found(understood.parts.get(split, []), held_out is not None)
 
 
+def holds(data: Any, settings: DataConfig) -> bool:
+    """Whether the data has files of the settings' modality to score on."""
+    try:
+        return any(listing.keys for listing in find(data, settings, validation=True, quiet=True).listings)
+    except ConfigError:
+        return False
+
+
 def one_image(path: Location, settings: DataConfig = DEFAULTS) -> Listing:
     """A single image file, with no label."""
     root = Root.of(open_folder(path.parent), path.parent)

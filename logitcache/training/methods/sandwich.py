@@ -68,7 +68,8 @@ class Sandwich(Transform):
                 owner, _, leaf = name.rpartition(".")
                 shell.get_submodule(owner).register_parameter(leaf, None)
             self._shells[width] = shell.train(), shapes
-        module.add_module(_OWN, own)
+        if not self._channels:  # an nn.Sequential would call it as a layer
+            module.add_module(_OWN, own)
         return replace(model, module=module)
 
     def begin(self, step: int) -> None:
@@ -86,7 +87,9 @@ class Sandwich(Transform):
         return torch.func.functional_call(self._shells[width][0].to(images.device), weights, images)
 
     def export(self, model: Model) -> Model:
-        delattr(plain := copy.deepcopy(model.module), _OWN)
+        plain = copy.deepcopy(model.module)
+        if not self._channels:
+            delattr(plain, _OWN)
         return replace(model, module=plain)
 
     def variants(self, model: Model) -> dict[str, Model]:
