@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from logitcache.config.data import DataConfig
+from logitcache.config.data import DataConfig, KnownTags
 from logitcache.data import tags
+from logitcache.data.names import canonical
 from logitcache.data.source import Notes
 from logitcache.data.tables import Column, Table, plain_title
 from logitcache.data.tags import Label, Tags
@@ -67,7 +68,12 @@ def tags_in(table: Table, column: Column, settings: DataConfig, notes: Notes, re
     origin = f"the column '{column.title}'"
     if not as_lists and not column.class_names:
         distinct = dict.fromkeys(names[0] for names in cells if names)
-        separator = settings.label_separator or tags.separator_for(distinct, plain_title(column.title), repeated)
+        known = set(map(canonical, settings.classes)) if isinstance(settings, KnownTags) else set()
+        separator = (
+            settings.label_separator
+            or tags.separator_by(known, distinct)
+            or tags.separator_for(distinct, plain_title(column.title), repeated)
+        )
         cells = [names and tags.split(names[0], separator) for names in cells]
         if separator != "none":
             notes.facts.append(f"The cells of {origin} are split into tags at each {separator} (label_separator).")

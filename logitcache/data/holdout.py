@@ -21,6 +21,9 @@ def own_folder(val: Any, data: Any, config: LoaderConfig, settings: DataConfig |
     """`--val`, or else the validation part of split data. `settings` are those of `config` by default."""
     settings = settings or (config if isinstance(config, DataConfig) else sources.DEFAULTS)
     if val is not None:
+        of_sound = settings.model_copy(update={"modality": "audio"})
+        if getattr(config, "hears", False) and sources.holds(val, of_sound):
+            settings = of_sound  # a student that hears a cache of videos
         return indexed(sources.find(val, settings, validation=True).listings, val, config)
     if data is None or (isinstance(data, Path) and data.is_dir() and not sources.may_be_split(data)):
         return None

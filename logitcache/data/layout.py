@@ -125,7 +125,7 @@ def _understand(data: Any, settings: DataConfig) -> Layout:
         files = [file for each in holders for file in label_files.among(each.root, each.contents)]
         label_files.Annotator([(each.root, each.contents) for each in trees], settings, layout.notes).apply(files)
     _split_by_file_names(trees)
-    if wanted != BY_FOLDER:
+    if wanted != BY_FOLDER and settings.modality == "image":
         for each in trees:
             sidecars.leave_out_masks(each.contents)
     _name_classes_by_files(sources.opened)

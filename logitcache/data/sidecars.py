@@ -112,6 +112,10 @@ def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
             text = (data or b"").decode("utf-8-sig", "surrogateescape").strip()
             title = "label" if field in _LABEL_FIELDS and field != wanted else field
             records[sample][title] = None if text == "-1" else text
+    if not settings.lists_tags and wanted != "tags":  # scraped `tags` often are no labels
+        has_tags = [record.pop("tags", None) for record in records.values()]
+        if any(has_tags) and not any(records.values()):
+            contents.notes.facts.append("The JSON files' `tags` count only with --set task=multilabel.")
     table = tables.Table.of_records(root.name, list(records.values()))
     if wanted and not any(column.title == wanted for column in table.columns):
         return
@@ -125,7 +129,7 @@ def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
 
 
 def _json_fields(data: bytes, settings: DataConfig) -> dict[str, Any]:
-    """The fields that may be the label. A bare number or string is one. Scraped `tags` often are none."""
+    """The fields that may be the label. A bare number or string is one."""
     try:
         content = json.loads(data)
     except (ValueError, RecursionError):
@@ -136,6 +140,5 @@ def _json_fields(data: bytes, settings: DataConfig) -> dict[str, Any]:
     return {
         key: None if value == "-1" else value
         for key, value in content.items()
-        if key == settings.label_column
-        or (tables.plain_title(key) in tables.LABEL_TITLES and (key != "tags" or settings.lists_tags))
+        if key == settings.label_column or tables.plain_title(key) in tables.LABEL_TITLES
     }

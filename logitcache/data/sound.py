@@ -1,6 +1,7 @@
 """Sound files as mono waveforms. libsndfile decodes them, and soxr changes their rate."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -15,6 +16,8 @@ SILENCE = 1e-4  # a peak below this is three steps of 16 bits at most
 MARGIN_SECONDS = 0.125  # decoded around an excerpt, so that the decoder and the resampler have settled within it
 _BLOCK = 1 << 16  # samples
 _UNSTATED_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV header
+_MP3_TAIL = 2048  # bytes: one frame and an ID3v1 tag
+_REWRITE = "Rewrite it with `ffmpeg -i FILE -c copy NEW`"
 
 
 def libraries() -> tuple[Any, Any]:
@@ -69,7 +72,7 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
     try:
         opened = soundfile.SoundFile(file)
     except soundfile.SoundFileError:
-        raise Undecodable("not sound in a supported format") from None
+        raise Undecodable(f"not sound in a supported format, or junk comes first. {_REWRITE} if it plays") from None
     try:
         with opened:
             yield opened
@@ -93,10 +96,17 @@ def examine(file: BinaryIO) -> Header:
         seconds = count / opened.samplerate
         if _says_truncated(opened.extra_info) or (count < opened.frames and _states_length(opened, file)):
             raise Undecodable(f"truncated after {seconds:.2f} s")
+        if count == opened.frames and _unread(file) > _MP3_TAIL and not _states_length(opened, file):
+            raise Undecodable(f"its length is not stated, so the decoder stops after {seconds:.2f} s. {_REWRITE}")
     require_length(seconds)
     if loudest < SILENCE:
         raise Undecodable("silent")
     return Header.of_clip(0, 0, seconds, has_sound=True)
+
+
+def _unread(file: BinaryIO) -> int:
+    position = file.tell()
+    return file.seek(0, os.SEEK_END) - position
 
 
 def _says_truncated(log: str) -> bool:

@@ -126,6 +126,9 @@ def find_split(cells: Collection[str], title: str) -> Split | None:
         else:  # a few of ImageNet's lists of synonyms share a word
             possible = mostly_of_labels or title == "tags" or shared > (0.15 if separator == "comma" else 0)
             certain = mostly_of_labels or title == "tags" or not _is_tree(parts.values())
+        if separator in ("comma", "space") and title != "tags":
+            # Some images have one tag only. Of "ace of spades" or "Tomato, healthy", no part stands alone.
+            certain = certain and any(part in parts for cell in compounds for part in parts[cell])
         if possible:
             return Split(separator, (of_labels or compounds)[0], certain)
     return None
@@ -139,6 +142,15 @@ def _is_tree(paths: Iterable[list[str]]) -> bool:
         if len(parents) == len({part for part, _ in parents}):
             return True
     return False
+
+
+def separator_by(known: Collection[str], cells: Collection[str]) -> str | None:
+    """What parts the most cells into `known` classes, whose names are canonical. None if nothing does for any."""
+    counts = {
+        separator: sum(all(canonical(part) in known for part in split(cell, separator)) for cell in cells)
+        for separator in (("none", *SEPARATORS) if known else ())
+    }
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
 def separator_for(cells: Collection[str], title: str, repeated: bool) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
-from logitcache.config.data import DataConfig
+from logitcache.config.data import DataConfig, for_tags
 from logitcache.config.runtime import LoaderConfig
 from logitcache.data import as_released, holdout, released, sources
 from logitcache.data.listing import Listing
@@ -51,6 +51,7 @@ def validation(
     """`--val`, or else the validation part of the cache's data."""
     if val is None and has_released_rules(manifest, settings):
         return as_released.validation(data, config, settings)
+    settings = for_tags(settings, manifest.classes) if manifest.multi_label else settings
     return holdout.own_folder(val, data, config, settings)
 
 

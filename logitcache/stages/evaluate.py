@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from logitcache import console
 from logitcache.config.commands import EvalConfig
+from logitcache.config.data import for_tags
 from logitcache.config.prompts import prompts_of
 from logitcache.data import sources
 from logitcache.data.holdout import HeldOut
@@ -50,7 +51,8 @@ def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     with ranks.joined(compute.device) as world:
         model, config = clips.for_data(loading.load(config.model), config)
-        found = sources.find(config.data, config, validation=not config.val_fraction)
+        settings = for_tags(config, model.classes) if model.multi_label else config
+        found = sources.find(config.data, settings, validation=not config.val_fraction)
         sources.require_images(found.listings, config.data)
         sources.warn_of_unused(config, found.listings, [config.data, config.reference])
         model = zero_shot.classifier(model, prompts_of(config), compute.device)

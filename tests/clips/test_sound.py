@@ -16,7 +16,9 @@ from support import CLASSES, cli, everything_in, flip_bit, make_images, make_tea
 
 import logitcache
 from logitcache.cache.manifest import Manifest
-from logitcache.data import sound
+from logitcache.config.data import DataConfig
+from logitcache.data import sound, sources
+from logitcache.data.decode import Header, Undecodable
 from logitcache.models import fronts
 from logitcache.replay import clip_render
 
@@ -258,7 +260,23 @@ def test_settings_that_do_not_fit_the_data_are_refused(sounds):
     assert {path: data for path, data in everything_in(".").items() if data} == {p: d for p, d in before.items() if d}
 
 
-def test_an_mp3_file_that_does_not_state_its_length_is_whole():
-    loud_then_quiet = np.append(np.zeros(4000), np.random.default_rng(0).normal(0, 0.2, 40_000))
-    soundfile.write(buffer := io.BytesIO(), loud_then_quiet, 44_100, format="MP3")
-    assert sound.examine(io.BytesIO(buffer.getvalue().replace(b"Xing", b"\0\0\0\0"))).detail
+def test_an_mp3_file_that_does_not_state_its_length_is_whole_or_listed():
+    def without_length(**options):
+        noise = np.random.default_rng(0).normal(0, 0.2, 44_100)
+        soundfile.write(buffer := io.BytesIO(), np.append(noise, noise.repeat(3) * 0), 44_100, format="MP3", **options)
+        data = buffer.getvalue()
+        return io.BytesIO(data[data.index(b"\xff\xfb", 4) :])  # the first frame states it
+
+    constant = without_length(bitrate_mode="CONSTANT", compression_level=0.5)
+    assert sound.examine(constant).detail == pytest.approx(Header.of_clip(0, 0, 4, has_sound=True).detail, rel=0.03)
+    with pytest.raises(Undecodable, match=r"length is not stated.*ffmpeg"):
+        sound.examine(without_length())
+
+
+def test_rules_for_images_do_not_reach_sounds(sounds):
+    shutil.copy("data/blue/0-0.wav", "data/blue/0-0_mask.wav")
+    assert "blue/0-0_mask.wav" in sources.find(Path("data"), DataConfig(modality="audio")).listings[0].keys
+    np.savez("waves.npz", x=np.zeros((4, 1, 8000)))
+    for arrays in (Path("waves.npz"), [np.zeros(8000)]):
+        with pytest.raises(logitcache.ConfigError, match="For audio"):
+            sources.find(arrays, DataConfig(modality="audio"))

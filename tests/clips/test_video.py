@@ -155,6 +155,8 @@ def test_a_student_learns_from_sound_what_its_teacher_saw(empty):
     assert cli("eval", "--model", "ears", "--data", "sounds").json["top1"] > 90
     assert cli("predict", "--model", "ears", "--data", "val").json["skipped"] == ["red/quiet.mp4"]
     assert "is complete" in cli("distill", "-c", "ears/config.yaml").stderr
+    short = cli("distill", "-c", "audio", *QUICK, "--epochs", "1", "--val", "sounds", "--output", "short").json
+    assert short["loss"] == pytest.approx(cli("eval", "--model", "short", "--data", "sounds").json["loss"], abs=1e-4)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from data_support import picture, pictures, pixels, write
 
 from logitcache import ConfigError
-from logitcache.config.data import DataConfig
+from logitcache.config.data import DataConfig, for_tags
 from logitcache.data import sources, tags
 from logitcache.data.samples import ROW, Samples, several_hot
 from logitcache.data.tags import Tags
@@ -99,6 +99,7 @@ def test_one_table_settles_how_the_others_are_read():
         (["hot dog", "hot", "dog"], " "),
         ([f"{colour} {thing}" for colour in ("red", "blue") for thing in ("hat", "shirt", "shoe")], " "),
         (["animal|cat", "animal|dog", "plant|rose"], "|"),
+        (["apple, healthy", "apple, scab", "tomato, healthy", "tomato, mould"], ", "),
         (["Paris, France", "Lyon, France", "Rome, Italy"], ", "),
     ],
 )
@@ -165,3 +166,30 @@ def test_sample_lists_join_and_renumber_their_tags():
     assert several_hot(joined.tags(index), 2).tolist() == [[1, 0], [-1, -1], [1, 1], [0, 0], [-1, -1], [0, 0]]
     assert joined.labelled(index).tolist() == [True, False, True, True, False, True]
     assert joined.labels(index).tolist() == [0, -1, -1, -1, -1, -1]
+
+
+def test_names_that_share_their_words_are_not_taken_for_tags():
+    cards = [f"{rank} of {suit}" for rank in ("ace", "two", "ten") for suit in ("spades", "hearts", "clubs")]
+    assert not tags.find_split([*cards, "joker"], "labels").certain
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["sea lion", "sea otter", "[]"], [["sea lion"], ["sea otter"], []]),
+        (["ant sky", "ant", "sky"], [["ant", "sky"], ["ant"], ["sky"]]),
+        (["sea lion|new", "ant|sky"], [["new", "sea lion"], ["ant", "sky"]]),
+    ],
+)
+def test_the_classes_of_a_model_settle_how_a_short_list_is_read(cells, expected):
+    write({"val.csv": table("path,tags", cells)})
+    (listing,) = sources.find(
+        Path("d/val.csv"), for_tags(DataConfig(), ["sea lion", "sea otter", "ant", "sky"])
+    ).listings
+    assert listing.labels == [Tags(tuple(names)) for names in expected]
+
+
+def test_tags_in_json_files_are_read_only_on_request(capsys):
+    write({f"{n}.json": json.dumps({"tags": own}) for n, own in enumerate(TAGS)})
+    assert read("d") == [None] * len(TAGS) and "task=multilabel" in capsys.readouterr().err
+    assert read("d", task="multilabel") == TAGS

@@ -331,3 +331,9 @@ def test_ranks_score_tags_as_one_process_does(student):
     assert on_ranks(3, "eval", "--model", "run", "--data", "val").json["map"] == pytest.approx(student.map)
     learnt = on_ranks(2, "distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "1").json
     assert cli("eval", "--model", learnt["model"], "--data", "val").json["map"] == pytest.approx(learnt["map"])
+
+
+def test_images_with_no_tag_count_where_none_has_two(student):
+    rows = [row for row in Path("val/labels.csv").read_text().splitlines() if "|" not in row]
+    Path("val/labels.csv").write_text("\n".join(rows))
+    assert cli("eval", "--model", "run", "--data", "val/labels.csv").json["images"] == len(rows) - 1 == 10

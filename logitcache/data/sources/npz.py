@@ -31,6 +31,8 @@ class Npz:
 
     def list(self, settings: DataConfig) -> Contents:
         """A key is an array's name and a number, such as train_images/7."""
+        if settings.modality != "image":
+            raise NoImages(f"{self.path} holds arrays, which can only be images. For {settings.modality}, give files.")
         contents = Contents()
         try:
             with zipfile.ZipFile(self.path) as archive:

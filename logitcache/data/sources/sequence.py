@@ -34,6 +34,10 @@ class ImageSequence:
 
     def list(self, settings: DataConfig) -> Contents:
         """Keys are the items' numbers. Whole-number labels are looked up in a ClassLabel, or in `classes`."""
+        if settings.modality != "image" and len(self.items) and not _is_file(image_and_label(self.items[0])[0]):
+            raise ConfigError(
+                f"For {settings.modality}, each item of {self} must be a file's path or bytes, not decoded."
+            )
         records = [_fields(self.items[number]) for number in range(len(self.items))]
         table = Table.of_records(str(self), records)
         table.columns = [Column(column.title, column.values, self._names(column.title)) for column in table.columns]
@@ -83,6 +87,12 @@ def image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         return next((item[key] for key in _IMAGE_KEYS if key in item), None), item.get("label")
     return (item[0], item[1]) if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+
+
+def _is_file(sample: Any) -> bool:
+    if isinstance(sample, Mapping):
+        sample = sample.get("bytes") or sample.get("path")
+    return isinstance(sample, bytes | str | os.PathLike)
 
 
 def _fields(item: Any) -> dict[str, Any]:

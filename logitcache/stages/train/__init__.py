@@ -8,6 +8,7 @@ import numpy as np
 from logitcache import console, files
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
+from logitcache.config.data import for_tags
 from logitcache.data import as_released, holdout, sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import MEMO, index
@@ -120,4 +121,5 @@ def _split(
         raise ConfigError(f"{name} has no images to learn from: they need labels.")
     if old_rules and config.val is None:
         return training, as_released.validation(config.data, config, config)
-    return training, holdout.own_folder(config.val, config.data, config)
+    settings = for_tags(config, samples.classes) if samples.is_tagged else config
+    return training, holdout.own_folder(config.val, config.data, config, settings)
