@@ -21,6 +21,10 @@ class LogitcacheError(Exception):
     def __init__(self, *args: object) -> None:
         super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Workers and ranks send errors to each other, whatever arguments a subclass takes."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class ConfigError(LogitcacheError):
     """A setting, or a file of settings, cannot be used."""

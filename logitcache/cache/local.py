@@ -80,12 +80,14 @@ class Local(BaseModel):
     def write(self, folder: Location) -> None:
         files.write_atomic(folder / NAME, files.seal(self.model_dump()))
 
-    def sources(self, folder: Location, data: Any, unlabelled: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def sources(
+        self, folder: Location, data: Any, unlabelled: Sequence[Any], *, adding: bool = False
+    ) -> tuple[Any, list[Any]]:
         """What was given, and the remembered paths for the rest."""
         remembered = [path.find(folder) for path in self.unlabelled]
         if data is not None or unlabelled:
             remembered = [path for path in remembered if patterns.exists(path)]
-            if any(isinstance(path, Url) for path in unlabelled):  # which may be the same data, signed or moved
+            if unlabelled and not adding:  # nothing tells that a URL's data has moved, so what is given replaces it
                 remembered = [path for path in remembered if not isinstance(path, Url)]
         extra = {_identity(s): s for s in (*remembered, *unlabelled)}
         return self.data.find(folder) if data is None and self.data else data, list(extra.values())

@@ -44,7 +44,7 @@ class DamagedShard(CacheError):
     def __init__(self, path: Location, reason: object) -> None:
         remedy = "Run `logitcache check --repair`, then `logitcache save` to make it again."
         super().__init__(f"The shard {path} is damaged: {reason}. {remedy}", "damaged_shard")
-        self.reason = reason
+        self.reason = str(reason)
 
 
 def cell_of(name: str) -> Cell | None:

@@ -7,6 +7,7 @@ import click
 
 from logitcache import __version__, console
 from logitcache.cli.running import run
+from logitcache.errors import without_secrets
 
 Decorator = Callable[[Any], Any]
 
@@ -62,7 +63,16 @@ _FITTING = [
 ]
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:  # which may quote a signed URL
+            error.message = without_secrets(error.message)
+            raise
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__)
 def main() -> None:
     """Distil an image classifier, and pay for the teacher once.

@@ -80,10 +80,21 @@ def _start_worker(setup: Callable[..., None] | None, arguments: tuple[Any, ...])
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_obey_parent_alone, daemon=True).start()
     threading.Thread(target=_follow_parent, daemon=True).start()
     keep_freed_memory()
     if setup:
         setup(*arguments)
+
+
+def _obey_parent_alone() -> None:
+    """SIGTERM cannot just be ignored: a pool that has lost one worker ends the others with it."""
+    parent = multiprocessing.parent_process()
+    while parent and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+        pass
+    os._exit(1)
 
 
 def _follow_parent() -> None:

@@ -1,5 +1,6 @@
 """`save`, `check` and `distill` with a cache in a bucket."""
 
+import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -9,6 +10,8 @@ from support import STUDENT, Command, assert_same_cache, assert_same_weights, at
 
 import logitcache
 from logitcache.cache import writer
+from logitcache.cache.segments import DamagedList
+from logitcache.cache.shards import DamagedShard
 
 SAVE = ["save", "--teacher", "teacher", "--topk", "2"]
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "3"]
@@ -91,3 +94,30 @@ def test_a_head_goes_on_embeddings_in_a_bucket(bucket):
     shutil.rmtree("cache")
     cli(*SAVE, "--data", "data", "--epochs", "2")
     assert_same_cache("cache", f"{bucket.url}/logits", atol=5e-3)
+
+
+def test_the_last_part_does_not_take_the_cut_shard_of_another_for_whole(bucket):
+    given = [*SAVE, "--data", "data", "--cache", f"{bucket.url}/c", "--epochs", "2", "--part"]
+    cli(*given, "0/2")
+    (shard,) = bucket.keys("c/shards/")
+    bucket.put(shard, bucket.get(shard)[:8192])
+    last = cli(*given, "1/2")
+    assert last.json["epochs"] == 1 and "wait for the other parts" in last.stderr
+    assert cli(*given, "0/2").json["epochs"] == 2
+
+
+def test_unlabelled_urls_add_up_and_can_give_way_to_local_copies(bucket):
+    for seed, name in enumerate(("one", "two"), 7):
+        make_images(name, 3, seed=seed)
+        bucket.upload(name)
+        cli("save", "--append", "--unlabelled", f"{bucket.url}/{name}")
+    assert cli("check", "--no-teacher").json["ok"] and len(logitcache.Cache().keys) == 43
+    bucket.front.log.clear()
+    cli("check", "--no-teacher", "--unlabelled", "one", "--unlabelled", "two")
+    assert not bucket.front.log
+
+
+def test_errors_travel_between_processes():
+    for error in (DamagedShard(Path("a.mdb"), "it is cut short"), DamagedList(Path("a.bin"), "it is empty")):
+        sent = pickle.loads(pickle.dumps(error))
+        assert (type(sent), str(sent), vars(sent)) == (type(error), str(error), vars(error))

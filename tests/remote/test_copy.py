@@ -18,8 +18,10 @@ from support import (
 )
 
 import logitcache
+from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.shards import Shard
+from logitcache.stages.copy import private
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -129,3 +131,18 @@ def test_a_cache_of_an_earlier_release_is_published_and_replays_from_urls(web, n
     for one, other in zip(here.loader(), there.loader(), strict=True):
         assert one.images.equal(other.images) and one.labels.equal(other.labels)
         assert one.soft_targets().equal(other.soft_targets())
+
+
+def test_the_epochs_of_a_copy_stay_whole_when_images_were_appended(project):
+    cli("copy", "--output", "public", "--epochs", "3")
+    make_images("more", 3, seed=7)
+    cli("save", "--append", "--unlabelled", "more")
+    assert cli("copy", "--output", "public", "--epochs", "1").json["epochs"] == 3
+    assert "--data DATA --unlabelled DATA --no-teacher" in Path("public/README.md").read_text()
+    cli("check", "--cache", "public", "--data", "data", "--unlabelled", "more", "--no-teacher")
+
+
+def test_paths_among_the_teachers_arguments_are_not_published():
+    arguments = {"depth": 3, "files": ["/home/a/b.pt"], "inner": {"weights": "../c.pt", "sizes": [1, 2]}}
+    shared = private.local(Local(teacher_settings={"teacher_kwargs": arguments}))
+    assert shared.teacher_settings == {"teacher_kwargs": {"depth": 3, "inner": {"sizes": [1, 2]}}}

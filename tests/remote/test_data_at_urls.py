@@ -199,3 +199,20 @@ def test_a_damaged_archive_that_is_read_by_ranges_is_named(web, monkeypatch, nam
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", "0")
     with pytest.raises(ConfigError, match=f"{web.url}/{name} is damaged"):
         sources.find(Url.parse(f"{web.url}/{name}"))
+
+
+def test_an_archive_whose_name_holds_an_escaped_slash(web):
+    found = sources.find(Url.parse(f"{web.url}/{pack('zip').replace('/', '%2F')}"))
+    assert len(found.listings[0].keys) == 37
+
+
+def test_a_list_of_urls_with_a_signature_each_is_asked_for_again(web):
+    pack("shards")
+    signed = ",".join(f"train-00{n}.tar?sig=secret{n}" for n in range(3))
+    cli("save", "--teacher", "teacher", "--data", f"{web.url}/packed/{{{signed}}}", "--cache", "own", "--epochs", "1")
+    assert "give all of it again" in cli("save", "--cache", "own", status=2).stderr
+
+
+def test_a_misplaced_url_is_shown_without_its_signature(web):
+    refused = cli("check", f"{web.url}/cache?sig=secret", status=2).stderr
+    assert f"{web.url}/cache" in refused and "secret" not in refused

@@ -117,6 +117,17 @@ def test_a_signal_ends_with_a_whole_checkpoint_which_resumes_on_other_ranks(usua
     assert seen("async") == usual_views
 
 
+@pytest.mark.slow
+def test_a_scheduler_that_signals_the_workers_too_loses_nothing(project):
+    commands = start(2, "async", *ASYNC, "-j", "1", rank0={"delay": 0.1}, rank1={"delay": 0.1})
+    commands[0].until(lambda: len(list(Path().glob("async-*.views"))) == 2)
+    for command in commands:
+        os.killpg(command.pid, signal.SIGTERM)
+    for command in commands:
+        command.wait(130)
+    assert torch.load(max(Path("run/checkpoints").iterdir()))["step"] == 1 + max(view[0] for view in seen("async"))
+
+
 def note_weights():
     """In a rank's process: keeps its weights as the last validation finds them."""
     validate = Run.validate_or_save

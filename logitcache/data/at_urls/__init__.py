@@ -32,6 +32,10 @@ def open_source(url: Url) -> Source | None:
 
 def expand(pattern: Url) -> list[Url]:
     """The URLs that a brace pattern names, each with its `info`. In a list, each may have a signature of its own."""
+    if pattern.path.count("{") > pattern.path.count("}") and not pattern.query:
+        raise ConfigError(
+            f"{pattern} is only the start of a list of URLs. Signatures are never stored, so give all of it again."
+        )
     texts = patterns.expand(pattern.with_secrets()) if "{" in pattern.host + pattern.path else []
     try:
         urls = [url for url in map(Url.parse, texts) if url] or [pattern]

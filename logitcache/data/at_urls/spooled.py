@@ -1,6 +1,7 @@
 """An archive at a URL that is copied to the spool, and read there as a local one."""
 
 import os
+import posixpath
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -30,7 +31,7 @@ def room_in_use(without: Sequence[Url]) -> int:
 class Spooled:
     def __init__(self, url: Url) -> None:
         self.url = url
-        self._file = spool.entry("data", url, room_for(url)) / url.name
+        self._file = spool.entry("data", url, room_for(url)) / posixpath.basename(url.name)  # it may hold %2F
         self._local: Source | None = None
         self._fetches = 0
         if not url.stat().version:  # so nothing says that an earlier copy is still right

@@ -99,6 +99,7 @@ def read_whole(store: TargetStore, pairing: Pairing | None, cell: Cell, shard: A
         drawn = pairing.draw(Views.of(cell.epoch, rows)).seeds
         if not ((seeds == drawn) | (seeds == gap_seeds(drawn))).all():
             raise DamagedShard(shard.path, "its seeds are not those of its views")
+    shard.verify()  # notes its writers while it is at hand, which spares fetching it again
 
 
 def _chosen(store: TargetStore, count: int | None) -> Iterator[Views]:

@@ -51,8 +51,11 @@ def copy(config: CopyConfig) -> CopyResult:
     source = Store(config.cache)
     epochs = _epochs(source, config.epochs)
     head = source.head()
-    shared = private.local(Local.read(source.folder))
-    local = Local.read(output) if _holds_this_cache(output, source) else shared
+    stored = Local.read(source.folder)
+    local = Local.read(output) if _holds_this_cache(output, source) else private.local(stored)
+    if len(source.segments) > 1:
+        # The epochs that the copy has must cover the images that were appended since.
+        epochs = sorted({*epochs, *(epoch for epoch in source.complete_epochs() if epoch < local.finished)})
 
     # An interrupted copy is an unfinished cache, which `check` and `distill` tell.
     leading = next(epoch for epoch in itertools.count() if epoch not in epochs)
@@ -70,7 +73,7 @@ def copy(config: CopyConfig) -> CopyResult:
     made = Store(output)
     _require_arrived(made, cells, copied)
     local.model_copy(update={"finished": max(local.finished, leading)}).write(output)
-    card.write(made, shared, source.folder)
+    card.write(made, stored, source.folder)
     inventory.write(output)
     return CopyResult(
         output=str(output),

@@ -35,7 +35,8 @@ def text(store: Store, local: Local) -> str:
     ]
     examples = [f"`{key}`" for key in first.keys[:3]]
     data = f"{sum(store.sizes):,} files, {console.size_text(image_bytes)}, such as {', '.join(examples)}"
-    if urls := [f"`{path.absolute}`" for path in (local.data, *local.unlabelled) if path]:
+    places = [path for path in (local.data, *local.unlabelled) if path]
+    if urls := [f"`{path.absolute}`" for path in places if path.is_url]:
         data += f"; they were read from {', '.join(urls)}"
     targets = [f"the top {manifest.topk} of {len(manifest.classes):,} classes"] if manifest.topk else []
     if manifest.embeddings:
@@ -51,11 +52,14 @@ def text(store: Store, local: Local) -> str:
     }
     lines = "".join(f"- **{name}**: {console.printable(' '.join(value.split()))}\n" for name, value in facts.items())
     given = f"--cache {store.folder if isinstance(store.folder, Url) else 'THIS_FOLDER_OR_ITS_URL'}"
-    if not urls:
+    if not places or (local.data and not local.data.is_url):
         given += " --data DATA"
+    if not all(path.is_url for path in local.unlabelled):
+        given += "".join(f" --unlabelled {path.absolute if path.is_url else 'DATA'}" for path in local.unlabelled)
     return (
         f"# A logitcache cache of teacher targets\n\n{lines}\n"
         "It holds no images. You need the same files, byte for byte, under any names and in any layout or archive.\n"
+        "A URL that needs a signature must be given again, with your own.\n"
         "You need the teacher only to add epochs, or to prove the targets with `check --teacher`.\n\n"
         f"```sh\nlogitcache check {given} --no-teacher\nlogitcache distill {given} --student resnet10t\n```\n"
     )

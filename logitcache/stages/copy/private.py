@@ -73,5 +73,11 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_paths(value) if isinstance(value, dict) else value
         for key, value in settings.items()
-        if not (isinstance(value, str) and _ABSOLUTE.match(value))
+        if isinstance(value, dict) or not _holds_path(value)
     }
+
+
+def _holds_path(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_path, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_ABSOLUTE.match(value) or value.startswith(("./", "../")))

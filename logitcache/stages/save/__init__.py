@@ -36,7 +36,15 @@ from logitcache.report import tag_evidence
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.stages.save import create_cache, from_embeddings, identity, sample_lists, teacher_classes, write_targets
+from logitcache.stages.save import (
+    create_cache,
+    from_embeddings,
+    identity,
+    sample_lists,
+    teacher_classes,
+    uploads,
+    write_targets,
+)
 from logitcache.targets.store import TargetStore
 
 DEFAULT_EPOCHS = 20
@@ -126,7 +134,7 @@ def _open(
 ) -> tuple[TargetStore, Teachers, Located, Local, dict[str, str]]:
     folder = config.cache
     local = Local.read(folder)
-    data, unlabelled = local.sources(folder, config.data, config.unlabelled)
+    data, unlabelled = local.sources(folder, config.data, config.unlabelled, adding=config.append)
     listings = sample_lists.list_data(config, local, data, unlabelled)
     teachers = None
     if not (folder / manifests.NAME).exists():
@@ -236,6 +244,8 @@ def _tidy(store: TargetStore, local: Local, alone: bool) -> None:
             writer.drop_journals(store, cell)
     if isinstance(store.folder, Path):
         files.sweep_partials(store.folder, time.time() - 600)
+    if not alone and local.epochs > local.finished and not any(map(store.lacking, range(local.epochs))):
+        uploads.drop_broken(store, local, list(store.shards))  # another part may have died within an upload
     lacking = [epoch for epoch in range(local.epochs) if store.lacking(epoch)]
     if alone or (local.epochs and not lacking):  # other jobs may still be reading the slices
         files.remove_tree(store.folder / MEMO)
