@@ -21,7 +21,7 @@ from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.locate import Located
 from logitcache.data.samples import Samples, in_share
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import loading
+from logitcache.models import exported, loading
 from logitcache.models.model import Model
 from logitcache.replay import cache_data, open_cache
 from logitcache.targets.store import TargetStore
@@ -151,7 +151,7 @@ class ImageFinder:
     def _fraction(self) -> float:
         """The share that none of the models was trained on. A smaller share lies within a larger one."""
         assert self.store
-        stated = [share for model in self._models if (share := model.notes.get("val_fraction")) is not None]
+        stated = [share for share in map(_share_held_out, self._models) if share is not None]
         return self._config.val_fraction or max(self.store.manifest.val_fraction, min(stated, default=0))
 
     @cached_property
@@ -187,6 +187,11 @@ class ImageFinder:
         if not self._config.pixel_range and any(each != stated[0] for each in stated):
             console.warn(f"The models state different values of pixel_range. All are scored with {stated[0]}.")
         return self._config.pixel_range or next(iter(stated), None)
+
+
+def _share_held_out(model: Model) -> float | None:
+    is_file = isinstance(model.module, exported.Network)
+    return (exported.runtime_of(model).metadata if is_file else model.notes).get("val_fraction")
 
 
 def _held_out(samples: Samples, fraction: float) -> np.ndarray:

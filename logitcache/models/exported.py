@@ -92,7 +92,6 @@ def as_model(network: Network, name: str) -> Model:
             "aliases": said["aliases"],
             "pixel_range": said.get("pixel_range"),
             "thresholds": said.get("thresholds"),
-            "val_fraction": said.get("val_fraction"),
         },
         headless=not said["classes"],
         multi_label="multi_label" in traits,

@@ -34,7 +34,12 @@ class Trackers:
             own = {"x_disable_meta": True} if any(without_secrets(word) != word for word in sys.argv) else None
             try:
                 self._wandb = wandb.init(
-                    dir=folder, id=marker.read_text(), name=folder.name, config=settings, resume="allow", settings=own
+                    dir=folder.absolute(),  # wandb's service keeps the working folder of the process's first run
+                    id=marker.read_text(),
+                    name=folder.name,
+                    config=settings,
+                    resume="allow",
+                    settings=own,
                 )
             except wandb.Error as error:
                 raise LogitcacheError(f"wandb cannot start: {error} Log in, or set WANDB_MODE=offline.") from error

@@ -97,7 +97,7 @@ def test_shipped_presets_run_and_say_whether_they_were_measured(project, name):
     assert "measured" in presets.shipped()[name].read_text().lower()
     for command, config in COMMANDS.items():
         presets.build(command, [name], **{key: value for key, value in REQUIRED.items() if key in config.model_fields})
-    if name in ("relation", "probe"):  # test_methods.py and test_probe.py run these
+    if name in ("relation", "probe", "audio", "video"):  # test_methods.py, test_probe.py and tests/clips run these
         return
     quick = ["-c", name, "--epochs", "1", "-b", "8"]
     make_teacher("backbone", ["red", "cyan"])

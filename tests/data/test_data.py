@@ -135,7 +135,9 @@ def test_lists_as_spreadsheets_write_them(empty, content):
     [
         (b"", "names no image"),
         (b"a.jpg,caf\xe9\n", "UTF-8"),
-        (b"a.jpg,cat\na.jpg,dog\n", "lines 1 and 2"),
+        pytest.param(
+            b"a.jpg,cat\na.jpg,dog\n" + b"".join(b"%d.jpg,cat\n" % n for n in range(30)), "lines 1 and 2", id="slip"
+        ),
         (b"a.jpg,cat,3\nb.jpg,dog,4\n", "header"),
         (b"path,label\na.jpg,big, black cat\n", "line 2"),
         (b'a.jpg,"cat\nb.jpg,dog\n', "quote"),

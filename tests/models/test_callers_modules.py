@@ -37,9 +37,10 @@ def test_a_student_that_ends_in_a_softmax_is_refused():
 
 
 def test_outputs_that_stand_alone_get_no_softmax():
-    save(with_sigmoid())
+    save(given := with_sigmoid(), topk=12)
     images, targets = views("cache", 0)
-    torch.testing.assert_close(targets, with_sigmoid().module(images / 255).detach(), atol=2e-3, rtol=0)
+    mean, std = (torch.tensor(each)[:, None, None] for each in (given.mean, given.std))
+    torch.testing.assert_close(targets, given.module((images / 255 - mean) / std).detach(), atol=2e-3, rtol=0)
 
 
 def test_logits_that_happen_to_lie_between_0_and_1_are_logits():

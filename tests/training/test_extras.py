@@ -34,7 +34,7 @@ def made(name, **arguments):
     )
     images, twins = torch.randn(2, 6, 3, 32, 32)
     context = SimpleNamespace(
-        student=module, images=images, twins=twins, teacher=TeacherOutput(None, torch.randn(6, 10))
+        student=module, batch=range(6), images=images, twins=twins, teacher=TeacherOutput(None, torch.randn(6, 10))
     )
     context.features = lambda others: module(images if others is None else others)
     return objective, context

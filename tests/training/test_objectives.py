@@ -10,6 +10,8 @@ from logitcache.targets import topk_softmax
 from logitcache.training import methods
 from logitcache.training.method import LossInput, Setup
 
+STUDENT = SimpleNamespace(multi_label=False)
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -50,7 +52,7 @@ def loss_input(student, teacher):
 def test_objectives_equal_their_formulas(name):
     given = loss_input(2 * torch.randn(8, 5), 2 * torch.randn(8, 5))
     arguments = {"dist": {"beta": 2, "gamma": 3}, "dkd": {"alpha": 2, "beta": 3}}.get(name, {})
-    loss = methods.create("objective", name, arguments, Setup(None, temperature=3.0)).logit_loss(given).mean().item()
+    loss = methods.create("objective", name, arguments, Setup(STUDENT, temperature=3.0)).logit_loss(given).mean().item()
     assert loss == pytest.approx(float(reference(name, given.logits, given.teacher, given.batch, 3.0)), rel=1e-4)
 
 
@@ -59,7 +61,7 @@ def test_objectives_equal_their_formulas(name):
 def test_objectives_stay_finite_for_a_saturated_teacher(name, classes):
     student = torch.randn(8, classes, requires_grad=True)
     loss = (
-        methods.create("objective", name, {}, Setup(None, temperature=1.0))
+        methods.create("objective", name, {}, Setup(STUDENT, temperature=1.0))
         .logit_loss(loss_input(student, 1e6 * torch.randn(8, classes)))
         .mean()
     )
