@@ -130,6 +130,7 @@ def flip_bit(path, place=None):
 def _run(arguments, folder, environment, prepare):
     os.chdir(folder)
     os.setsid()
+    os.environ.clear()  # the server's is that of the test that started it
     os.environ.update(environment, CUDA_VISIBLE_DEVICES="")
     multiprocessing.set_start_method(None, force=True)
     for stream, name in ((1, "out"), (2, "err")):
@@ -146,7 +147,7 @@ class Command:
         context = multiprocessing.get_context("forkserver")
         stages = [f"logitcache.stages.{name}" for name in ("check", "distill", "train", "evaluate")]
         context.set_forkserver_preload(stages)
-        self.process = context.Process(target=_run, args=(arguments, os.getcwd(), environment, prepare))
+        self.process = context.Process(target=_run, args=(arguments, os.getcwd(), os.environ | environment, prepare))
         self.process.start()
         self.pid = self.process.pid
 
