@@ -22,9 +22,17 @@ import logitcache as lc
 RESNET = {
     "student": "resnet10t",
     "model_kwargs": {"channels": [32, 64, 96, 128], "stem_width": 16, "output_stride": 16},
+    "epochs": 3,
+    "lr": 6e-3,
 }
 # A fresh MobileNet hardly learns in so few steps. Depthwise layers are slow in bf16 on a CPU.
-MOBILENET = {"student": "mobilenetv3_small_100.lamb_in1k", "pretrained": True, "epochs": 2, "precision": "fp32"}
+MOBILENET = {
+    "student": "mobilenetv3_small_100.lamb_in1k",
+    "pretrained": True,
+    "epochs": 2,
+    "lr": 2e-3,
+    "precision": "fp32",
+}
 
 
 def pruned(macs: float, **others: Any) -> dict[str, Any]:
@@ -76,7 +84,7 @@ def latencies(runs: list[Path]) -> list[float]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    shared = {"cache": arguments.cache, "epochs": 4, "img_size": 32, "batch_size": 128}
+    shared = {"cache": arguments.cache, "img_size": 32, "batch_size": 128}
     shared |= {"val_every": 1000, "threads": 1, "workers": 0, "precision": "bf16"}
     given = {key: json.loads(value) for key, _, value in (each.partition("=") for each in arguments.set)}
     chosen = {name: row for name, row in rows().items() if any(word in name for word in arguments.only or [""])}
