@@ -164,14 +164,15 @@ def several(data: Path, work: Path) -> Iterator[Row]:
     teacher = logitcache.Teacher(timm.create_model("lcnet_035", num_classes=10), 224)
     logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=cache, epochs=4))
 
-    def seconds(students: list[str], epochs: int = 16) -> float:
-        settings = {"img_size": 48, "batch_size": BATCH, "epochs": epochs, "val_every": epochs, "decoded_mb": 0}
+    def seconds(students: list[str], size: int, epochs: int = 48) -> float:
+        settings = {"img_size": size, "batch_size": BATCH, "epochs": epochs, "val_every": epochs, "decoded_mb": 0}
         with tempfile.TemporaryDirectory() as output:
             config = logitcache.DistillConfig(student=students, cache=cache, output=output, **settings)
             return timed(lambda: logitcache.distill(config))
 
-    seconds(SMALL_STUDENTS, 1)
-    first, together = sum(seconds([name]) for name in SMALL_STUDENTS[:2]), seconds(SMALL_STUDENTS)
-    apart = first + sum(seconds([name]) for name in SMALL_STUDENTS[2:])
-    title = "four small students at 48 px in one pass over JPEGs, against four passes"
-    yield title, f"{apart / together:.1f}×", f"{together:.0f} s against {apart:.0f}"
+    for size in (32, 48):
+        seconds(SMALL_STUDENTS, size, 1)
+        first, together = sum(seconds([name], size) for name in SMALL_STUDENTS[:2]), seconds(SMALL_STUDENTS, size)
+        apart = first + sum(seconds([name], size) for name in SMALL_STUDENTS[2:])
+        title = f"four small students at {size} px in one pass over JPEGs, against four passes"
+        yield title, f"{apart / together:.1f}×", f"{together:.0f} s against {apart:.0f}"

@@ -31,7 +31,7 @@ def stand_in(word):
         return word.removesuffix("tflite") + "onnx"
     if word.startswith("small/"):  # a run's folder is named after its student
         return word.replace("resnet18.a1_in1k", "project-tiny")
-    return "tiny" if word.endswith(".a1_in1k") else word
+    return "tiny" if word.endswith((".a1_in1k", ".lamb_in1k")) else word
 
 
 def quickly(command, arguments):
