@@ -68,8 +68,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:  # which may quote a signed URL
-            error.message = without_secrets(error.message)
-            raise
+            raise click.UsageError(without_secrets(error.format_message()), error.ctx) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

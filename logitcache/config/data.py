@@ -55,5 +55,5 @@ class KnownTags(DataConfig):
 def for_tags(settings: DataConfig, classes: Iterable[str] | None) -> DataConfig:
     if settings.task == "single":
         return settings
-    own = {key: getattr(settings, key) for key in DataConfig.model_fields}
-    return KnownTags(**own | {"task": "multilabel"}, classes=frozenset(classes or ()))
+    own = {key: getattr(settings, key) for key in DataConfig.model_fields if key != "task"}
+    return KnownTags(**own, task="multilabel", classes=frozenset(classes or ()))
