@@ -55,7 +55,7 @@ if __name__ == "__main__":
     parser.add_argument("--mobilenet", type=Path)
     parser.add_argument("--tuning", type=Path)
     parser.add_argument("--work", type=Path, default=Path("runs/cifar-int8"))
-    parser.add_argument("--qat-epochs", type=int, default=2)
+    parser.add_argument("--qat-epochs", type=int, default=4)
     parser.add_argument("--qat-lr", type=float, default=2e-3, help="at batch 256")
     given = parser.parse_args()
     files = files_of(given.resnet, "resnet", given) if given.resnet else []
