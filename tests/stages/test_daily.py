@@ -136,7 +136,7 @@ def test_an_exported_student_runs_in_onnx_runtime_and_scores_the_same(project):
     cli("export", "--model", "teacher", "--output", "teacher.onnx")
     cli("save", "--teacher", "teacher.onnx", "--data", "val", "--cache", "new", "--epochs", "1")
     assert "weights" in kinds("--cache", "new", "--teacher", "student.onnx")["different_teacher"]
-    assert "not be trained" in cli(*DISTILL, "--student", "student.onnx", status=2).stderr
+    assert "not be trained" in cli("distill", "--student", "student.onnx", status=2).stderr
 
 
 def test_export_folds_branches_and_refuses_a_wrong_graph(empty, monkeypatch):
