@@ -35,7 +35,21 @@ def make_sounds(root, count, seed=0):
         name, (extension, rate, channels) = CLASSES[n % 3], _ENCODINGS[n % 5]
         Path(root, name).mkdir(parents=True, exist_ok=True)
         waveform = tone(HERTZ[name], (0.3, 0.5, 0.9, 2.5)[n % 4], rate, 1000 * seed + n)
-        soundfile.write(Path(root, name, f"{seed}-{n}.{extension}"), np.tile(waveform[:, None], channels), rate)
+        soundfile.write(path := Path(root, name, f"{seed}-{n}.{extension}"), np.tile(waveform[:, None], channels), rate)
+        if extension == "ogg":
+            path.write_bytes(
+                b"".join(_with_fixed_serial(b"OggS" + page) for page in path.read_bytes().split(b"OggS")[1:])
+            )
+
+
+def _with_fixed_serial(page):
+    """libsndfile draws an Ogg stream's number from the clock. That would change the file's hash, and so every view."""
+    head, checksum = page[:14] + (1).to_bytes(4, "little") + page[18:22], 0
+    for byte in head + bytes(4) + page[26:]:
+        checksum ^= byte << 24
+        for _ in range(8):
+            checksum = checksum << 1 ^ (0x104C11DB7 if checksum >> 31 else 0)
+    return head + checksum.to_bytes(4, "little") + page[26:]
 
 
 def write_video(path, pictures, fps=10, sound=None, rate=16_000, times=None, turn=None, codec="libx264", **options):
@@ -43,6 +57,8 @@ def write_video(path, pictures, fps=10, sound=None, rate=16_000, times=None, tur
     av = pytest.importorskip("av")
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     sound_start, coding = options.pop("sound_start", 0), options.pop("coding", {})
+    if codec == "libx264":  # whose assembly gives other bytes from run to run, and so other views
+        coding = {"x264-params": "asm=0"} | coding
     with av.open(str(path), "w", options=options) as container:
         if len(pictures):
             height, width = pictures[0].shape[:2]

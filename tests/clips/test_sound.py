@@ -195,7 +195,8 @@ def test_from_labels_to_an_onnx_file_that_takes_a_waveform(sounds):
     assert cli("plan", "-c", "audio", "--teacher", "t", "--data", "data", "--student", "resnet10t").json["images"] == 21
     cli("save", "-c", "audio", "--teacher", "t", "--data", "data", "--epochs", 24, "-j", 0)
     assert cli("check", "-j", 0).json["error"] < 1e-3
-    result = cli("distill", *SMALL, *quick, "--student", "resnet10t", "--set", "sample_rate=8000", "--output", "s").json
+    student = ["--student", "resnet10t", "--set", "sample_rate=8000", "--epochs", 72]
+    result = cli("distill", *SMALL, *quick, *student, "--output", "s").json
     assert result["top1"] > 90
     assert cli("eval", "--model", "s", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-4)
     assert (
