@@ -208,7 +208,9 @@ def _cache_of(spec: Any) -> Path | None:
         return None
     sections = read_yaml(folder.parent / SETTINGS)
     cache = sections.get("distill", {}).get("cache") if isinstance(sections, dict) else None
-    if not cache or (Path(cache) / manifest.NAME).is_file():
-        return Path(cache) if cache else None
+    if not cache:
+        return None
+    if (Path(cache) / manifest.NAME).is_file():
+        return Path(cache)
     # The path is relative to where the run was started, which is usually a folder above it.
     return next((above / cache for above in folder.absolute().parents if (above / cache).is_dir()), None)

@@ -16,6 +16,7 @@ from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError
 
 _IMAGE_KEYS = ("image", "img", "audio", "video")
+_FILE = (bytes, str, os.PathLike)
 
 
 class ImageSequence:
@@ -34,7 +35,7 @@ class ImageSequence:
 
     def list(self, settings: DataConfig) -> Contents:
         """Keys are the items' numbers. Whole-number labels are looked up in a ClassLabel, or in `classes`."""
-        if settings.modality != "image" and len(self.items) and not _is_file(image_and_label(self.items[0])[0]):
+        if settings.modality != "image" and len(self.items) and not isinstance(_sample_of(self.items[0]), _FILE):
             raise ConfigError(
                 f"For {settings.modality}, each item of {self} must be a file's path or bytes, not decoded."
             )
@@ -64,9 +65,7 @@ class ImageSequence:
 
     def _read(self, number: int) -> bytes:
         """A file's own bytes; pixels become an uncompressed file."""
-        image = image_and_label(self.items[number])[0]
-        if isinstance(image, Mapping):  # a Hugging Face image that is not decoded
-            image = image.get("bytes") or image.get("path")
+        image = _sample_of(self.items[number])
         if isinstance(image, bytes):
             return image
         if isinstance(image, str | os.PathLike):
@@ -89,10 +88,11 @@ def image_and_label(item: Any) -> tuple[Any, Any]:
     return (item[0], item[1]) if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
 
 
-def _is_file(sample: Any) -> bool:
-    if isinstance(sample, Mapping):
-        sample = sample.get("bytes") or sample.get("path")
-    return isinstance(sample, bytes | str | os.PathLike)
+def _sample_of(item: Any) -> Any:
+    sample = image_and_label(item)[0]
+    if isinstance(sample, Mapping):  # a Hugging Face file that is not decoded
+        return sample.get("bytes") or sample.get("path")
+    return sample
 
 
 def _fields(item: Any) -> dict[str, Any]:
