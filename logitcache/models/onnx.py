@@ -57,8 +57,16 @@ def session(graph: Any, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the loader needs the cores
+    if _int8_sums_saturate():  # the exact kernels are slower, so no other processor gets them
+        options.add_session_config_entry("session.x64quantprecision", "1")
     data = graph if isinstance(graph, bytes) else graph.SerializeToString()
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
+def _int8_sums_saturate() -> bool:
+    """On x86 without VNNI, the fast kernels add pairs of products in 16 bits, which two large ones overflow."""
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("sse2")) and not (has.get("avx_vnni") or has.get("avx512_vnni"))
 
 
 def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:

@@ -10,6 +10,7 @@ from support import cli, everything_in, plain_timm, views
 from torch import nn
 
 import logitcache
+from logitcache.exporting.formats import BY_SUFFIX, Job
 from logitcache.exporting.int8 import Int8Graph
 from logitcache.exporting.quantising import Comparison, estimated_loss
 from logitcache.models import loading
@@ -93,6 +94,16 @@ def test_a_channel_that_batchnorm_has_switched_off_keeps_its_bias(project):
     teacher.module[-1].weight.data[0, 3] = 2
     module = nn.Sequential(teacher.module[0], norm, *teacher.module[1:])
     assert export(as_teacher(module), int8=True, data="val").error < 0.1
+
+
+def test_large_products_add_up_on_any_processor():
+    """Each pair of these products overflows 16 bits, in which x86 without VNNI adds them unless it is told not to."""
+    network, ones = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False)), torch.ones(2, 8, 4, 4)
+    network[0].weight.data.fill_(1)
+    graph, kind = Int8Graph(network, ones), BY_SUFFIX[".onnx"]
+    rounded = graph.module(graph.calibrate([ones]), kind.activations)
+    _, runtime = kind.make(Job(rounded, ones, "images", "logits", {}, int8=True))
+    assert runtime(ones.numpy()) == pytest.approx(8, abs=0.05)
 
 
 def test_ranges_are_those_after_batchnorm_and_relu():
