@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import logging
 import re
@@ -61,20 +62,28 @@ def _onnx(job: Job) -> bytes:
         graph.metadata_props.add(key=key, value=json.dumps(value))
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces: they hold this machine's paths, and outweigh a small model
-    _part_zero_points(graph.graph)
+    _part_weights(graph.graph)
     return graph.SerializeToString()
 
 
-def _part_zero_points(graph: Any) -> None:
-    """torch merges equal constants, but ONNX Runtime's `x64quantprecision` needs a zero point for each weight."""
+def _part_weights(graph: Any) -> None:
+    """Gives each layer its own int8 weight and zero point, which ONNX Runtime's `x64quantprecision` rewrites once.
+
+    torch merges small constants that are equal, and then the nodes that dequantise them.
+    """
     constants, used = {tensor.name: tensor for tensor in graph.initializer}, set()
-    for number, node in enumerate(graph.node):
-        if node.op_type != "DequantizeLinear" or not constants.keys() >= set(node.input):
-            continue
-        if node.input[2] in used:
-            graph.initializer.append(constants[node.input[2]])
-            graph.initializer[-1].name = node.input[2] = f"{node.input[2]}_{number}"
-        used.add(node.input[2])
+    weights = [node for node in graph.node if node.op_type == "DequantizeLinear" and constants.keys() >= {*node.input}]
+    for node in list(weights):
+        for reader in [each for each in graph.node if node.output[0] in each.input][1:]:
+            graph.node.insert(0, node)  # a copy, which may run first as it reads only constants
+            weights.append(own := graph.node[0])
+            own.name = own.output[0] = f"{node.output[0]}/{len(weights)}"
+            reader.input[list(reader.input).index(node.output[0])] = own.output[0]
+    for (number, node), place in itertools.product(enumerate(weights), (0, 2)):
+        if node.input[place] in used:
+            graph.initializer.append(constants[node.input[place]])
+            graph.initializer[-1].name = node.input[place] = f"{node.input[place]}/{number}"
+        used.add(node.input[place])
 
 
 def _litert(job: Job) -> bytes:

@@ -106,6 +106,23 @@ def test_large_products_add_up_on_any_processor():
     assert runtime(ones.numpy()) == pytest.approx(8, abs=0.05)
 
 
+@pytest.mark.parametrize("scale", [1, 2])
+def test_layers_with_equal_integers_open_with_the_exact_kernels(scale):
+    """With the same scale torch merges the dequantising nodes, and with another only their integers."""
+    network, ones = nn.Sequential(*(nn.Conv2d(4, 4, 1, bias=False) for _ in range(3))), torch.ones(2, 4, 4, 4)
+    for layer, weight in zip(network, (1, scale, 1)):
+        layer.weight.data.fill_(weight)
+    graph, kind = Int8Graph(network, ones), BY_SUFFIX[".onnx"]
+    data, _ = kind.make(Job(graph.module(graph.calibrate([ones]), kind.activations), ones, "x", "y", {}, int8=True))
+    onnx.checker.check_model(data)
+    layers = [node for node in onnx.load_from_string(data).graph.node if node.op_type == "Conv"]
+    assert len({node.input[1] for node in layers}) == 3
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    (outputs,) = onnxruntime.InferenceSession(data, options).run(None, {"x": ones.numpy()})
+    assert outputs == pytest.approx(64 * scale, rel=0.01)
+
+
 def test_ranges_are_those_after_batchnorm_and_relu():
     conv, norm = nn.Conv2d(1, 1, 1, bias=False), nn.BatchNorm2d(1, eps=1e-9)
     conv.weight.data.fill_(2)
