@@ -21,7 +21,7 @@ from logitcache.training.run import Run
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--output", "run", "-b", "13"]
 DISTILL += ["--epochs", "20", "--set", "val_every=7", "--set", "lr=0.02", "--set", "log_every=2"]
 ASYNC = [*DISTILL, "--set", "sync=gossip_async"]
-STEPS = 20 * 3
+STEPS = 60
 
 
 def watched(name, delay=0.0, then=None):
@@ -95,13 +95,16 @@ def test_exchanges_bring_the_ranks_together_and_keep_their_sum(empty, size):
         command.wait()
 
 
-def test_a_slow_rank_takes_fewer_batches_and_each_is_used_once(usual_views):
-    commands = start(3, "async", *ASYNC, "--set", "model_ema_decay=0.5", "-j", "1", rank1={"delay": 0.25})
+def test_a_slow_rank_takes_fewer_batches_and_each_is_used_once(project):
+    # Twelve images for each rank: with four, BatchNorm is so noisy that the ranks' timing decides the accuracy.
+    large = ["-b", "37", "--epochs", str(STEPS), "--set", "val_every=21"]
+    start(1, "alone", *DISTILL, *large, "--output", "alone")[0].wait()
+    commands = start(3, "async", *ASYNC, *large, "--set", "model_ema_decay=0.5", "-j", "1", rank1={"delay": 0.25})
     result = [command.wait() for command in commands][0].json  # noqa: RUF015
-    assert seen("async") == usual_views
+    assert seen("async") == seen("alone")
     fast, slow, other = log_lines("run")[-1]["batches_by_rank"]
     assert fast + slow + other == 3 * STEPS and slow < min(fast, other)
-    assert result["top1"] > 80 and [line["epoch"] for line in log_lines("run", "validation")] == [7, 14, 20]
+    assert result["top1"] > 80 and [line["epoch"] for line in log_lines("run", "validation")] == [21, 42, 60]
     assert cli("eval", "--model", "run", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-5)
 
 
