@@ -27,6 +27,18 @@ def operators_as_run(path):
     return [node.op_type for node in onnx.load("fused.onnx").graph.node]
 
 
+def exact_session(file):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # which docs/shipping.md recommends
+    return onnxruntime.InferenceSession(file, options)
+
+
+def int8_file(network, inputs):
+    """Its bytes and its runtime, calibrated on `inputs`."""
+    graph, kind = Int8Graph(network, inputs), BY_SUFFIX[".onnx"]
+    return kind.make(Job(graph.module(graph.calibrate([inputs]), kind.activations), inputs, "x", "y", {}, int8=True))
+
+
 def test_every_layer_of_a_resnet_runs_in_integers_and_scores_as_reported(project):
     run = cli("export", "--model", "teacher", "--output", "t.onnx", "--int8", "--cache", "cache", "--data", "val")
     assert "Calibrating on 37 images of cache" in run.stderr
@@ -36,10 +48,8 @@ def test_every_layer_of_a_resnet_runs_in_integers_and_scores_as_reported(project
     assert result["top1"] == cli("eval", "--model", "t.onnx", "--data", "val").json["top1"] > 90
     operators = operators_as_run("t.onnx")
     assert operators.count("QLinearConv") == 15 and "QGemm" in operators and "Conv" not in operators
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # which docs/shipping.md recommends
     inputs = {"images": views("cache", 0)[0].contiguous().numpy()}
-    (logits,) = onnxruntime.InferenceSession("t.onnx", options).run(None, inputs)
+    (logits,) = exact_session("t.onnx").run(None, inputs)
     assert (torch.tensor(logits).softmax(1) - plain_timm("teacher", torch.tensor(inputs["images"]))).abs().mean() < 0.02
     assert str(Path(logitcache.__file__).parent).encode() not in Path("t.onnx").read_bytes()
 
@@ -100,9 +110,7 @@ def test_large_products_add_up_on_any_processor():
     """Each pair of these products overflows 16 bits, in which x86 without VNNI adds them unless it is told not to."""
     network, ones = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False)), torch.ones(2, 8, 4, 4)
     network[0].weight.data.fill_(1)
-    graph, kind = Int8Graph(network, ones), BY_SUFFIX[".onnx"]
-    rounded = graph.module(graph.calibrate([ones]), kind.activations)
-    _, runtime = kind.make(Job(rounded, ones, "images", "logits", {}, int8=True))
+    _, runtime = int8_file(network, ones)
     assert runtime(ones.numpy()) == pytest.approx(8, abs=0.05)
 
 
@@ -112,14 +120,11 @@ def test_layers_with_equal_integers_open_with_the_exact_kernels(scale):
     network, ones = nn.Sequential(*(nn.Conv2d(4, 4, 1, bias=False) for _ in range(3))), torch.ones(2, 4, 4, 4)
     for layer, weight in zip(network, (1, scale, 1)):
         layer.weight.data.fill_(weight)
-    graph, kind = Int8Graph(network, ones), BY_SUFFIX[".onnx"]
-    data, _ = kind.make(Job(graph.module(graph.calibrate([ones]), kind.activations), ones, "x", "y", {}, int8=True))
+    data, _ = int8_file(network, ones)
     onnx.checker.check_model(data)
     layers = [node for node in onnx.load_from_string(data).graph.node if node.op_type == "Conv"]
     assert len({node.input[1] for node in layers}) == 3
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    (outputs,) = onnxruntime.InferenceSession(data, options).run(None, {"x": ones.numpy()})
+    (outputs,) = exact_session(data).run(None, {"x": ones.numpy()})
     assert outputs == pytest.approx(64 * scale, rel=0.01)
 
 

@@ -50,10 +50,9 @@ def start(size, name, *arguments, **special):
     return start_ranks(size, *arguments, prepare=prepare)
 
 
-@pytest.fixture
-def usual_views(project):
+def views_alone(*arguments):
     """Those of each step in a run on one rank."""
-    start(1, "alone", *DISTILL, "--output", "alone")[0].wait()
+    start(1, "alone", *DISTILL, *arguments, "--output", "alone")[0].wait()
     return seen("alone")
 
 
@@ -98,10 +97,10 @@ def test_exchanges_bring_the_ranks_together_and_keep_their_sum(empty, size):
 def test_a_slow_rank_takes_fewer_batches_and_each_is_used_once(project):
     # Twelve images for each rank: with four, BatchNorm is so noisy that the ranks' timing decides the accuracy.
     large = ["-b", "37", "--epochs", str(STEPS), "--set", "val_every=21"]
-    start(1, "alone", *DISTILL, *large, "--output", "alone")[0].wait()
+    usual_views = views_alone(*large)
     commands = start(3, "async", *ASYNC, *large, "--set", "model_ema_decay=0.5", "-j", "1", rank1={"delay": 0.25})
     result = [command.wait() for command in commands][0].json  # noqa: RUF015
-    assert seen("async") == seen("alone")
+    assert seen("async") == usual_views
     fast, slow, other = log_lines("run")[-1]["batches_by_rank"]
     assert fast + slow + other == 3 * STEPS and slow < min(fast, other)
     assert result["top1"] > 80 and [line["epoch"] for line in log_lines("run", "validation")] == [21, 42, 60]
@@ -109,7 +108,8 @@ def test_a_slow_rank_takes_fewer_batches_and_each_is_used_once(project):
 
 
 @pytest.mark.slow
-def test_a_signal_ends_with_a_whole_checkpoint_which_resumes_on_other_ranks(usual_views):
+def test_a_signal_ends_with_a_whole_checkpoint_which_resumes_on_other_ranks(project):
+    usual_views = views_alone()
     signalled = {"then": at(Optimization, "update", 2, signal.SIGUSR1)}
     for command in start(2, "async", *ASYNC, rank1=signalled):
         command.wait(130)
