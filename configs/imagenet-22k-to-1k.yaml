@@ -2,6 +2,8 @@
 #   torchrun ... -m logitcache train -c imagenet-22k-to-1k --model pretrained/model --data imagenet
 # Result and run time: not measured.
 train:
+  augment: strong
+  fit_head: false
   epochs: 30
   batch_size: 1024
   lr_base: 2.5e-4

@@ -3,11 +3,16 @@
 #   torchrun ... -m logitcache distill -c imagenet-22k --student tiny_vit_21m_224 --val imagenet --output pretrained
 # Result and run time: not measured. docs/scale.md projects the cost.
 save:
+  augment: strong
+  embeddings: null
   epochs: 32
   topk: 100
   classes: teacher
   mix_prob: 0
 distill:
+  pretrained: false
+  label_weight: 0
+  extra_objectives: {}
   epochs: 90
   views_per_decode: 4  # leave it out if the cores keep up with the GPUs
   batch_size: 4096

@@ -55,8 +55,12 @@ _STRICT = _option("--strict", help="Stop at an undecodable file instead of leavi
 _FITTING = [
     _option("--val", metavar="DATA", help="Validation images.  [default: the data's val folder]"),
     _VAL_FRACTION,
-    _option("--pretrained", help="Start from the model's published weights."),
-    _option("--epochs", metavar="N", help="Passes over the data."),
+    click.option(
+        "--pretrained/--no-pretrained",
+        default=None,
+        help="Start from the model's published weights.  [default: if it has any and the data is small]",
+    ),
+    _option("--epochs", metavar="N", help="Passes over the data.  [default: suits the data]"),
     _option("--seed", metavar="S", help="Seed of the weights and the order.  [default: 0]"),
     _option("--output", metavar="DIR", help="The run's folder.  [default: runs/COMMAND-MODEL]"),
     _STRICT,
@@ -79,7 +83,7 @@ def main() -> None:
     \b
       logitcache save --teacher resnet50.a1_in1k --data photos
       logitcache check
-      logitcache distill --student resnet10t
+      logitcache distill --student mobilenetv3_small_100
 
     Running a command again resumes it. MODEL is a timm name, hf-hub:ORG/NAME, a model folder, ARCHITECTURE@FILE or
     py:MODULE:FACTORY. DATA is a folder of class folders, a CSV/TSV list, or tar, zip, Parquet or Arrow files.
@@ -113,7 +117,7 @@ _command(
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _CACHE,
     _option("--from", "from_cache", metavar="CACHE", help="Run only the teacher's head, on this cache's embeddings."),
-    _option("--epochs", metavar="N", help="Views per image; 0 only indexes.  [default: 20]"),
+    _option("--epochs", metavar="N", help="Views per image; 0 only indexes.  [default: 20; 1 if the teacher is dear]"),
     _option("--topk", metavar="K|auto", help="Classes stored per view.  [default: 10]"),
     _option("--seed", metavar="S", help="Seed of the views.  [default: 0]"),
     _SIZE,
@@ -198,7 +202,7 @@ _command(
     _option("--data", metavar="DATA", help="The training images."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _option("--student", metavar="MODEL", help="A student to time."),
-    _option("--epochs", metavar="N", help="Views per image.  [default: 20]"),
+    _option("--epochs", metavar="N", help="Views per image.  [default: as for save]"),
     _SIZE,
     _option("--classes", metavar="data|teacher", help="Whose classes the targets cover.  [default: data]"),
     _CLASS_MAP,

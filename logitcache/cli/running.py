@@ -22,13 +22,14 @@ INTERRUPTED = 130
 def run(
     command: str, /, as_json: bool, presets: Sequence[str] = (), overrides: Sequence[str] = (), **flags: Any
 ) -> None:
-    given = {key: value for key, value in flags.items() if value not in (None, (), False)}
+    given = {key: value for key, value in flags.items() if value not in (None, ())}
     name = "evaluate" if command == "eval" else command
     try:
         with _signals_interrupt():
-            from logitcache.cli import earlier_presets, summaries
+            from logitcache.cli import summaries
+            from logitcache.config.presets import build
 
-            config = earlier_presets.build(command, presets or (), overrides or (), given)
+            config = build(command, presets or (), overrides or (), **given)
             with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
                 result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
     except (Exception, KeyboardInterrupt) as error:

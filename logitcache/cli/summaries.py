@@ -12,7 +12,7 @@ def save(result: Any) -> str:
     if result.retained_mass is not None:
         top1, top5, mass = result.teacher_top1, result.teacher_top5, result.retained_mass
         accuracy = "" if top1 is None else f"top-1 {top1:.1f}, top-5 {top5:.1f}, "
-        lines.append(f"teacher on {result.new_records:,} new augmented views: {accuracy}retained mass {mass:.1%}")
+        lines.append(f"teacher on {result.new_records:,} new views: {accuracy}retained mass {mass:.1%}")
     if result.teacher_map is not None:
         lines.append(f"teacher on stored views that mostly show one image: mAP {result.teacher_map:.1f}")
     return "\n".join(lines)
@@ -64,11 +64,18 @@ def _probe(result: Any) -> str:
 def train(result: Any) -> str:
     if hasattr(result, "confusions"):
         return _probe(result)
-    text = f"{result.model}: epoch {result.best_epoch} of {result.epochs} ({time_text(result.seconds)})"
+    which = f"epoch {result.best_epoch} of {result.epochs}"
+    if not result.best_epoch:
+        which = f"the floor, which {counted(result.epochs, 'epoch')} of training did not beat"
+    text = f"{result.model}: {which} ({time_text(result.seconds)})"
     lines = [text] if result.top1 is None else [text, _scores(result)]
     if result.agreement is not None:
         images = "validation images" if result.agreement_on == "validation" else "training images, which flatters it"
         lines.append(f"agreement with the teacher {result.agreement:.1f}, measured on {images}")
+    if result.floor is not None:
+        lines.append(
+            f"floor {result.floor:.2f}: a head on the frozen model, on the same {result.validation_images:,} images"
+        )
     for shape in result.shapes if len(result.shapes) > 1 else ():
         top1 = "" if shape.top1 is None else f"  top-1 {shape.top1:.2f}"
         top1 = top1 if shape.map is None else f"  mAP {shape.map:.2f}"

@@ -21,7 +21,7 @@ from logitcache.config.fields import (
     Sources,
     several,
 )
-from logitcache.config.recipe import Recipe
+from logitcache.config.recipe import RecipeConfig
 from logitcache.config.runtime import LoaderConfig, RuntimeConfig
 from logitcache.config.settings import Settings
 from logitcache.config.shipping import CompareConfig, ExportConfig
@@ -29,7 +29,7 @@ from logitcache.config.teacher import PromptConfig, TeacherConfig, Templates
 from logitcache.config.training import TrainerConfig
 
 
-class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
+class SaveConfig(RecipeConfig, TeacherConfig, LoaderConfig, DataConfig):
     cache: PlaceOrUrl = Path("cache")
     """The cache's folder or [URL](remote.md)."""
     data: Source = None
@@ -37,11 +37,11 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     unlabelled: Sources = ()
     """More images, whose folders are not classes."""
     epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
-    """Views per image. 0 only indexes. Default: as many as the cache holds or was last asked for, or 20."""
+    """Views per image. 0 only indexes. Default: what the cache holds or was last asked for; or 20, or 1 if plain."""
     topk: Annotated[int, Field(ge=0)] | Literal["auto"] = 10
     """Classes stored per view, at most all. `auto` takes what `plan` recommends; 0 needs `embeddings`."""
-    embeddings: Literal["fp16", "int8", "auto"] | None = None
-    """Also store each view's pooled embedding, in this format. `auto` is fp16 if a lone classifier can give them."""
+    embeddings: Literal["fp16", "int8", "auto"] | None = "auto"
+    """Also store each view's pooled embedding, in this format. `auto` is fp16 for a lone classifier on small data."""
     seed: Seed = 0
     """Seed of the views."""
     img_size: Size | None = None
@@ -49,7 +49,7 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     frames: Frames | None = None
     """How many frames of a video's clip the teacher sees. Default: its own number, or 8."""
     val_fraction: Fraction = 0.0
-    """Share of the labelled images held out for validation. Default: that of a teacher made by `train`."""
+    """Share of the labelled images kept out of the cache, to validate on. Default: as given to the teacher's run."""
     classes: Literal["data", "teacher"] = "data"
     """Whose classes the targets cover. Data with no labels always takes the teacher's."""
     class_map: Place | None = None
@@ -63,7 +63,7 @@ class SaveConfig(Recipe, TeacherConfig, LoaderConfig, DataConfig):
     part: Part = (0, 1)
     """I/N: do only share I (from 0) of N, for independent jobs."""
     trust_teacher: bool = False
-    """Carry on although the teacher scores no better than chance on the labels."""
+    """Carry on although the teacher scores no better than chance, or far worse at this size than at its own."""
 
     @model_validator(mode="after")
     def _stores_something(self) -> Self:
@@ -146,7 +146,7 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     teacher_weight: Amount = 1.0
     """Weight of the objective. A student that learns from neither logits nor labels gets no head."""
     label_weight: Amount = 0.0
-    """Weight of the cross-entropy with the labels."""
+    """Weight of the cross-entropy with the labels. Default: it grows with the teacher's errors on them."""
 
     @model_validator(mode="after")
     def _one_size_each(self) -> Self:

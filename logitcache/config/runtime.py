@@ -16,7 +16,7 @@ class RuntimeConfig(Settings):
     device: Changeable[str] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first of CUDA, MPS and CPU."""
     precision: Changeable[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
-    """Arithmetic of the model. `auto` is bf16 on CUDA (fp16 where bf16 is missing) and fp32 elsewhere."""
+    """`auto` is bf16 on CUDA (fp16 where that is missing), and on a CPU [where it pays](defaults.md#arithmetic)."""
     threads: Changeable[Count | None] = None
     """Threads for torch on the CPU. Default: the cores that the workers leave."""
     start_method: Changeable[Literal["fork", "spawn", "forkserver"] | None] = None

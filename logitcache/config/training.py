@@ -18,7 +18,7 @@ from logitcache.config.fields import (
     Weighted,
     several,
 )
-from logitcache.config.recipe import Recipe
+from logitcache.config.recipe import RecipeConfig
 from logitcache.config.runtime import LoaderConfig
 from logitcache.config.settings import Settings
 
@@ -26,8 +26,10 @@ from logitcache.config.settings import Settings
 class StudentConfig(Settings):
     img_size: Size | None = None
     """The model's input size. Default: the cache's, or the model's own; less for small images."""
-    pretrained: bool = False
-    """Start from a timm model's published weights. Folders and checkpoint files always load theirs."""
+    pretrained: Literal["auto"] | bool = "auto"
+    """Start from a timm model's published weights. `auto` does for a name with a tag, or if the data is small."""
+    fit_head: bool = True
+    """Fit the head of a trained model on its frozen features first. That is the [floor](defaults.md#the-floor)."""
     model_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for timm's constructor."""
     drop_path: Fraction = 0.0
@@ -42,7 +44,7 @@ class StudentConfig(Settings):
 
 class SamplerConfig(LoaderConfig):
     epochs: Changeable[Annotated[int, Field(ge=1, le=99_999)] | None] = None
-    """Passes over the data. Default: the cache's epochs for `distill`; 10 for `train --pretrained`, else 50."""
+    """Passes over the data. Default: [suits the amount of data](defaults.md#length-and-rates)."""
     seed: Seed = 0
     """Seed of the initial weights and the order of views."""
     start_size: Count | None = None
@@ -55,7 +57,9 @@ class OptimizerConfig(Settings):
     opt_kwargs: dict[str, Any] = Field(default_factory=dict)
     """More arguments for the optimiser."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """Peak learning rate. Default: `lr_base`, scaled to the batch."""
+    """Peak learning rate. Default: `relative_lr` for a trained model; else `lr_base`, scaled to the batch."""
+    relative_lr: Annotated[float, Field(gt=0)] | None = None
+    """Each tensor's peak rate as a share of its root mean square. Default: set for a trained model with `adamw`."""
     lr_base: Annotated[float, Field(gt=0)] | None = None
     """Learning rate at batch 256; scaled linearly for SGD, else by the square root. Default: suits `opt`."""
     weight_decay: Amount | None = None
@@ -76,6 +80,14 @@ class OptimizerConfig(Settings):
     """Validate and export a moving average of the weights with this decay. 0 switches it off."""
     freeze_epochs: Amount = 0
     """Train only the head for this many epochs."""
+
+    @property
+    def peak_lr(self) -> float:
+        """Of settings whose automatic values are filled in."""
+        return self.relative_lr or self.lr or 0.0
+
+    def describe_lr(self) -> str:
+        return f"{'relative_lr' if self.relative_lr else 'lr'}={self.peak_lr:.3g}"
 
 
 class LossConfig(Settings):
@@ -116,7 +128,7 @@ class ValidationConfig(Settings):
     val: Changeable[Source] = None
     """Validation images; in `distill` they need no labels. Default: the data's `val`, `validation` or `test` folder."""
     val_fraction: Fraction = 0.0
-    """Share of the labelled images held out for validation, by content hash; of all images, if none has a label."""
+    """Share held out for validation, by content hash. Default: a tenth, if there are no other validation images."""
     restrict_classes: bool = False
     """Validate over the validation data's classes only, ignoring the model's other outputs."""
     recalibrate_bn: Annotated[int, Field(ge=0)] = 0
@@ -141,12 +153,16 @@ class OutputConfig(Settings):
 
 
 class TrainerConfig(
-    OutputConfig, ValidationConfig, StepConfig, LossConfig, OptimizerConfig, StudentConfig, Recipe, SamplerConfig
+    OutputConfig, ValidationConfig, StepConfig, LossConfig, OptimizerConfig, StudentConfig, RecipeConfig, SamplerConfig
 ):
     @model_validator(mode="after")
     def _compatible(self) -> Self:
         if self.val is not None and self.val_fraction:
             raise ValueError("Give --val or --val-fraction, not both")
+        if self.relative_lr and (self.lr or self.lr_base):
+            raise ValueError("relative_lr replaces lr and lr_base. Give one of them")
+        if self.relative_lr and self.opt.lower() != "adamw":
+            raise ValueError(f"relative_lr is for opt=adamw. Give opt={self.opt} an lr")
         if self.freeze_bn and self.recalibrate_bn:
             raise ValueError("freeze_bn keeps BatchNorm's statistics and recalibrate_bn replaces them. Choose one")
         return self

@@ -6,6 +6,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from logitcache.config.recipe import DataFacts
 from logitcache.data.names import canonical, natural_order
 from logitcache.data.tags import Label, Tags, classes_in, names_of
 from logitcache.files import checksum
@@ -161,9 +162,12 @@ class Samples:
         """Identifies the images and their order, whatever they are called."""
         return checksum(np.ascontiguousarray(self.rows["hash"]))
 
-    def short_side(self) -> int:
+    def facts(self) -> DataFacts:
         rows = self.rows[:: max(1, len(self) // 10_000)]
-        return int(np.median(np.minimum(rows["height"], rows["width"])))
+        heights, widths = rows["height"].clip(1), rows["width"].clip(1)
+        low, high = np.quantile(widths / heights, [0.02, 0.98]).tolist()
+        seconds = float(np.quantile(milliseconds(rows), 0.95)) / 1000
+        return DataFacts(len(self), int(np.median(np.minimum(heights, widths))), (low, high), seconds)
 
     def held_out(self, fraction: float) -> np.ndarray:
         """The labelled samples whose content hash puts them in the validation share."""
@@ -181,6 +185,11 @@ def several_hot(tags: np.ndarray, classes: int) -> np.ndarray:
 
 def in_share(hashes: Any, fraction: float) -> np.ndarray:
     return hashes & np.uint64(0xFFFFFFFF) < fraction * 2**32  # the high bits set the order of the list
+
+
+def share_that_holds(hashes: np.ndarray, count: int) -> float:
+    """The smallest fraction with so many of these `in_share`."""
+    return (int(np.partition(hashes & np.uint64(0xFFFFFFFF), count - 1)[count - 1]) + 1) / 2**32
 
 
 def milliseconds(rows: Any) -> np.ndarray:

@@ -45,6 +45,8 @@ def text(model: Model, notes: dict[str, Any]) -> str:
             f"not measured; it gives the teacher's top class for {notes['agreement']:.2f}% of the unlabelled "
             f"validation images, which also chose epoch {notes['epoch']}"
         )
+    if notes["epoch"] == 0 and "probe" not in notes:
+        facts["recipe"] = "a linear head on the frozen network, which further training did not beat"
     if found := notes.get("probe"):
         facts["architecture"] = f"a linear head on the frozen {notes['backbone']}"
         facts["recipe"] = f"logistic regression, penalty {found['penalty']:g}, temperature {found['temperature']:.3g}"

@@ -1,17 +1,16 @@
 """Sets a model up for the data's modality: to hear a clip, or to see frames of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
 from logitcache import console
 from logitcache.config.clips import DEFAULT_FRAMES, DEFAULT_RATE, DEFAULT_SECONDS, ClipInput
 from logitcache.config.data import DataConfig
-from logitcache.config.recipe import Recipe
+from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
-from logitcache.data import samples, sources
+from logitcache.data import sources
 from logitcache.data.source import modality_of
 from logitcache.errors import ConfigError
 from logitcache.models import fronts, hugging_face_clips, resizing
@@ -34,6 +33,11 @@ def seconds_for(models: Sequence[Model], modality: str, asked: float | None) -> 
         return asked
     own = (model.clip.seconds for model in models if model.clip and not model.any_length)
     return asked or next(own, DEFAULT_SECONDS[modality])
+
+
+def fitted_seconds(modality: str, data: DataFacts) -> float:
+    """A clip's length by default: long enough for nearly every file, but no longer than the usual clip."""
+    return min(DEFAULT_SECONDS[modality], math.ceil(max(data.seconds, 0.5) * 4) / 4)
 
 
 def trained_for(model: Model, modality: str, seconds: float | None, frames: int | None) -> Model:
@@ -61,7 +65,8 @@ def trained_for(model: Model, modality: str, seconds: float | None, frames: int 
     if clip and whole and frames not in (None, clip.frames):
         raise ConfigError(f"{model.name} takes {clip.frames} frames, not {frames}. Leave the key frames out.")
     frames = frames or (clip and clip.frames) or DEFAULT_FRAMES
-    return replace(model, clip=ClipInput(seconds=seconds, frames=frames, whole=whole))
+    any_length = model.any_length or clip is None
+    return replace(model, clip=ClipInput(seconds=seconds, frames=frames, whole=whole), any_length=any_length)
 
 
 def _hearing_for(model: Model, seconds: float) -> Model:
@@ -84,13 +89,13 @@ def resized(model: Model, size: tuple[int, int] | None) -> Model:
     return resizing.resized(model, size)
 
 
-def _student_input(config: TrainerConfig, default: ClipInput | None) -> ClipInput | None:
+def _student_input(config: TrainerConfig, default: ClipInput | None, data: DataFacts) -> ClipInput | None:
     """`default` settles the keys that were not given."""
     modality, sample_rate, frames = config.modality, config.sample_rate, config.frames
     require_images(modality, hears=config.hears, sample_rate=sample_rate, frames=frames)
     if modality == "image":
         return None
-    seconds = config.clip_seconds or (default.seconds if default else DEFAULT_SECONDS[modality])
+    seconds = config.clip_seconds or (default.seconds if default else fitted_seconds(modality, data))
     if config.hears or modality == "audio":
         if frames:
             raise ConfigError("A model that hears takes no frames. Leave that key out.")
@@ -100,7 +105,7 @@ def _student_input(config: TrainerConfig, default: ClipInput | None) -> ClipInpu
     return ClipInput(seconds=seconds, frames=frames or (default and default.frames) or DEFAULT_FRAMES)
 
 
-def as_student(model: Model, config: TrainerConfig, default: ClipInput | None) -> Model:
+def as_student(model: Model, config: TrainerConfig, default: ClipInput | None, data: DataFacts) -> Model:
     """The model with the clips that it will be trained on. `default` is how the cache's teacher took them."""
     own = model.clip
     if own and own.whole:
@@ -108,7 +113,7 @@ def as_student(model: Model, config: TrainerConfig, default: ClipInput | None) -
             raise ConfigError(f"{model.name} states its own input. Leave sample_rate out.")
         clip = trained_for(model, config.modality, config.clip_seconds, config.frames).clip
     else:
-        clip = _student_input(config, own or default)
+        clip = _student_input(config, own or default, data)
     hears = bool(clip and clip.sample_rate)
     if model.hears and config.modality == "image":
         raise ConfigError(f"{model.name} takes sound, not images. Add -c audio.")
@@ -154,10 +159,10 @@ def _modality_for(models: Sequence[Model], config: DataConfig) -> str:
     return "audio"
 
 
-def doubt_length(recipe: Recipe, listed: samples.Samples) -> None:
+def doubt_length(recipe: Recipe, data: DataFacts) -> None:
     """Warns if most of what the model would get is padding."""
-    if recipe.clip_seconds and (usual := np.median(samples.milliseconds(listed.rows)) / 1000) < recipe.clip_seconds / 2:
+    if recipe.clip_seconds and max(data.seconds, 0.5) < recipe.clip_seconds / 2:
         console.warn(
-            f"The usual file lasts {usual:.2g} s, and is padded to clips of {recipe.clip_seconds:g} s. "
-            f"To spare that work, set clip_seconds={usual:.2g}."
+            f"Nearly all files last at most {data.seconds:.2g} s, and are padded to {recipe.clip_seconds:g} s. "
+            f"To spare that work, set clip_seconds={fitted_seconds(recipe.modality, data):g}."
         )

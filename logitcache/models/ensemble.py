@@ -1,5 +1,6 @@
 """Runs one teacher, or the mean of several, on views."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,10 +13,10 @@ from torch import Tensor, nn
 from logitcache.cache.manifest import TeacherInfo
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import activations, folding, fronts, hooks, imagenet, onnx, weights
+from logitcache.models import activations, arithmetic, folding, fronts, hooks, imagenet, onnx, weights
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model
-from logitcache.runtime.devices import Compute
+from logitcache.runtime.devices import Compute, cpu_kernels
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.topk_sigmoid import mean_log_odds
 from logitcache.targets.topk_softmax import unit_head
@@ -23,6 +24,7 @@ from logitcache.targets.topk_softmax import unit_head
 # Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
 CPU_PIXELS = 4 * 224 * 224
 CPU_SMALL_BATCH = 64  # for small views, where re-reading the weights costs more than the activations
+MAX_FILLED_BATCH = 32
 ACCELERATOR_PIXELS = 256 * 224 * 224
 
 
@@ -127,6 +129,12 @@ class _Member:
         self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
         model = replace(model, module=folding.folded(model))
         self.model = hooks.with_features(model) if embeds and not model.headless else model
+        self._autocast = compute.autocast
+        self.fills_batches = (compute.device.type, compute.precision) == ("cpu", "bf16")
+        if self.fills_batches and not settings.micro_batch:  # a power of two, which the usual batches fill
+            self.micro_batch = min(1 << (self.micro_batch - 1).bit_length(), max(1, MAX_FILLED_BATCH // model.frames))
+        if self.fills_batches and (cast := arithmetic.in_bf16(self.model)):
+            self.model, self._autocast = cast, contextlib.nullcontext
         network = self.model.network().eval()
         self.run: Callable[[Tensor], Tensor]
         if settings.backend == "onnx":
@@ -146,8 +154,12 @@ class _Member:
     def __call__(self, images: Tensor, layers: Sequence[str]) -> tuple[TeacherOutput, list[hooks.Seen]]:
         parts, seen = [], []
         for part in images.split(self.micro_batch):
-            with self.compute.autocast(), hooks.watching(self.model.module, layers) as inner:
-                parts.append(self.run(part).float())
+            count = len(part)
+            # A short batch may get other kernels, and bf16 makes much of their rounding. `check` needs the same bits.
+            if self.fills_batches and count < self.micro_batch and not layers:
+                part = torch.cat([part, part[-1:].expand(self.micro_batch - count, *part.shape[1:])])
+            with self._autocast(), hooks.watching(self.model.module, layers) as inner:
+                parts.append(self.run(part)[:count].float())
             seen.append(inner)
         return self._split(torch.cat(parts)), seen
 
@@ -207,6 +219,11 @@ class Ensemble:
             _Member(model, p, classes, embeds, settings, compute, multi_label) for model, p in zip(models, projections)
         ]
         self.embedding_size = self._members[0].embedding_size
+        self.kernels = ""
+        """For bf16 on a CPU: teachers with the same value give the same bits for the same view."""
+        if self._members[0].fills_batches:
+            batches = " + ".join(str(member.micro_batch) for member in self._members)
+            self.kernels = f"{cpu_kernels()}, backend {settings.backend}, micro_batch {batches}"
 
     @torch.no_grad()
     def __call__(self, images: Sequence[Tensor], layers: Sequence[str] = ()) -> TeacherOutput:

@@ -82,6 +82,7 @@ class Model:
     clip: ClipInput | None = None  # how it takes sound or video
     any_length: bool = False  # the length in `clip` is a default, and not one that it was trained on
     scored_clips: int = 4  # of a longer file
+    unresized: "Model | None" = None  # a teacher at its own size, if it has been given another
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:

@@ -3,15 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+import timm
 import torch
 from torch import nn
 
 from logitcache import console
 from logitcache.config.clips import ClipInput
-from logitcache.config.recipe import SMALL_IMAGE_SIDE
+from logitcache.config.recipe import SMALL_IMAGE_SIDE, DataFacts
 from logitcache.config.training import TrainerConfig
 from logitcache.data.names import canonical
-from logitcache.errors import ConfigError
+from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import (
     activations,
     clips,
@@ -35,7 +36,7 @@ def build(
     spec: Any,
     classes: list[str],
     config: TrainerConfig,
-    image_side: int,
+    data: DataFacts,
     size: tuple[int, int] | None = None,
     clip: ClipInput | None = None,
 ) -> Model:
@@ -46,9 +47,10 @@ def build(
     if config.drop_path:
         arguments["drop_path_rate"] = config.drop_path
     own_code = isinstance(spec, str) and spec.startswith("py:")
-    model = loading.load(
-        spec, arguments | ({"num_classes": len(classes)} if own_code else {}), pretrained=config.pretrained
-    )
+    if is_timm_name(spec):
+        model = _from_timm(spec, arguments, config.pretrained, data)
+    else:
+        model = loading.load(spec, arguments | ({"num_classes": len(classes)} if own_code else {}))
     if isinstance(
         model.module,
         hugging_face.Network
@@ -59,11 +61,11 @@ def build(
     ):
         raise ConfigError(f"{model.name} can teach but not be trained. Use a timm model, or py:module:factory.")
     heard_before = model.hears
-    model = clips.as_student(model, config, clip)
+    model = clips.as_student(model, config, clip, data)
     if model.clip and model.hears:
         size = config.img_size or (model.size if heard_before else fronts.mel_size(model.clip.seconds))
     else:
-        size = config.img_size or _default_size(model, size or model.size, image_side)
+        size = config.img_size or _default_size(model, size or model.size, data.side)
     if "command" in model.notes and not config.img_size and size != model.size:
         own = "x".join(map(str, model.size))
         console.warn(f"{model.name} now gets another size, {size[0]}x{size[1]}. To keep its own, add --img-size {own}.")
@@ -98,6 +100,40 @@ def build(
             f"{model.name} ends in a {activation}, but the losses need its logits. Remove that last step."
         )
     return model
+
+
+def is_timm_name(spec: Any) -> bool:
+    return isinstance(spec, str) and timm.is_model(spec) and loading.split_path(spec)[1] is None
+
+
+def _from_timm(name: str, arguments: dict[str, Any], pretrained: bool | str, data: DataFacts) -> Model:
+    if pretrained == "auto":
+        wanted = "." in name or (not data.is_large and _has_usual_shapes(name, arguments))
+        if not (pretrained := wanted and timm.is_model_pretrained(name)):
+            console.say(f"{name} starts from random weights.")
+    try:
+        return loading.load(name, arguments, pretrained=bool(pretrained))
+    except ConfigError:
+        raise
+    except LogitcacheError as error:
+        raise LogitcacheError(f"{error} To train it from scratch instead, add --no-pretrained.") from error
+
+
+def _has_usual_shapes(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether published weights fit the network that these arguments give. timm adapts them to another input."""
+    if not (own := {key: value for key, value in arguments.items() if key not in ("in_chans", "img_size")}):
+        return True
+    with torch.random.fork_rng([]):
+        usual, given = (loading.create(name, each).state_dict() for each in ({}, own))
+    return {key: value.shape for key, value in usual.items()} == {key: value.shape for key, value in given.items()}
+
+
+def is_pretrained(model: Model) -> bool:
+    """A module of the user's own does not say. Training leaves a mark, though: a norm's scales no longer are equal."""
+    if model.architecture:
+        return model.trained
+    scales = [parameter for name, parameter in model.module.named_parameters() if name.endswith("weight")]
+    return any(scale.ndim == 1 and bool((scale != scale[0]).any()) for scale in scales)
 
 
 def _default_size(model: Model, size: tuple[int, int], image_side: int) -> tuple[int, int]:
@@ -148,7 +184,8 @@ def _carry_over(old: Model, fresh: nn.Module, classes: list[str]) -> bool:
                 tensor.copy_(source[name].sum(1, keepdim=True))
             else:
                 raise ConfigError(f"{old.name}'s weight {name} does not fit this input size. Keep its own --img-size.")
-    console.say(f"Starting from the weights of {old.name}.")
+    tag = getattr(old.module, "pretrained_cfg", {}).get("tag") if old.name == old.architecture else None
+    console.say(f"Starting from the weights of {old.name}{f'.{tag}' if tag else ''}.")
     if classes and not pairs:
         console.say(f"The classifier starts fresh: none of your {len(classes):,} classes is in the pretrained model.")
     elif classes:

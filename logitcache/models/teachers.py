@@ -10,10 +10,9 @@ import numpy as np
 from logitcache.cache.local import Local, RememberedModel, RememberedPath
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
-from logitcache.config.recipe import Recipe
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import clips, ensemble, hooks, loading, old_faults, timm_models, zero_shot
+from logitcache.models import arithmetic, clips, ensemble, hooks, loading, old_faults, timm_models, zero_shot
 from logitcache.models.classes import Outputs
 from logitcache.models.model import Model, WrongSize
 from logitcache.remote.url import Location
@@ -49,18 +48,17 @@ class Teachers:
                 changed = True
         return self.of(self.models) if changed else self
 
-    def recipe(self, config: Recipe, side: int) -> Recipe:
-        """That of a new cache of samples with this short side."""
-        size, inherited = max(model.size for model in self.models), self.models[0].notes.get("recipe")
-        return config.resolve_recipe(side, size, inherited, [model.clip for model in self.models])
-
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
+
+    def fastest(self, config: TeacherConfig, compute: Compute) -> Compute:
+        return compute.preferring("fp32") if config.backend == "onnx" else arithmetic.fastest(self.models, compute)
 
     def ensemble(
         self, manifest: Manifest, config: TeacherConfig, compute: Compute, embeds: bool = False
     ) -> ensemble.Ensemble:
         projections, embeds = [info.projection for info in manifest.teachers], embeds or bool(manifest.embeddings)
+        compute = compute.preferring("fp32" if config.backend == "onnx" else manifest.precision)
         return ensemble.Ensemble(
             self.models, projections, len(manifest.classes), embeds, config, compute, manifest.multi_label
         )
@@ -97,12 +95,17 @@ def load_teachers(
 
     loaded = _for_data([loading.load(spec, arguments, for_old_cache=for_old_cache) for spec in specs], config, cache)
     models = []
-    for model, size in zip(loaded, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
-        model = clips.resized(model, size)
+    for own, size in zip(loaded, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
+        model = clips.resized(own, size)
         if model.doubt and not for_old_cache and not (chosen.teacher_mean and chosen.teacher_std):
             raise ConfigError(f"{model.doubt} Give the right ones as teacher_mean and teacher_std.")
         models.append(old_faults.through(model, as_configured))
-    return Teachers.of(_with_zero_shot_heads(models, config, saved))
+    teachers = Teachers.of(_with_zero_shot_heads(models, config, saved))
+    for model, own, resized in zip(teachers.models, loaded, models):
+        if not cache and not model.headless and model.size != own.size:
+            module = model.module if resized.module is own.module else own.module
+            model.unresized = replace(model, module=module, size=own.size, whole_image=own.whole_image)
+    return teachers
 
 
 def _for_data(models: list[Model], config: Any, cache: Manifest | None) -> list[Model]:

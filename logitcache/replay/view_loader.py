@@ -57,6 +57,13 @@ class ViewLoader:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_decoded": None, "_offsets": None}
 
+    def with_recipe(self, recipe: Recipe) -> "ViewLoader":
+        """Other views of the same images, with no records. It shares the images that are kept decoded."""
+        other = replace(self, recipe=recipe, store=None, targets=None)
+        if recipe.decode_size == self.recipe.decode_size:
+            other._decoded, other._offsets = self._decoded, self._offsets
+        return other
+
     def spec(self, size: tuple[int, int] | None = None, clip: ClipInput | None = None) -> ViewSpec:
         """For a model with this size and these clips; by default, for the first teacher's kind of view."""
         if size is None and self.recipe.modality != "image":

@@ -2,12 +2,13 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from logitcache import files
 from logitcache.config.runtime import RuntimeConfig
 from logitcache.errors import ConfigError
 from logitcache.runtime import processes
@@ -23,6 +24,7 @@ class Compute:
     device: torch.device
     precision: str
     worker_options: WorkerOptions
+    may_take_bf16: bool = False  # `precision=auto` on a CPU that has bf16, until a model has settled it
 
     @classmethod
     def set_up(cls, runtime: RuntimeConfig) -> Self:
@@ -42,7 +44,14 @@ class Compute:
         torch.set_num_threads(runtime.threads or threads)
         processes.keep_freed_memory()
         worker_options = WorkerOptions(workers, runtime.start_method, pinned=device.type == "cuda")
-        return cls(device, "fp32" if precision == "auto" else precision, worker_options)
+        may_take_bf16 = precision == "auto" and device.type == "cpu" and cpu_has_bf16()
+        return cls(device, "fp32" if precision == "auto" else precision, worker_options, may_take_bf16)
+
+    def preferring(self, precision: str) -> Self:
+        """In that arithmetic, if the choice is still open and the processor has it."""
+        if not self.may_take_bf16:
+            return self
+        return replace(self, precision="bf16" if precision == "bf16" else "fp32", may_take_bf16=False)
 
     def place(self, module: nn.Module) -> nn.Module:
         """On the device, in channels-last memory. `Module.to` would stumble over a 3D convolution."""
@@ -53,6 +62,17 @@ class Compute:
 
     def autocast(self) -> Any:
         return torch.autocast(self.device.type, _DTYPES.get(self.precision), enabled=self.precision in _DTYPES)
+
+
+def cpu_has_bf16() -> bool:
+    """In hardware. Emulated, it is slower than fp32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def cpu_kernels() -> str:
+    """Names all that decides how this process rounds a product of given shapes."""
+    features = sorted(name for name, present in torch.cpu.get_capabilities().items() if present is True)
+    return f"torch {torch.__version__}, {torch.get_num_threads()} threads, CPU {files.checksum(str(features).encode())}"
 
 
 def without_thin_strides(module: nn.Module) -> nn.Module:

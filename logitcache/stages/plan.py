@@ -14,6 +14,7 @@ from logitcache.cache.local import Local
 from logitcache.config.commands import PlanConfig, SaveConfig, TrainConfig
 from logitcache.data import sources
 from logitcache.errors import ConfigError
+from logitcache.models import arithmetic
 from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
 from logitcache.models.teachers import (
@@ -21,7 +22,7 @@ from logitcache.models.teachers import (
 )
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.stages.save import DEFAULT_EPOCHS, create_cache, pilot, sample_lists
+from logitcache.stages.save import create_cache, pilot, sample_lists, views
 from logitcache.training import setup
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
@@ -64,13 +65,13 @@ def plan(config: PlanConfig) -> PlanResult:
     compute = Compute.set_up(config)
     listings = sources.listings_of(config.data, config.unlabelled, config)
     teachers = load_teachers(config, config.cache, Local(), [config.img_size], config.topk)
-    config = create_cache.settle_embeddings(config, teachers)
+    given, config = config, create_cache.settle_embeddings(config, teachers, sum(len(each.keys) for each in listings))
     notes = teachers.models[0].notes
     listings = sources.with_pixel_range(listings, sample_lists.inherited(config, notes, "pixel_range"))
     classes = create_cache.class_plan(config, listings, teachers)
     trial = pilot.fly(config, listings, teachers, classes, compute)
     images = sample_lists.count_stored(listings, config, sample_lists.inherited(config, notes, "val_fraction"))
-    epochs = config.epochs or DEFAULT_EPOCHS
+    epochs = config.epochs or views.default_epochs(trial.recipe)
 
     def with_loader(seconds: float) -> float:
         workers = compute.worker_options.workers
@@ -79,12 +80,12 @@ def plan(config: PlanConfig) -> PlanResult:
     saving, epoch, speedup, break_even = with_loader(trial.teacher_seconds), None, None, None
     if config.student is not None:
         settings = TrainConfig(
-            model=config.student, data=".", model_kwargs=config.model_kwargs, modality=config.modality
+            model=config.student, data=".", model_kwargs=config.model_kwargs, modality=config.modality, pretrained=False
         )
         first = teachers.models[0]
         size = None if first.hears else first.size
-        student = setup.new_student(config.student, classes.classes, settings, trial.image_side, size, first.clip)
-        step = _student_seconds(student, config.batch_size or pilot.BATCH, compute)
+        student = setup.new_student(config.student, classes.classes, settings, trial.data, size, first.clip)
+        step = _student_seconds(student, config.batch_size or pilot.BATCH, arithmetic.fastest([student], compute))
         cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)
         epoch, speedup = cached * images, live / cached
         break_even = epochs * saving / (live - cached) if live > cached else None
@@ -98,7 +99,7 @@ def plan(config: PlanConfig) -> PlanResult:
         student_epoch_seconds=epoch,
         speedup=speedup,
         break_even_epochs=break_even,
-        command=_command(config, epochs, trial.topk),
+        command=_command(given, epochs, trial.topk),
     )
 
 

@@ -18,6 +18,7 @@ from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
 from logitcache.targets.topk_sigmoid import TopKSigmoid, chosen, overlap
+from logitcache.training.chance import Standing
 from logitcache.training.pictures import Pictures
 from logitcache.training.validation import image_hashes
 
@@ -43,20 +44,29 @@ class Agreement:
         state = {"validation_images": image_hashes(self.samples)}
         return state | {"teacher_answers": self.answers} if isinstance(self.inputs, Pictures) else state
 
+    def standing(self, scores: dict[str, Any]) -> Standing:
+        """Chance is to give the teacher's answers, but to the wrong images."""
+        if self.answers.ndim == 2:
+            shares = self.answers.double().mean(0)
+            chance = shares.square().sum() / (2 * shares - shares.square()).sum().clamp(min=1e-9)
+        else:
+            chance = (self.answers.unique(return_counts=True)[1] / len(self.answers)).square().sum()
+        return Standing("agreement with the teacher", scores["agreement"] / 100, float(chance), len(self.samples))
+
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> float:
         """In percent. Of tags, it is those that both give out of those that either gives."""
         answers, sums = self.answers.to(device), torch.zeros(2, device=device)
         for part, images in self.inputs.share(world, batch_size, "validating", device):
             theirs = answers[part.start : part.stop]
-            own = _answers(network(images), multi_label=theirs.ndim == 2)
+            own = answers_of(network(images), multi_label=theirs.ndim == 2)
             pair = overlap(own, theirs) if theirs.ndim == 2 else (own == theirs, own >= 0)
             sums += torch.stack(pair).sum(1)
         agreeing, total = world.sum(sums.tolist())
         return float(100 * agreeing / total)
 
 
-def _answers(logits: Tensor, multi_label: bool) -> Tensor:
+def answers_of(logits: Tensor, multi_label: bool) -> Tensor:
     return chosen(logits) if multi_label else logits.argmax(1)
 
 
@@ -71,7 +81,7 @@ def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -
     for parts in zip(*streams):
         logits = teacher.finite([images for _, images in parts]).logits
         assert logits is not None
-        mine.append(_answers(logits, teacher.multi_label).cpu())
+        mine.append(answers_of(logits, teacher.multi_label).cpu())
     return torch.cat([part for answers in world.gather(mine) for part in answers])
 
 

@@ -11,8 +11,9 @@ import torch
 
 from logitcache import console, files
 from logitcache.errors import LogitcacheError
+from logitcache.training.defaults import AUTOMATIC
 
-FORMAT = 1
+FORMAT = 2
 _NAME = re.compile(r"(\d{6,})-step(\d+)-([0-9a-f]{16})\.pt")
 
 
@@ -46,7 +47,7 @@ class Checkpoints:
         state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if state["format"] > FORMAT:
             raise LogitcacheError(f"{path} has format {state['format']}, newer than this logitcache reads. Upgrade it.")
-        return state
+        return state if state["format"] == FORMAT else _from_format_1(state)
 
     def newest(self) -> dict[str, Any] | None:
         paths = self.paths()
@@ -59,3 +60,17 @@ class Checkpoints:
                 f"Every checkpoint in {self.folder} is damaged. Restore one, or delete that folder to start again."
             )
         return None
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It does not say which keys were given, so all count as chosen whose default or preset has changed since."""
+    from_presets = {"lr_base", "start_size", "smoothing", "freeze_epochs", "layer_decay"}
+    return state | {
+        "identity": state["identity"] | {"relative_lr": None},
+        "chosen": sorted(AUTOMATIC | from_presets),
+        "chose_length": False,
+        "holds_out": None,
+        "precision": "fp32",
+        "crop_mode": "center",
+        "tensor_sizes": None,
+    }

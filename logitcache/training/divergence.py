@@ -10,17 +10,21 @@ LAST_STEPS = 3  # a run that ends with so many skipped has not recovered
 BLOW_UP = 100  # times the first step's loss
 
 
-class Diverged(LogitcacheError):
-    def __init__(self, sign: str, lr: float) -> None:
+class FailedRun(LogitcacheError):
+    """A run that exports no model. Other students of the command go on."""
+
+
+class Diverged(FailedRun):
+    def __init__(self, sign: str, lr: str) -> None:
         super().__init__(
             f"The run has diverged, so it exports no model: {sign}. "
-            f"Lower the learning rate (lr={lr:.3g}) or use precision=fp32, with a new --output."
+            f"Lower the learning rate ({lr}) or use precision=fp32, with a new --output."
         )
 
 
 class DivergenceWatch:
-    def __init__(self, lr: float, steps: int, scales_loss: bool) -> None:
-        """With `scales_loss`, as in fp16, some steps are skipped on purpose."""
+    def __init__(self, lr: str, steps: int, scales_loss: bool) -> None:
+        """`lr` is the key and its value. With `scales_loss`, as in fp16, some steps are skipped on purpose."""
         self.first_loss: float | None = None
         self._lr = lr
         self._steps = steps

@@ -11,7 +11,7 @@ from logitcache.replay.stream import ViewStream
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
 from logitcache.training import async_loop, loop, outcome, setup
-from logitcache.training.divergence import Diverged
+from logitcache.training.divergence import Diverged, FailedRun
 from logitcache.training.outcome import TrainResult
 from logitcache.training.pairwise import PairwiseGossip
 from logitcache.training.run import Run
@@ -29,12 +29,12 @@ class Job:
 
 def fit(spec: RunSpec, config: TrainerConfig, folder: RunFolder, compute: Compute, world: World) -> TrainResult:
     (result,) = fit_together([Job("", lambda: spec, config, folder)], compute, world)
-    if isinstance(result, Diverged):
+    if isinstance(result, FailedRun):
         raise result
     return result
 
 
-def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[TrainResult | Diverged]:
+def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[TrainResult | FailedRun]:
     """No folder is written to unless every job can run."""
     if len(jobs) > 1 and world.size > 1 and jobs[0].config.sync == "gossip_async":
         raise ConfigError("sync=gossip_async trains one student at a time. Give one --student, or use sync=gossip.")
@@ -49,14 +49,17 @@ def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[Tr
             if run.steps < run.sampler.steps:
                 passes.setdefault(prepared[name].stream, []).append(name)
         if len(passes) > 1:
-            console.say(f"These runs began with different batches or epochs, so they take {len(passes)} passes.")
-        diverged: dict[str, Diverged] = {}
+            console.say(f"These runs differ in their batches, epochs or images, so they take {len(passes)} passes.")
+        failed: dict[str, FailedRun] = {}
         for stream, names in passes.items():
-            diverged |= _train({name: runs[name] for name in names}, stream, compute, world)
-        for name in diverged:
-            runs[name].folder.withdraw_model()
+            failed |= _train({name: runs[name] for name in names}, stream, compute, world)
+        for name, run in runs.items():
+            if name not in failed and prepared[name].chose_length and (error := run.no_better_than_chance()):
+                failed[name] = error
+            if name in failed:
+                run.folder.withdraw_model()
         return [
-            diverged.get(name) or outcome.conclude(run.student, run.evaluator, run.folder, run.steps)
+            failed.get(name) or outcome.conclude(run.student, run.evaluator, run.folder, run.steps)
             for name, run in runs.items()
         ]
 

@@ -1,7 +1,7 @@
 """Chooses how a run is validated, and keeps a resumed run to the images that it started with."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from logitcache import console
 from logitcache.config.training import ValidationConfig
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
+from logitcache.data.samples import Samples, in_share, share_that_holds
 from logitcache.errors import some
 from logitcache.models.model import Model
 from logitcache.training.agreement import Agreement
@@ -17,6 +18,51 @@ from logitcache.training.tasks import Task
 from logitcache.training.validation import Validation
 
 AgreementMaker = Callable[[HeldOut, Model], Agreement]
+FEWEST_IMAGES, MOST_HELD_OUT = 100, 1000
+
+
+class Share(NamedTuple):
+    """The images that a run holds out unasked."""
+
+    mask: np.ndarray
+    fraction: float  # the `val_fraction` that covers them
+    samples: Samples
+    kind: str  # "labelled"; or "any", and then `samples` have lost their labels
+
+
+def is_by_default(config: ValidationConfig, held_out: HeldOut | None, resumed: dict[str, Any] | None) -> bool:
+    """Whether the run is to hold out a share unasked. `held_out` are the validation images that it has otherwise."""
+    if resumed:
+        return bool(resumed["holds_out"]) and config.val is None
+    return held_out is None and "val_fraction" not in config.model_fields_set
+
+
+def default_share(
+    samples: Samples, index: dict[str, int], lost: np.ndarray, has_teacher: bool, resumed: dict[str, Any] | None
+) -> Share | None:
+    """A tenth of the labelled images; or of all, if few have a label and a teacher can judge the answers."""
+    labelled, hashes = samples.labelled(index) & ~lost, samples.rows["hash"]
+    by_labels = resumed["holds_out"] == "labelled" if resumed else labelled.sum() >= FEWEST_IMAGES
+    pool = labelled if by_labels else ~lost & has_teacher
+    if resumed:
+        fraction = resumed["identity"]["val_fraction"]
+        mask = pool & np.isin(hashes, resumed["validation_images"].numpy().astype(np.uint64))
+    elif pool.sum() >= FEWEST_IMAGES:
+        fraction = share_that_holds(hashes[pool], min(int(pool.sum()) // 10, MOST_HELD_OUT))
+        mask, tags = pool & in_share(hashes, fraction), samples.tags(index)
+        only_held_out = np.setdiff1d(tags[mask], tags[~mask & ~lost])
+        mask &= ~np.isin(tags, only_held_out).any(1)
+    else:
+        return None
+    if not mask.any():
+        return None
+    held = samples.take(mask)
+    if not by_labels:
+        held.rows["label"] = -1
+    console.say(
+        f"Holding out {len(held):,} of {(~lost).sum():,} images for validation. --val-fraction 0 trains on all."
+    )
+    return Share(mask, fraction, held, "labelled" if by_labels else "any")
 
 
 def validation_for(

@@ -41,6 +41,7 @@ def warn(config: TrainerConfig, student: Any, run: Run, render: str) -> None:
     ]
     defaults = {key: field.get_default(call_default_factory=True) for key, field in type(config).model_fields.items()}
     changed = {key for key, value in config if _as_list(value) != _as_list(defaults[key])}
+    changed -= set() if config.pretrained else {"pretrained"}
     for applies, keys, reason in reasons:
         if applies and (idle := [key for key in keys if key in changed]):
             changed -= set(idle)

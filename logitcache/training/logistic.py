@@ -1,6 +1,7 @@
 """Logistic regression on frozen features, with its penalty and its temperature chosen on held-out folds."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,12 +41,23 @@ class Fit:
     held_out_predictions: Tensor  # each by a head that had not seen the image
 
 
+class Standardised:
+    """Centred features of mean squared length 1, and then a constant one, whose weight is the bias."""
+
+    def __init__(self, features: Tensor) -> None:
+        self._centre = features.mean(0)
+        self._scale = float((features - self._centre).square().sum(1).mean().sqrt().clamp(min=1e-12))
+        self.features = nn.functional.pad((features - self._centre) / self._scale, (0, 1), value=1.0)
+
+    def weight_and_bias(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer that does to the original features what these rows do to the standardised ones."""
+        weight = rows[:, :-1] / self._scale
+        return weight, rows[:, -1] - weight @ self._centre
+
+
 def fit(problem: Problem, seed: int) -> Fit:
-    centre = problem.features.mean(0)
-    scale = float((problem.features - centre).square().sum(1).mean().sqrt().clamp(min=1e-12))
-    # The last feature is a constant, whose weight is the bias.
-    features = nn.functional.pad((problem.features - centre) / scale, (0, 1), value=1.0)
-    problem = Problem(features, problem.labels, problem.weights, problem.prior)
+    inputs = Standardised(problem.features)
+    problem = Problem(inputs.features, problem.labels, problem.weights, problem.prior)
     held, by_penalty = _cross_validate(problem, seed)
     labels, weights = problem.labels[held], problem.weights[held]
     penalty, temperature, predictions = UNTESTED_PENALTY, 1.0, labels
@@ -53,9 +65,7 @@ def fit(problem: Problem, seed: int) -> Fit:
         temperatures, losses = zip(*(calibrate(logits, labels, weights) for logits in by_penalty))
         best = int(np.argmin(losses))
         penalty, temperature, predictions = PENALTIES[best], temperatures[best], by_penalty[best].argmax(1)
-    rows = solve(problem, penalty)
-    weight = rows[:, :-1] / scale
-    return Fit(weight, rows[:, -1] - weight @ centre, penalty, temperature, labels, predictions)
+    return Fit(*inputs.weight_and_bias(solve(problem, penalty)), penalty, temperature, labels, predictions)
 
 
 def folds_of(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -92,22 +102,30 @@ def solve(problem: Problem, penalty: float, start: Tensor | None = None) -> Tens
     """
     present, labels = problem.labels.unique(return_inverse=True)
     whole = problem.features.new_zeros(problem.prior.shape[1], problem.features.shape[1])
-    rows = (whole if start is None else start)[present].clone().requires_grad_()
     prior, weights = problem.prior[:, present], problem.weights / problem.weights.sum().clamp(min=1e-12)
+
+    def loss(rows: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(prior + problem.features @ rows.T, labels, reduction="none") @ weights
+
+    whole[present] = minimise(loss, penalty, (whole if start is None else start)[present])
+    return whole
+
+
+def minimise(loss: Callable[[Tensor], Tensor], penalty: float, start: Tensor) -> Tensor:
+    """The weights with the lowest loss plus penalty / 2 × their squares."""
+    rows = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS(
         [rows], max_iter=ITERATIONS, history_size=10, tolerance_grad=1e-6, line_search_fn="strong_wolfe"
     )
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        losses = nn.functional.cross_entropy(prior + problem.features @ rows.T, labels, reduction="none")
-        loss = losses @ weights + penalty / 2 * rows.square().sum()
-        loss.backward()
-        return loss.detach()
+        total = loss(rows) + penalty / 2 * rows.square().sum()
+        total.backward()
+        return total.detach()
 
     optimizer.step(objective)
-    whole[present] = rows.detach()
-    return whole
+    return rows.detach()
 
 
 def calibrate(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[float, float]:

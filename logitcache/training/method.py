@@ -35,6 +35,7 @@ class Setup:
     teacher: Model | None = None  # a live one
     world: World = World()  # noqa: RUF009
     transforms: Sequence["Transform"] = ()  # those before this method, in the order in which they were applied
+    stored_embeddings: Tensor | None = None  # of some training views, if they come from a cache
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ class Transform(Method):
     recalibration = 0  # batches over which an export's BatchNorm is recalibrated, unless `recalibrate_bn` is set
     must_be_last = False  # whether it holds on to the names of the parameters, which a later transform may change
     stands_alone = False  # whether it cannot be chained at all
+    keeps_floor = False  # whether the untrained student's export is a model to ship
 
     def prepare(self, model: Model) -> Model:
         """The model to train. Parameters that belong to it go in its module, not in the transform."""

@@ -25,9 +25,17 @@ LOSS_SCALE_PATIENCE = 2000  # finite steps in a row before the scale doubles
 
 
 class Optimization:
-    def __init__(self, task: TrainingTask, config: OptimizerConfig, sampler: BatchSampler, compute: Compute) -> None:
-        """`config` has its learning rate and weight decay filled in."""
+    def __init__(
+        self,
+        task: TrainingTask,
+        config: OptimizerConfig,
+        sampler: BatchSampler,
+        compute: Compute,
+        first_sizes: dict[str, float] | None = None,
+    ) -> None:
+        """`config` has a learning rate and its weight decay filled in. `first_sizes` are a resumed run's."""
         device = compute.device
+        self._sizes = (first_sizes or optimizers.tensor_sizes(task)) if config.relative_lr else None
         self.config = config
         self.current_lr = 0.0
         self.decides_on_device = device.type != "cpu"
@@ -58,6 +66,9 @@ class Optimization:
         self._names = {parameter: name for name, parameter in task.named_parameters()}
         try:
             self.optimizer = _optimizer(task, config, self._device)
+            if self._sizes:
+                sizes = {each: self._sizes.get(name, optimizers.USUAL_SIZE) for each, name in self._names.items()}
+                optimizers.scale_rates(self.optimizer, sizes)
             self.scheduler = _scheduler(self.optimizer, config, self._sampler)
         except (ValueError, TypeError, AssertionError, ImportError, RuntimeError) as error:
             raise ConfigError(f"timm cannot set up opt={config.opt} with sched={config.sched}: {error}") from error
@@ -71,7 +82,7 @@ class Optimization:
     def begin(self, step: int) -> None:
         self.scheduler.step_update(step)
         rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.current_lr = max(rates)
+        self.current_lr = max(group["lr"] / group.get("size", 1) for group in self.optimizer.param_groups)
         scalars = [*self._rates, self._ema_weight]
         torch._foreach_zero_(scalars)
         torch._foreach_add_(scalars, [*rates, 1 - self.ema.get_decay(step + 1) if self.ema else 0.0])
@@ -152,6 +163,7 @@ class Optimization:
 
     def state_dict(self) -> dict[str, Any]:
         state = optimizers.optimizer_state(self.optimizer, self._names)
+        state["tensor_sizes"] = self._sizes
         state["scaler"] = {}  # with the keys of torch's GradScaler
         if self._loss_scale is not None:
             state["scaler"] = {"scale": float(self._loss_scale), "_growth_tracker": int(self._finite_streak)}
@@ -168,7 +180,8 @@ class Optimization:
             self.ema.module.load_state_dict(state["model_ema"])
 
     def _load_optimizer_state(self, state: dict[str, Any]) -> None:
-        optimizers.load_optimizer_state(self.optimizer, self._names, state)
+        # A change of shape adds and removes groups of one size, so those cannot be matched by their order.
+        optimizers.load_optimizer_state(self.optimizer, self._names, state | {"groups": []} if self._sizes else state)
         for parameter, values in self.optimizer.state.items():
             # Fused kernels go through memory in order, so state must be laid out like its parameter.
             alike = {k: v for k, v in values.items() if isinstance(v, Tensor) and v.shape == parameter.shape and v.ndim}
@@ -187,7 +200,7 @@ def _optimizer(task: TrainingTask, config: OptimizerConfig, device: torch.device
     optimizer = create_optimizer_v2(
         task.student,
         config.opt,
-        config.lr,
+        config.peak_lr,
         config.weight_decay,
         config.momentum,
         layer_decay=config.layer_decay,
@@ -199,10 +212,9 @@ def _optimizer(task: TrainingTask, config: OptimizerConfig, device: torch.device
 
 
 def _scheduler(optimizer: torch.optim.Optimizer, config: OptimizerConfig, sampler: BatchSampler) -> Any:
-    assert config.lr
     epochs = sampler.epochs
     timing: dict[str, Any] = {
-        "warmup_lr": config.lr / 100,
+        "warmup_lr": config.peak_lr / 100,
         "warmup_prefix": False,
         "decay_epochs": epochs / 3,
         "decay_milestones": [epochs / 2, epochs * 3 / 4],

@@ -1,5 +1,6 @@
 """Which learning rate and weight decay suit one of timm's optimisers, and whether a run with it can be resumed."""
 
+import collections
 import io
 import math
 from typing import Any
@@ -15,6 +16,8 @@ SGD = ("sgd", "momentum", "nesterov", "sgdp", "sgdw", "nesterovw")
 FUSED = ("sgd", "momentum", "nesterov", "adam", "adamw")
 L2_DECAY = 1e-4  # for optimisers that add it to the gradient
 DECOUPLED_DECAY = 0.05
+SMALLEST_VECTOR = 0.02  # a bias or a scale may start at 0, and still has to learn
+USUAL_SIZE = 0.05
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -27,6 +30,28 @@ def learning_rate(config: OptimizerConfig, module: nn.Module, trained: bool, bat
     robust = any(isinstance(layer, BatchNorm) for layer in module.modules())
     base = (2e-3 if trained else 8e-3) if robust else (2e-4 if trained else 1e-3)
     return (config.lr_base or base) * math.sqrt(batch_size / 256)
+
+
+def tensor_sizes(module: nn.Module) -> dict[str, float]:
+    """Each parameter's root mean square, to half an octave, so that few groups of them share a rate."""
+    sizes = {}
+    for name, parameter in module.named_parameters():
+        size = float(parameter.detach().float().square().mean().sqrt())
+        size = max(size, SMALLEST_VECTOR) if parameter.squeeze().ndim < 2 else size
+        sizes[name] = 2 ** (round(2 * math.log2(size)) / 2) if 1e-4 < size < math.inf else SMALLEST_VECTOR
+    return sizes
+
+
+def scale_rates(optimizer: torch.optim.Optimizer, sizes: dict[Any, float]) -> None:
+    """Divides the groups by their parameters' sizes. timm's schedules multiply a group's rate by its `lr_scale`."""
+    groups = []
+    for group in optimizer.param_groups:
+        by_size = collections.defaultdict(list)
+        for parameter in group["params"]:
+            by_size[sizes[parameter]].append(parameter)
+        for size, parameters in by_size.items():
+            groups.append({**group, "params": parameters, "size": size, "lr_scale": size * group.get("lr_scale", 1)})
+    optimizer.param_groups[:] = groups
 
 
 def weight_decay(config: OptimizerConfig) -> float:

@@ -51,6 +51,9 @@ class TrainResult:
     average_precision: dict[str, float] | None = None
     thresholds: dict[str, float] | None = None
     """The probability from which each class counts as present, chosen on the validation images."""
+    validation_images: int = 0
+    floor: float | None = None
+    """The score of a head on the frozen student, by the run's own metric. If that was exported, `best_epoch` is 0."""
 
 
 def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int) -> TrainResult:
@@ -84,4 +87,6 @@ def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int
         shapes=shapes,
         agreement=agreement,
         agreement_on=None if agreement is None else agreement_on,
+        validation_images=len(evaluator.validation.samples) if evaluator.validation else 0,
+        floor=folder.floor,
     )

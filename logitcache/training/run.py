@@ -13,8 +13,8 @@ from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.ranks import World
-from logitcache.training import reshaping, run_identity
-from logitcache.training.divergence import DivergenceWatch
+from logitcache.training import chance, reshaping, run_identity
+from logitcache.training.divergence import DivergenceWatch, FailedRun
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.sampler import BatchSampler
@@ -119,6 +119,13 @@ class Run:
         if not within:
             self._agreements = []
 
+    def no_better_than_chance(self) -> FailedRun | None:
+        """An error, if the validation images show that of the best epoch."""
+        validation, scores = self.evaluator.validation, self.folder.ranking[0]["scores"]
+        if validation is None:
+            return None
+        return chance.failure(validation.standing(scores), len(validation.samples), self.sampler.epochs)
+
     def save(self) -> None:
         """Writes a checkpoint. All ranks must call it."""
         self._settle()
@@ -139,7 +146,7 @@ class Run:
         self.divergence.check_model(model)
         scores = self.evaluator.scores(model)
         if scores:
-            self.folder.log({"event": "validation", "step": self.steps, "epoch": epoch, **scores})
+            self.folder.log({"event": "validation" if epoch else "floor", "step": self.steps, "epoch": epoch, **scores})
         is_best = self.folder.rank_epoch(epoch, scores, self._agreement())
         state = self.state_dict()
         if model.module is not trained.module:
@@ -152,9 +159,8 @@ class Run:
         self._announce(epoch, scores)
 
     def _announce(self, epoch: int, scores: dict[str, Any] | None) -> None:
-        console.say(
-            f"epoch {epoch}/{self.sampler.epochs}  {self._summary(scores)}{console.time_text(self.folder.seconds)}"
-        )
+        when = f"epoch {epoch}/{self.sampler.epochs}" if epoch else "floor, a head on the frozen model:"
+        console.say(f"{when}  {self._summary(scores)}{console.time_text(self.folder.seconds)}")
         self.training_step.meter.restart_clock()
 
     def _agreement(self) -> float | None:

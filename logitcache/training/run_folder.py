@@ -44,6 +44,7 @@ class RunFolder:
         state = self.resumed or {}
         self.serial: int = state.get("serial", 0)
         self.ranking: list[dict[str, Any]] = state.get("ranking", [])  # the best epochs, best first
+        self.floor: float | None = state.get("floor")  # the score of epoch 0, where there is one
         self.has_begun = False
         self._world = world
         self._was_complete = bool(state) and (
@@ -110,12 +111,14 @@ class RunFolder:
         """
         entry = {"epoch": epoch, "serial": self.serial + 1, "scores": scores, "agreement": agreement}
 
-        def badness(entry: dict[str, Any]) -> float:
-            if not entry["scores"]:
-                return math.inf
-            metric = "agreement" if "agreement" in entry["scores"] else self.eval_metric
-            value = entry["scores"][metric] * (1 if metric == "loss" else -1)
-            return math.inf if math.isnan(value) else value
+        metric = "agreement" if "agreement" in (scores or {}) else self.eval_metric
+        if scores and not epoch:
+            self.floor = scores[metric]
+
+        def badness(entry: dict[str, Any]) -> tuple[float, bool]:
+            """Of equals, the floor comes first, and then the latest epoch."""
+            value = entry["scores"][metric] * (1 if metric == "loss" else -1) if entry["scores"] else math.inf
+            return math.inf if math.isnan(value) else value, entry["epoch"] > 0
 
         self.ranking = sorted([entry, *self.ranking], key=badness)[: self.config.keep_best if scores else 1]
         return self.ranking[0] is entry
@@ -124,7 +127,11 @@ class RunFolder:
         self.serial += 1
         if self._world.leads:
             own = {**self._own, "serial": self.serial, "ranking": self.ranking, "seconds": self.seconds}
-            own |= {"log_bytes": os.path.getsize(self.path / LOG), "was_complete": self._was_complete}
+            own |= {
+                "log_bytes": os.path.getsize(self.path / LOG),
+                "was_complete": self._was_complete,
+                "floor": self.floor,
+            }
             self.checkpoints.write(self.serial, state | own, [entry["serial"] for entry in self.ranking])
         self._saved_at = time.monotonic()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from logitcache import files
 from logitcache.config.clips import ClipInput
 from logitcache.replay import order
 from logitcache.replay.pairing import Views
@@ -106,7 +107,7 @@ class BatchSampler:
     @property
     def order_key(self) -> Hashable:
         """Samplers with the same key serve the same views at each step."""
-        views = (id(self.data.loader), tuple(self.data.epochs))
+        views = (id(self.data.loader), tuple(self.data.epochs), files.checksum(self.data.excluded))
         return *views, self.seed, self.epochs, self.batch_size, self.views_per_decode, self.window_steps
 
     def largest_window(self, world: World) -> Window:

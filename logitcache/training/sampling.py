@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from logitcache import console
-from logitcache.config.recipe import SMALL_IMAGE_SIDE
+from logitcache.config.recipe import LARGE_DATA, SMALL_IMAGE_SIDE
 from logitcache.config.training import SamplerConfig, StepConfig
 from logitcache.errors import ConfigError
+from logitcache.models import students
 from logitcache.models.model import Model
 from logitcache.replay import order
 from logitcache.replay.plan import ViewSpec
@@ -82,6 +83,8 @@ def _batch_size(images: int, model: Model, device: torch.device, parts: int) -> 
     usual = 64 if max(model.size) <= 2 * SMALL_IMAGE_SIDE else 32
     if device.type == "cuda":
         usual = 256
+    if images < LARGE_DATA and students.is_pretrained(model):  # a short run needs many steps more than full batches
+        usual = 32
     usual = max(usual // model.frames, 8)
     # Little data gets small batches, so that an epoch is still several steps.
     return max(min(usual, 1 << max(images.bit_length() - 5, 3)), 2 * parts)

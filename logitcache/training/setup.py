@@ -11,19 +11,23 @@ from timm.layers import convert_sync_batchnorm
 
 from logitcache import console
 from logitcache.config.clips import ClipInput
+from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
 from logitcache.data.holdout import HeldOut
 from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, counted
-from logitcache.models import loading, students, weights
+from logitcache.models import arithmetic, loading, students, weights
 from logitcache.models.model import Model
 from logitcache.remote.url import is_location
 from logitcache.replay.stream import ViewStream
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute, restore_strides
 from logitcache.runtime.graphs import Graphs, ImagesThenGraphs
 from logitcache.runtime.ranks import World
 from logitcache.training import (
+    defaults,
     drop_path,
+    floor,
     holdout,
     idle_keys,
     methods,
@@ -41,7 +45,7 @@ from logitcache.training.run import VALIDATION_IS_DUE, Run
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.sampler import BatchSampler, TrainData
 from logitcache.training.step import TrainingStep, reseed
-from logitcache.training.tasks import task_of
+from logitcache.training.tasks import Task, task_of
 from logitcache.training.training_task import TargetSource, TrainingTask
 
 _VALIDATION = "validation images and labels"
@@ -63,18 +67,20 @@ class RunSpec:
     by_agreement: holdout.AgreementMaker | None = None  # validates on images with no labels
     lost_images_allowed: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
+    holds_out: str | None = None  # the kind of `holdout.Share`, if that is what `held_out` is
+    choices: dict[str, Any] = field(default_factory=dict)  # the stage's values for keys that were not given
 
 
 def new_student(
     spec: Any,
     names: list[str],
     config: TrainerConfig,
-    side: int,
+    data: DataFacts,
     size: tuple[int, int] | None = None,
     clip: ClipInput | None = None,
 ) -> Model:
     reseed(torch.device("cpu"), config.seed)
-    return students.build(spec, names, config, side, size, clip)
+    return students.build(spec, names, config, data, size, clip)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,7 @@ class Prepared:
     run: Run
     stream: ViewStream
     begin: Callable[[], None]  # starts it in its folder, or resumes it
+    chose_length: bool
 
 
 def prepare(
@@ -96,60 +103,84 @@ def prepare(
     undo: contextlib.ExitStack,
 ) -> Prepared:
     """Runs with the same order share an entry of `streams`. `undo` gets what must be put back after training."""
-    loader = spec.data.loader
-    # Training crops that keep most of the frame call for the whole frame at test time.
-    crop_pct = 1.0 if loader.recipe.scale[0] >= 0.5 else 0.875
-    spec = replace(spec, model=replace(spec.model, interpolation="bilinear", crop_pct=crop_pct, crop_mode="center"))
+    loader, resumed = spec.data.loader, folder.resumed
+    spec = replace(spec, model=_framed(spec.model, loader, resumed))
+    compute = compute.preferring(resumed["precision"]) if resumed else arithmetic.fastest([spec.model], compute)
     twins = "twins" in methods.needs(config.extra_objectives, config.transforms)
     sampler = sampling.sampler_for(
         spec.data, spec.model, spec.epochs, spec.source.specs, twins, config, config, folder, compute.device, world
     )
-    resolved = _resolved(config, spec, sampler, folder.resumed)
+    resolved = _resolved(config, spec, sampler, compute, resumed)
     folder.eval_metric = resolved.eval_metric
     if sampler.order_key not in streams:
         streams[sampler.order_key] = ViewStream(loader, compute.device, config, repeats=sampler.epochs > 1)
     stream = streams[sampler.order_key]
     parameters, macs = students.cost(spec.model)
     student_identity = run_identity.of_student(spec.model, spec.student)
-    if not folder.resumed:
+    if not resumed:
         order_check.align_head(spec.model, loader.samples, loader.roots, loader.label_index, compute.device)
     # A module of the caller's is trained in place, and changed in no other way.
     undo.callback(restore_strides, spec.model.module)
-    run = _run(spec, resolved, sampler, stream, folder, compute, world)
+    task = _task(spec, resolved)
+    has_floor = not resumed and config.fit_head and students.is_pretrained(spec.model)
+    if has_floor:
+        if stream.render == "cpu":
+            loader.keep_decoded(config.decoded_mb)
+        has_floor = floor.fit_head(spec.model, task, resolved.label_weight, spec.source, sampler, compute, world)
+    run = _run(spec, task, resolved, sampler, stream, folder, compute, world)
     if config.drop_path_ramp:
         undo.enter_context(drop_path.ramped(run.student.module, run.training_step.drop_path_share))
     idle_keys.warn(config, spec.student, run, stream.render)
+    chosen, chose_length = defaults.chosen_keys(config, resumed), not config.epochs
+    chose_length &= not resumed or resumed["chose_length"]
     own = _identity(run, spec, config, resolved, student_identity)
+    own |= {"chosen": chosen, "chose_length": chose_length, "holds_out": spec.holds_out}
+    own |= {"precision": compute.precision, "crop_mode": spec.model.crop_mode}
 
     def begin() -> None:
         notes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
         notes |= {"parameters": parameters, "macs": macs, "val_fraction": spec.val_fraction, "images": spec.data.count}
+        # What the user has asked for also holds when the model teaches.
+        notes["chosen"] = [key for key in chosen if config.augment == "auto" or key not in Recipe.model_fields]
         folder.start(own, {spec.command: _plain(resolved)}, notes)
         console.say(
             f"{spec.model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
             f"at {spec.model.describe_input()}. {spec.data.count:,} {NOUNS[loader.recipe.modality]}s, "
             f"{counted(sampler.epochs, 'epoch')} of {sampler.epoch_steps:,} steps, "
-            f"batch {sampler.batch_size}, lr {resolved.lr:.3g}, {compute.device}, {compute.precision}."
+            f"batch {sampler.batch_size}, {resolved.describe_lr()}, {compute.device}, {compute.precision}."
         )
         if folder.resumed:
             _resume(run, folder)
+        elif has_floor and run.evaluator.validation and all(each.keeps_floor for each in run.evaluator.transforms):
+            run.validate_or_save(checkpoint=False)
 
-    return Prepared(run, stream, begin)
+    return Prepared(run, stream, begin, chose_length)
+
+
+def _framed(model: Model, loader: ViewLoader, resumed: dict[str, Any] | None) -> Model:
+    """With the way in which it takes a whole picture, which is like the views that it learns from."""
+    crop_mode = "squash" if loader.recipe.shows_whole(loader.samples.facts(), loader.size) else "center"
+    # Training crops that keep most of the frame call for the whole frame at test time.
+    crop_pct = 1.0 if loader.recipe.scale[0] >= 0.5 else 0.875
+    crop_mode = resumed["crop_mode"] if resumed else crop_mode
+    return replace(model, interpolation="bilinear", crop_pct=crop_pct, crop_mode=crop_mode)
 
 
 def _resolved(
-    config: TrainerConfig, spec: RunSpec, sampler: BatchSampler, resumed: dict[str, Any] | None
+    config: TrainerConfig, spec: RunSpec, sampler: BatchSampler, compute: Compute, resumed: dict[str, Any] | None
 ) -> TrainerConfig:
     """The settings with their automatic values filled in."""
-    if resumed and config.weight_decay is None:
-        weight_decay = resumed["identity"]["weight_decay"]
-    else:
-        weight_decay = optimizers.weight_decay(config)
     if not resumed:
         optimizers.require_exact_resume(config)
+    model, batch_size = spec.model, sampler.batch_size
+    relative_lr = defaults.relative_lr(config, students.is_pretrained(model), batch_size)
     automatic = {
-        "lr": optimizers.learning_rate(config, spec.model.module, spec.model.trained, sampler.batch_size),
-        "weight_decay": weight_decay,
+        **spec.choices,
+        "lr": None if relative_lr else optimizers.learning_rate(config, model.module, model.trained, batch_size),
+        "relative_lr": relative_lr,
+        "weight_decay": optimizers.weight_decay(config),
+        "pretrained": model.trained if students.is_timm_name(spec.student) else config.pretrained,
+        "precision": compute.precision,
         "epochs": sampler.epochs,
         "batch_size": sampler.batch_size,
         "img_size": sampler.size,
@@ -165,8 +196,20 @@ def _resolved(
     return config.model_copy(update={**dict(spec.data.loader.recipe), **automatic})
 
 
+def _task(spec: RunSpec, config: TrainerConfig) -> Task:
+    if config.label_weight and not spec.data.has_labels:
+        raise ConfigError("label_weight is above 0, but no image has a label.")
+    task = task_of(spec.model, config, spec.data)
+    if config.freeze_epochs and not (task.learns_from_outputs and students.head_names(spec.model.module)):
+        raise ConfigError(
+            f"freeze_epochs trains the head alone, but {spec.model.name} has no linear head. Set it to 0."
+        )
+    return task
+
+
 def _run(
     spec: RunSpec,
+    task: Task,
     config: TrainerConfig,
     sampler: BatchSampler,
     stream: ViewStream,
@@ -176,11 +219,6 @@ def _run(
 ) -> Run:
     """Builds each part of the run, and hands it its own settings."""
     model, source = spec.model, spec.source
-    if config.label_weight and not spec.data.has_labels:
-        raise ConfigError("label_weight is above 0, but no image has a label.")
-    task = task_of(model, config, spec.data)
-    if config.freeze_epochs and not (task.learns_from_outputs and students.head_names(model.module)):
-        raise ConfigError(f"freeze_epochs trains the head alone, but {model.name} has no linear head. Set it to 0.")
     validation = holdout.validation_for(
         spec.held_out, spec.by_agreement, task, model, spec.data, config, folder.resumed
     )
@@ -189,6 +227,7 @@ def _run(
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 
     setup = Setup(model, config, config.seed, source.temperature, source.embedding_size, source.live, world)
+    setup = replace(setup, stored_embeddings=source.stored_embeddings)
     if config.transforms:
         model.module.cpu()  # where a transform builds its own layers
     setup = methods.apply_transforms(config.transforms, config.transform_kwargs, setup)
@@ -203,15 +242,14 @@ def _run(
     if config.compile:
         training_task.forward_student = torch.compile(training_task.student.__call__)
 
-    optimization = Optimization(training_task, config, sampler, compute)
+    optimization = Optimization(training_task, config, sampler, compute, (folder.resumed or {}).get("tensor_sizes"))
     graphs = Graphs(config.graphs, compute.device, "The step")
     ballast = ImagesThenGraphs(stream, graphs)
     step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, ballast)
     evaluator = Evaluator(
         setup.transforms, validation, config.recalibrate_bn, config.grad_accum_steps, sampler, compute, world, ballast
     )
-    assert config.lr
-    divergence = DivergenceWatch(config.lr, sampler.steps, scales_loss=compute.precision == "fp16")
+    divergence = DivergenceWatch(config.describe_lr(), sampler.steps, scales_loss=compute.precision == "fp16")
     is_distant = spec.held_out is not None and any(root.is_distant for root in spec.held_out[1])
     return Run(setup.student, sampler, step, evaluator, divergence, folder, validation_may_fail=is_distant)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from logitcache.models import sigmoids
 from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
 from logitcache.training import precision
+from logitcache.training.chance import Standing
 from logitcache.training.pictures import Pictures
 from logitcache.training.validation import Scores, Validation
 
@@ -63,6 +65,10 @@ class TagValidation(Validation):
 
     def digest(self) -> str:
         return files.checksum(self.samples.digest().encode() + np.packbits(self.truth).tobytes())
+
+    def standing(self, scores: dict[str, Any]) -> Standing:
+        """A random order's average precision is about the tag's share of the images."""
+        return Standing("mAP", scores["map"] / 100, float(self.truth[:, self.truth.any(0)].mean()), len(self.truth))
 
     @torch.no_grad()
     def score(

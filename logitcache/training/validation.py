@@ -15,6 +15,7 @@ from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
+from logitcache.training.chance import Standing
 from logitcache.training.pictures import Pictures
 
 
@@ -70,6 +71,12 @@ class Validation:
 
     def state_dict(self) -> dict[str, Any]:
         return {"validation_images": image_hashes(self.samples)}
+
+    def standing(self, scores: dict[str, Any]) -> Standing:
+        """By balanced accuracy, so that naming the largest class earns nothing."""
+        counts = self.labels.unique(return_counts=True)[1]
+        trials = len(counts) ** 2 / float((1 / counts).sum())
+        return Standing("balanced accuracy", scores["balanced"] / 100, 1 / len(counts), trials)
 
     def table(self, world: World) -> tuple[list[str], list[tuple[str | float, ...]]]:
         """A header, and a row for each image with what the last scoring predicted. All ranks must call it."""

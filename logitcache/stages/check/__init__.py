@@ -136,6 +136,7 @@ def _check(config: CheckConfig, store: TargetStore, findings: _Findings, compute
             if located:
                 refuse_old_order(store.manifest, teachers, located, compute.device)
             teacher = teachers.ensemble(store.manifest, config, compute)
+            result.unverified += verify.other_kernels(store, teacher)
         except CacheError as error:
             findings.add(error)
         except LogitcacheError as error:

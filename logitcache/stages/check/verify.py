@@ -117,13 +117,31 @@ def _chosen(store: TargetStore, count: int | None) -> Iterator[Views]:
     yield Views(np.array([cell.epoch for cell in cells])[which], last_rows[which] + picks - ends[which])
 
 
-def tolerance(store: TargetStore, compute: Compute, pixels: str | None) -> tuple[float, float]:
-    writers = [writer for shards in store.shards.values() for writer in shards[0].verify()["writers"]]
-    writers.append({"precision": compute.precision, "device": compute.device.type, "pixels": pixels})
-    kinds = {writer["precision"] for writer in writers}
-    kinds |= {"tf32" for writer in writers if writer["device"] != "cpu"}
-    kinds |= {"rounding" for writer in writers if writer["pixels"] != "identical"}
+def _writers(store: TargetStore) -> list[dict[str, Any]]:
+    return [writer for shards in store.shards.values() for writer in shards[0].verify()["writers"]]
+
+
+def tolerance(store: TargetStore, teacher: Ensemble, pixels: str | None) -> tuple[float, float]:
+    """Arithmetic that is the very same on both sides adds no difference, however coarse it is."""
+    now = {"precision": teacher.compute.precision, "device": teacher.compute.device.type, "pixels": pixels}
+    writers = _writers(store)
+    if teacher.kernels and all(writer.get("kernels") == teacher.kernels for writer in writers):
+        kinds = {"fp32", *(writer.get("stored", "fp32") for writer in writers)}
+    else:
+        kinds = {writer["precision"] for writer in (*writers, now)}
+    kinds |= {"tf32" for writer in (*writers, now) if writer["device"] != "cpu"}
+    kinds |= {"rounding" for writer in (*writers, now) if writer["pixels"] != "identical"}
     return max(TOLERANCES[kind] for kind in kinds)
+
+
+def other_kernels(store: TargetStore, teacher: Ensemble) -> list[str]:
+    """Says so if the limits would be tighter on the machine that saved the cache."""
+    saved = {writer.get("kernels", "") for writer in _writers(store)}
+    if len(saved) != 1 or saved <= {"", teacher.kernels}:
+        return []
+    return [
+        f"Differences within bf16's rounding. To rule them out, check in the cache's own arithmetic: {saved.pop()}."
+    ]
 
 
 def rerun(
@@ -134,7 +152,8 @@ def rerun(
     loader = replace(open_cache.view_loader(store, located, records=False), store=store)
     data = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
     specs, size = teacher.specs if teacher else (loader.spec(),), config.batch_size or 32
-    comparison.tolerance = tolerance(store, compute, pixels)
+    if teacher:
+        comparison.tolerance = tolerance(store, teacher, pixels)
     count = None if config.all and teacher else config.views
 
     def windows() -> Iterator[Window]:

@@ -100,7 +100,7 @@ def own(config: DemoConfig) -> Case:
     train, test = items
     if len({label for _, label in train}) < 2 or not {label for _, label in train} & {label for _, label in test}:
         raise ConfigError(f"The demo needs two classes or more, with several images each; {config.data} has fewer.")
-    backbone, small = config.backbone or "resnet50.a1_in1k", samples.short_side() <= SMALL_IMAGE_SIDE
+    backbone, small = config.backbone or "resnet50.a1_in1k", samples.facts().side <= SMALL_IMAGE_SIDE
     epochs = np.clip(np.round(np.array(OWN_VIEWS) / len(train)), 1, (30, 100, 300)).astype(int).tolist()
     return Case(
         samples.digest()[:8],

@@ -14,7 +14,8 @@ from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.distill import caches, students
 from logitcache.stages.distill.run_specs import RunSpecs
 from logitcache.targets.store import TargetStore
-from logitcache.training.divergence import Diverged
+from logitcache.training import defaults
+from logitcache.training.divergence import FailedRun
 from logitcache.training.fit import Job, fit_together
 from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder
@@ -35,7 +36,7 @@ class DistillResult:
     runs: list[TrainResult | DivergedRun]
     """In the order of the students."""
     ok: bool
-    """False if one has diverged. The command line then exits with 1."""
+    """False if one has diverged or learnt nothing. The command line then exits with 1."""
 
     failure_status: ClassVar[int] = 1
 
@@ -51,7 +52,7 @@ def distill(config: DistillConfig) -> TrainResult | DistillResult:
         for path, own in configs.items():
             folder = held.enter_context(RunFolder.open(path, own, world))
             store = caches.live_store(own, path) if own.live else TargetStore(own.cache)
-            own = caches.with_modality_of(own, store)
+            own = defaults.as_begun(caches.with_modality_of(own, store), folder.resumed)
             settings = own.model_copy(update={"cache": store.folder})
             name = path.name if len(configs) > 1 else ""
             jobs.append(Job(name, specs.maker(own, store, folder), settings, folder))
@@ -62,10 +63,10 @@ def distill(config: DistillConfig) -> TrainResult | DistillResult:
     if len(results) > 1:
         runs = [_reported(path, result) for path, result in zip(configs, results)]
         return DistillResult(runs, ok=all(run.model for run in runs))
-    if isinstance(results[0], Diverged):
+    if isinstance(results[0], FailedRun):
         raise results[0]
     return results[0]
 
 
-def _reported(path: Path, result: TrainResult | Diverged) -> TrainResult | DivergedRun:
-    return DivergedRun(str(path), str(result)) if isinstance(result, Diverged) else result
+def _reported(path: Path, result: TrainResult | FailedRun) -> TrainResult | DivergedRun:
+    return DivergedRun(str(path), str(result)) if isinstance(result, FailedRun) else result

@@ -27,6 +27,8 @@ def live_store(config: DistillConfig, output: Path) -> TargetStore:
     settings = {key: getattr(config, key) for key in shared}
     if wanted := wanted_embeddings(config):
         settings["embeddings"] = wanted
+    if not (folder / manifests.NAME).exists():
+        settings.setdefault("embeddings", None)
     save(SaveConfig(cache=folder, epochs=0, **settings))
     return TargetStore(folder)
 

@@ -1,50 +1,58 @@
 """From a cache and settings to the spec of a run. Runs on the same images share one reading of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from logitcache import console
 from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
+from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.data import sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
 from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
-from logitcache.models import hooks, loading, sigmoids
+from logitcache.models import hooks, loading, sigmoids, students
 from logitcache.models.teachers import teachers_of
 from logitcache.replay import open_cache, probes
-from logitcache.replay.pairing import Views
+from logitcache.replay.pairing import Pairing, Views
+from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
-from logitcache.stages.distill import caches, validation, weak_teacher
-from logitcache.stages.save import DEFAULT_EPOCHS, identity
+from logitcache.stages.distill import caches, loss_weights, validation
+from logitcache.stages.distill.plain_targets import PlainTargets
+from logitcache.stages.save import identity
 from logitcache.targets.store import TargetStore
-from logitcache.training import methods, setup
+from logitcache.training import defaults, holdout, methods, setup
 from logitcache.training.run_folder import RunFolder
 from logitcache.training.sampler import TrainData
 from logitcache.training.setup import RunSpec
 from logitcache.training.training_task import TargetSource
 
+MOST_EMBEDDINGS = 4096  # that a method is shown, to learn their mean from
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Inputs:
-    """All that does not depend on the student."""
+    """What the students of a command share, as far as their own settings allow."""
 
     store: TargetStore
     located: Located
-    data: TrainData
-    epochs: int
-    held_out: HeldOut | None
-    val_fraction: float
+    loader: ViewLoader  # of the cache's own views
+    epochs: list[int]  # the complete ones
     lost: np.ndarray
-    withheld: np.ndarray
     source: TargetSource
+    plain: PlainTargets | None  # if the cache holds whole images and the teacher is not live
+    held_out: dict[float, tuple[HeldOut | None, np.ndarray]] = field(default_factory=dict)  # by the share asked for
+    fresh_loaders: dict[Recipe, ViewLoader] = field(default_factory=dict)
 
 
 class RunSpecs:
@@ -55,26 +63,30 @@ class RunSpecs:
 
     def maker(self, config: DistillConfig, store: TargetStore, folder: RunFolder) -> Callable[[], RunSpec]:
         """Finds and checks the images now. What it returns builds the student."""
-        task = {"task": (store.manifest.task, config.task or store.manifest.task)}
-        identity.refuse_changes(store.folder, task | identity.recipe_changes(config, store.manifest))
+        manifest = store.manifest
+        task = {"task": (manifest.task, config.task or manifest.task)}
+        recipe = {} if manifest.recipe.is_plain else identity.recipe_changes(config, manifest)
+        identity.refuse_changes(store.folder, task | recipe)
         left_later_images = caches.keep_to_own_images(store, folder.resumed)
-        key = (store.manifest.id, store.segments[-1].digest)
+        fraction = validation.share_asked_for(config, manifest, folder.resumed)
+        key = (manifest.id, store.segments[-1].digest)
         if key not in self._inputs:
-            self._inputs[key] = _inputs(config, store, left_later_images, bool(folder.resumed), self._compute)
-        return lambda: _run_spec(config, self._inputs[key], folder, self._compute, self._world)
+            self._inputs[key] = _inputs(config, store, left_later_images, bool(fraction), self._compute)
+        inputs = self._inputs[key]
+        if fraction not in inputs.held_out:
+            inputs.held_out[fraction] = validation.held_out(config, store, inputs.located, fraction, inputs.lost)
+        return lambda: _run_spec(config, inputs, fraction, folder.resumed, self._compute, self._world)
 
 
 def _inputs(
-    config: DistillConfig, store: TargetStore, left_later_images: bool, resumed: bool, compute: Compute
+    config: DistillConfig, store: TargetStore, left_later_images: bool, holds_out: bool, compute: Compute
 ) -> _Inputs:
     manifest = store.manifest
     stored = store.complete_epochs() if config.live else caches.stored_epochs(store)
     if probes.verify(manifest).rounded:
         console.say("This installation's pixels differ from the teacher's by rounding only.")
-    states_share = "val_fraction" in config.model_fields_set or config.val is not None
-    val_fraction = config.val_fraction if states_share else manifest.val_fraction
     # Held-out images are found among the files that the cache lacks, so the data must be listed.
-    local = Local.read(store.folder).model_copy(update={"roots": []} if val_fraction else {})
+    local = Local.read(store.folder).model_copy(update={"roots": []} if holds_out else {})
     located = open_cache.find_images(
         store, config.data, config.unlabelled, config, thorough=config.skip_changed, local=local
     )
@@ -84,45 +96,66 @@ def _inputs(
     if config.hears and manifest.recipe.modality == "video":
         with_sound(Index(located.samples, {}), config.strict)  # which lists those that have none
         lost |= is_silent(located.samples.rows)
-    held_out, withheld = validation.held_out(config, store, located, val_fraction, lost)
-
     loader = open_cache.view_loader(store, located, records=not config.live)
-    epochs = config.epochs or len(stored) or DEFAULT_EPOCHS
-    data = TrainData(loader, range(epochs) if config.live else stored, manifest.chunk_rows, lost | withheld)
-    if data.has_gaps and not data.usable(Views.of(data.epochs[0], np.arange(len(lost)))).any():
+    source, plain = _target_source(config, store, compute), None
+    if manifest.recipe.is_plain and not config.live:
+        plain = targets = PlainTargets(store, loader, stored[0], config.tail, compute.device)
+        source = replace(source, output=lambda batch, layers: targets.of_views(batch, config.temperature))
+        lost |= plain.lacking
+    return _Inputs(store, located, loader, stored, lost, source, plain)
+
+
+def _run_spec(
+    config: DistillConfig,
+    inputs: _Inputs,
+    fraction: float,
+    resumed: dict[str, Any] | None,
+    compute: Compute,
+    world: World,
+) -> RunSpec:
+    store, located, manifest, source = inputs.store, inputs.located, inputs.store.manifest, inputs.source
+    has_logits = bool(manifest.topk and config.teacher_weight)
+    classifies = has_logits or bool(config.label_weight)
+    judged = bool(manifest.topk) and classifies
+    (held_out, withheld), share = inputs.held_out[fraction], None
+    if holdout.is_by_default(config, held_out, resumed):
+        share = holdout.default_share(located.samples, inputs.loader.label_index, inputs.lost, judged, resumed)
+    if share:
+        held_out, withheld = (share.samples, located.roots), share.mask
+        fraction = config.val_fraction if resumed else share.fraction
+    stored = TrainData(inputs.loader, inputs.epochs or range(1), manifest.chunk_rows, inputs.lost | withheld)
+    if stored.has_gaps and not stored.usable(Views.of(stored.epochs[0], np.arange(len(withheld)))).any():
         raise CacheError("No view is left: each shows an image that is left out.", "missing_image")
-    if manifest.topk and config.teacher_weight and not config.label_weight and not config.live and not resumed:
-        weak_teacher.advise(data)
-    source = _target_source(config, store, compute)
-    return _Inputs(store, located, data, epochs, held_out, val_fraction, lost, withheld, source)
+    choices = {}
+    if has_logits and not config.live and not resumed:
+        choices = loss_weights.choose(config, stored, bool(manifest.embeddings))
+    if manifest.embeddings and not config.live:
+        source = replace(source, stored_embeddings=_some_embeddings(store, stored))
 
-
-def _run_spec(config: DistillConfig, inputs: _Inputs, folder: RunFolder, compute: Compute, world: World) -> RunSpec:
-    store, located, data = inputs.store, inputs.located, inputs.data
-    manifest = store.manifest
-    classifies = config.label_weight or (manifest.topk and config.teacher_weight)
-    names = manifest.classes if classifies else []
-    recipe, clip = manifest.recipe, None
+    facts, recipe, clip = located.samples.facts(), manifest.recipe, None
     if recipe.clip_seconds:
         clip = ClipInput(seconds=recipe.clip_seconds, sample_rate=recipe.decode_rate, frames=manifest.frames)
-    model = setup.new_student(config.student, names, config, data.loader.samples.short_side(), manifest.size, clip)
+    model = setup.new_student(
+        config.student, manifest.classes if classifies else [], config, facts, manifest.size, clip
+    )
     model = sigmoids.as_student(model, manifest.multi_label)
-    by_agreement = None
-    if manifest.topk and classifies:
-        by_agreement = validation.ByAgreement(
-            config, store, data, inputs.lost, inputs.withheld, folder.resumed, compute, world
-        )
+    epochs = defaults.epochs(facts, students.is_pretrained(model))
+    if not recipe.is_plain:  # every stored view is used, and on large data no more than those
+        epochs = len(inputs.epochs) if facts.is_large and inputs.epochs else max(epochs, len(inputs.epochs))
+    by_agreement = validation.ByAgreement(
+        config, store, stored, inputs.plain, inputs.lost, withheld, resumed, compute, world
+    )
     return RunSpec(
         command="distill",
         student=config.student,
         model=model,
-        data=data,
-        epochs=inputs.epochs,
-        held_out=inputs.held_out,
-        val_fraction=inputs.val_fraction,
+        data=replace(stored, loader=_fresh_loader(config, inputs, facts)) if recipe.is_plain else stored,
+        epochs=epochs,
+        held_out=held_out,
+        val_fraction=fraction,
         identity={"cache id": manifest.id, "images": store.segments[-1].digest},
-        source=inputs.source,
-        by_agreement=by_agreement,
+        source=source,
+        by_agreement=by_agreement if judged else None,
         lost_images_allowed=config.skip_changed,
         notes={
             "teachers": [loading.short_name(info.name) for info in manifest.teachers],
@@ -130,7 +163,25 @@ def _run_spec(config: DistillConfig, inputs: _Inputs, folder: RunFolder, compute
             "pixel_range": located.roots[0].pixel_range,
             "data": Path(sources.name_of(located.roots[0])).name,
         },
+        holds_out=share.kind if share else None,
+        choices=choices,
     )
+
+
+def _fresh_loader(config: DistillConfig, inputs: _Inputs, facts: DataFacts) -> ViewLoader:
+    """The run's own views of the images of a plain cache."""
+    recipe = config.resolve_recipe(facts, inputs.loader.size)
+    if recipe not in inputs.fresh_loaders:
+        pairing = Pairing(config.seed, [facts.size], recipe.block_epochs)
+        inputs.fresh_loaders[recipe] = replace(inputs.loader.with_recipe(recipe), pairing=pairing)
+    return inputs.fresh_loaders[recipe]
+
+
+def _some_embeddings(store: TargetStore, data: TrainData) -> Tensor | None:
+    views = Views.of(data.epochs[0], np.arange(min(len(data.excluded), MOST_EMBEDDINGS)))
+    views = views[data.loader.stored(views)]
+    columns = store.read(views.epochs, views.rows, data.loader.pairing.draw(views).seeds)
+    return store.layout.decode({name: torch.from_numpy(values) for name, values in columns.items()}, "flat").embeddings
 
 
 def _lost(config: DistillConfig, located: Located) -> np.ndarray:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from logitcache import console
 from logitcache.cache.local import Local
+from logitcache.cache.manifest import Manifest
 from logitcache.config.commands import DistillConfig
 from logitcache.data import holdout
 from logitcache.data.holdout import HeldOut
@@ -20,14 +22,24 @@ from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
+from logitcache.stages.distill.plain_targets import PlainTargets
 from logitcache.targets.store import TargetStore
 from logitcache.training import agreement
 from logitcache.training.agreement import Agreement, StoredViews
+from logitcache.training.holdout import is_by_default
 from logitcache.training.pictures import Pictures
 from logitcache.training.sampler import TrainData
 from logitcache.training.validation import image_hashes
 
 MAX_STORED_VIEWS = 10_000
+
+
+def share_asked_for(config: DistillConfig, manifest: Manifest, resumed: dict[str, Any] | None) -> float:
+    """By the user or by the cache. It is 0 for a run that has chosen its own."""
+    if resumed and is_by_default(config, None, resumed):
+        return 0.0
+    is_given = "val_fraction" in config.model_fields_set or config.val is not None
+    return config.val_fraction if is_given else manifest.val_fraction
 
 
 def held_out(
@@ -59,6 +71,7 @@ class ByAgreement:
     config: DistillConfig
     store: TargetStore
     data: TrainData
+    plain: PlainTargets | None
     lost: np.ndarray
     withheld: np.ndarray
     resumed: dict[str, Any] | None
@@ -70,6 +83,13 @@ class ByAgreement:
         resumed = self.resumed or {}
         if "teacher_answers" in resumed and resumed["validation_images"].equal(image_hashes(samples)):
             return Agreement(samples, Pictures(samples, roots, student), resumed["teacher_answers"])
+        hashes = self.data.loader.samples.rows["hash"]
+        if self.plain and np.isin(samples.rows["hash"], hashes[~self.lost]).all():
+            position_of = dict(zip(hashes.tolist(), range(len(hashes))))
+            said = self.plain.of_samples(torch.tensor([position_of[own] for own in samples.rows["hash"].tolist()]))
+            assert said.logits is not None
+            answers = agreement.answers_of(said.logits, student.multi_label).cpu()
+            return Agreement(samples, Pictures(samples, roots, student), answers)
         has_stored_views = self.withheld.any() and not self.config.live
         if has_stored_views and resumed and "teacher_answers" not in resumed:
             return self._on_stored_views(samples, student)

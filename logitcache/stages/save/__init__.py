@@ -21,6 +21,7 @@ from logitcache.data.locate import Located, locate
 from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, LogitcacheError, RemoteError, counted, some
 from logitcache.models.borrowing import leaves_untouched
+from logitcache.models.ensemble import Ensemble
 from logitcache.models.teachers import (
     Teachers,
     load_teachers,
@@ -43,11 +44,11 @@ from logitcache.stages.save import (
     sample_lists,
     teacher_classes,
     uploads,
+    views,
     write_targets,
 )
 from logitcache.targets.store import TargetStore
 
-DEFAULT_EPOCHS = 20
 WORTH_KEEPING_SECONDS = 60
 
 
@@ -120,11 +121,11 @@ def _run_teacher(
         console.warn(f"Only {busy} of the {world.size} ranks have work: they share out whole shards.")
     tally = write_targets.Tally()
     if units:
-        _announce(store, local.epochs, teachers)
         batch_size = write_targets.batch_size_for(store.manifest, compute.device)
         if config.batch_size:
             batch_size = -(-config.batch_size // world.size)
         teacher = teachers.ensemble(store.manifest, config, compute)
+        _announce(store, local.epochs, teacher)
         tally = write_targets.fill(store, loader, teacher, units, batch_size, config, located.lost)
     return store, local, tally, skipped
 
@@ -140,7 +141,7 @@ def _open(
     if not (folder / manifests.NAME).exists():
         teachers = load_teachers(config, folder, local, [config.img_size], config.topk)
         with _no_trace_if_refused(folder):
-            create_cache.create(config, listings, teachers, compute, start)
+            teachers = create_cache.create(config, listings, teachers, compute, start)
     manifest = Manifest.read(folder)  # perhaps another writer's
     settings = cache_data.settings_for(folder, local, manifest, config)
     listings = sources.with_pixel_range(listings, settings.pixel_range)
@@ -158,7 +159,8 @@ def _open(
 
     located = locate(open_cache.stored_samples(store), listings)
     stored = max([local.epochs, *(epoch + 1 for epoch in store.started_epochs())])
-    epochs = (stored or DEFAULT_EPOCHS) if config.epochs is None else config.epochs
+    views.require_new_views(manifest.recipe, config.epochs)
+    epochs = (stored or views.default_epochs(manifest.recipe)) if config.epochs is None else config.epochs
     if config.append and epochs:  # an epoch is whole only when it covers the appended images too
         epochs = max(epochs, stored)
     _require_images(config, store, located, epochs)
@@ -224,12 +226,12 @@ def _require_images(config: SaveConfig, store: TargetStore, located: Located, ep
     console.warn(f"Going on without {len(located.lost):,} changed or missing image(s): {names}")
 
 
-def _announce(store: TargetStore, epochs: int, teachers: Teachers) -> None:
+def _announce(store: TargetStore, epochs: int, teacher: Ensemble) -> None:
     manifest, count = store.manifest, sum(store.sizes)
     most = count * epochs * codec.record_bytes(manifest.columns) + epochs * len(store.cells(0)) * 16384
     console.say(
         f"{count:,} {NOUNS[manifest.recipe.modality]}s × {counted(epochs, 'epoch')}, {store.layout.describe()}, "
-        f"{' + '.join(model.name for model in teachers.models)} at {teachers.models[0].describe_input()}. "
+        f"{teacher.name} at {teacher.models[0].describe_input()} in {teacher.compute.precision}. "
         f"Expect at most {console.size_text(most)} of records."
     )
     if isinstance(store.folder, Path) and (free := shutil.disk_usage(store.folder).free) < most - store.disk_bytes():

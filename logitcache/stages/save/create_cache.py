@@ -10,6 +10,7 @@ from logitcache.cache import segments, shards
 from logitcache.cache.manifest import MAX_CLASSES, Manifest
 from logitcache.cache.store import HEAD, open_shard
 from logitcache.config.commands import SaveConfig
+from logitcache.config.recipe import LARGE_DATA
 from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
@@ -17,12 +18,13 @@ from logitcache.errors import CacheError, ConfigError
 from logitcache.models import class_map, classes, clips, hooks, sigmoids, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.remote.url import Location
-from logitcache.replay import probes
+from logitcache.replay import open_cache, probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
-from logitcache.stages.save import pilot, teacher_classes
+from logitcache.stages.save import pilot, teacher_classes, views
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
 from logitcache.stages.save.teacher_check import vet
+from logitcache.stages.save.teacher_trial import Trial
 from logitcache.targets import Targets
 from logitcache.targets.kind import TargetSpec
 from logitcache.targets.store import TargetStore
@@ -31,11 +33,11 @@ from logitcache.training import class_shares
 Config = TypeVar("Config", bound=SaveConfig)
 
 
-def settle_embeddings(config: Config, teachers: Teachers) -> Config:
+def settle_embeddings(config: Config, teachers: Teachers, images: int) -> Config:
     """The settings of a new cache, with `embeddings=auto` decided."""
     if config.embeddings != "auto":
         return config
-    offered = not config.from_cache and hooks.offers_embeddings(teachers.models)
+    offered = not config.from_cache and images < LARGE_DATA and hooks.offers_embeddings(teachers.models)
     return config.model_copy(update={"embeddings": "fp16" if offered else None})
 
 
@@ -78,8 +80,9 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
     return replace(plan, multi_label=multi_label)
 
 
-def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> None:
-    config = settle_embeddings(config, teachers)
+def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> Teachers:
+    """Returns the teachers as the cache has them."""
+    config = settle_embeddings(config, teachers, sum(len(listing.keys) for listing in listings))
     names = _class_names(listings)
     class_map.tell_unused(config.class_map, names)
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
@@ -93,18 +96,22 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     found = survivor or training_index(listings, config, val_fraction, start, teachers.infos)
     if not len(found.samples):
         raise ConfigError("No image is left to save: all are undecodable or held out.")
+    data, roots = found.samples.facts(), sources.roots_of(listings)
+    teachers = views.with_fitted_clips(config, teachers, data)
     if plan is None:
-        roots = sources.roots_of(listings)
         teachers = teacher_classes.settle(config, teachers, orders, names, found.samples, roots, compute.device)
         plan = plan_classes(config, names, teachers, _tagged(listings))
-    recipe = teachers.recipe(config, found.samples.short_side())
-    clips.doubt_length(recipe, found.samples)
+    recipe = views.recipe_for(config, teachers, data, compute)
+    clips.doubt_length(recipe, data)
     require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
         for model in shared:
-            class_shares.fit(model, found.samples, sources.roots_of(listings), config, compute)
+            class_shares.fit(model, found.samples, roots, config, compute)
         teachers = Teachers.of(teachers.models)
     topk = pilot.fly(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
+    eager = config.model_copy(update={"backend": "eager"})
+    trial = Trial(teachers, plan, bool(config.embeddings), eager, found.samples, roots)
+    compute = trial.faithful(teachers.fastest(config, compute), compute)
     manifest = new_manifest(
         config,
         teachers,
@@ -121,15 +128,18 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     )
     refuse_foreign_shards(config.cache, manifest)
     if not survivor:
-        teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute)
+        teacher = teachers.ensemble(manifest, eager, compute)
+        if manifest.topk and not config.trust_teacher:
+            trial.require_size(found.samples.labels(open_cache.label_index(manifest)), compute)
         if manifest.topk:
-            vet(teacher, found.samples, sources.roots_of(listings), manifest, config.trust_teacher)
+            vet(teacher, found.samples, roots, manifest, config.trust_teacher)
         segments.write(config.cache, 0, "", found.samples, found.skipped)
     manifest.write(config.cache)
+    return teachers
 
 
-def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan, topk: int, **views: Any) -> Manifest:
-    """`views` are the fields that say which views the teacher sees."""
+def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan, topk: int, **seen: Any) -> Manifest:
+    """`seen` are the fields that say which views the teacher sees."""
     known = 0 if teachers.models[0].headless else len(plan.classes) - len(plan.absent)
     topk = min(topk, known)
     head = _head(teachers, plan.projections, len(plan.classes)) if topk < known and not plan.multi_label else None
@@ -145,7 +155,7 @@ def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan
         columns=Targets(spec).columns(),
         task="multilabel" if plan.multi_label else "single",
         head=files.checksum(head) if head else None,
-        **views,
+        **seen,
     )
 
 

@@ -51,10 +51,10 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
         teachers = teachers_of(manifest, config, config.cache, local)
     else:
         teachers = _teachers(config, source, local)
-        config = create_cache.settle_embeddings(config, teachers)
+        config = create_cache.settle_embeddings(config, teachers, sum(source.sizes))
         manifest, teachers = _new_manifest(config, source, located, teachers, compute)
     teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute, embeds=True)
-    same_backbone.prove(source, located, teacher, compute)
+    same_backbone.prove(source, located, teacher)
     if not exists:
         create_cache.refuse_foreign_shards(config.cache, manifest)
         _copy_sample_lists(config, source, 1)
@@ -228,7 +228,13 @@ def _about(source: TargetStore, cell: Cell) -> dict[str, str]:
     writers = [writer for each in cells for writer in source.shards[each][0].verify()["writers"]]
     roughest = max(writers, key=lambda writer: (writer["pixels"] != "identical", TOLERANCES[writer["precision"]]))
     rounding = ROUNDING[source.manifest.embeddings or "fp16"]
-    return roughest | {"precision": max(roughest["precision"], rounding, key=TOLERANCES.__getitem__)}
+    about = roughest | {
+        "precision": max(roughest["precision"], rounding, key=TOLERANCES.__getitem__),
+        "stored": rounding,
+    }
+    if any(writer.get("kernels") != roughest.get("kernels") for writer in writers):
+        about.pop("kernels", None)
+    return about
 
 
 def _fill(store: TargetStore, source: TargetStore, located: Located, teacher: Ensemble, cells: list[Cell]) -> Tally:

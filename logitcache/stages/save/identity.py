@@ -5,7 +5,7 @@ from typing import Any
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
-from logitcache.config.recipe import Recipe
+from logitcache.config.recipe import STYLES, Recipe, RecipeConfig
 from logitcache.errors import CacheError
 from logitcache.remote.url import Location
 
@@ -20,8 +20,13 @@ def refuse_changes(folder: Location, pairs: dict[str, tuple[Any, Any]]) -> None:
         )
 
 
-def recipe_changes(config: Recipe, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
-    return {key: (getattr(manifest.recipe, key), value) for key, value in config.given_recipe().items()}
+def recipe_changes(config: RecipeConfig, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
+    given = config.given_recipe()
+    pairs = {key: (getattr(manifest.recipe, key), value) for key, value in given.items()}
+    if config.augment != "auto" and "mixup" not in given:  # each style has a value of its own for that
+        saved = [name for name, style in STYLES.items() if Recipe(**style).mixup == manifest.recipe.mixup]
+        pairs["augment"] = (saved[0] if saved else "another", config.augment)
+    return pairs
 
 
 def hold_to_identity(config: SaveConfig, store: Store) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from logitcache.cache import codec
 from logitcache.config.commands import SaveConfig
+from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.data import sources
 from logitcache.data.index import index
 from logitcache.data.listing import Listing
@@ -22,6 +23,7 @@ from logitcache.replay.plan import Window
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
+from logitcache.stages.save.views import recipe_for, with_fitted_clips
 from logitcache.targets import Targets
 from logitcache.targets.kind import Records, TargetSpec, TeacherOutput
 from logitcache.targets.topk_sigmoid import two_outcome_kl
@@ -47,7 +49,8 @@ class Pilot:
     topk: int  # the recommendation
     teacher_seconds: float  # per view
     render_seconds: float  # per view, on one core
-    image_side: int
+    data: DataFacts
+    recipe: Recipe
     embedding_size: int
 
 
@@ -55,9 +58,11 @@ def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     samples = index(subset(listings, VIEWS), config, hears=any(model.hears for model in teachers.models)).samples
     if not len(samples):
         raise ConfigError("None of the images tried can be decoded.")
+    data = samples.facts()._replace(size=sum(len(listing.keys) for listing in listings))
+    teachers = with_fitted_clips(config, teachers, data)
+    recipe, compute = recipe_for(config, teachers, data, compute), teachers.fastest(config, compute)
     size = next((model.size for model in teachers.models if not model.hears), (1, 1))
     classes = len(plan.classes)
-    recipe = teachers.recipe(config, samples.short_side())
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, size, {})
     teacher = ensemble.Ensemble(
@@ -86,7 +91,8 @@ def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
         recommend(choices, plan),
         float(np.median(times)) / BATCH,
         rendering / VIEWS,
-        samples.short_side(),
+        data,
+        recipe,
         teacher.embedding_size,
     )
 

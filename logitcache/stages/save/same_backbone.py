@@ -9,7 +9,6 @@ from logitcache.models.ensemble import Ensemble
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import Window
-from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.stages.check import verify
 from logitcache.targets.embeddings import Embeddings
@@ -41,7 +40,7 @@ def require_width(source: TargetStore, teacher: Ensemble) -> None:
         raise _other_backbone(source, teacher, sizes)
 
 
-def prove(source: TargetStore, located: Located, teacher: Ensemble, compute: Compute) -> None:
+def prove(source: TargetStore, located: Located, teacher: Ensemble) -> None:
     require_width(source, teacher)
     loader = open_cache.view_loader(source, located)
     candidates = Views.of(0, np.arange(min(len(located.samples), 4096)))
@@ -57,7 +56,7 @@ def prove(source: TargetStore, located: Located, teacher: Ensemble, compute: Com
     output, kind = teacher.finite([batch.images]), source.layout.find(Embeddings)
     assert kind and output.embeddings is not None and output.logits is not None
     distance = float(kind.distance(batch.records, output).views.mean())
-    limit = verify.tolerance(source, compute, probes.verify(source.manifest).word)[0]
+    limit = verify.tolerance(source, teacher, probes.verify(source.manifest).word)[0]
     if not distance <= limit:
         reason = f"on {len(views)} stored views its embeddings differ by {distance:.1%} (allowed: {limit:.1%})"
         raise _other_backbone(source, teacher, reason)

@@ -35,8 +35,9 @@ def list_data(config: SaveConfig, local: Local, data: Any, unlabelled: list[Any]
 
 
 def inherited(config: SaveConfig, notes: dict[str, Any], key: str) -> Any:
-    """A setting as it was given, or else as the teacher was trained with it."""
-    return getattr(config, key) if key in config.model_fields_set else notes.get(key, getattr(config, key))
+    """A setting as it was given, or else as it was given when the teacher was trained."""
+    is_own = key in config.model_fields_set or key in notes.get("chosen", ())
+    return getattr(config, key) if is_own else notes.get(key, getattr(config, key))
 
 
 def count_stored(listings: list[Listing], config: SaveConfig, val_fraction: float) -> int:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from logitcache import console
 from logitcache.cache.manifest import Manifest
@@ -13,6 +12,8 @@ from logitcache.data.samples import Samples, several_hot
 from logitcache.errors import LogitcacheError
 from logitcache.models.ensemble import Ensemble
 from logitcache.replay import open_cache
+from logitcache.targets.kind import TeacherOutput
+from logitcache.training.chance import at_most
 from logitcache.training.order_check import by_turns
 from logitcache.training.pictures import Pictures
 
@@ -20,11 +21,6 @@ STEP = 16  # images
 MOST = 512
 LUCK = 1e-3  # how unlikely a result must be before it is believed
 POOREST = 0.25  # a usable teacher closes at least this share of the gap between chance and perfection
-
-
-def _at_most(hits: int, trials: int, chance: float) -> float:
-    distribution = torch.distributions.Binomial(trials, torch.tensor(chance, dtype=torch.float64).clamp(1e-9, 1 - 1e-9))
-    return float(distribution.log_prob(torch.arange(hits + 1.0)).exp().sum())
 
 
 class _Score(NamedTuple):
@@ -46,8 +42,8 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: 
         truth = labels[chosen]
         judge, trials = _by_top_class, "unaugmented images"
     hits, count, chance = 0, 0, 1.0
-    for hits, count, chance in judge(_logits(teacher, samples, roots, chosen), truth):
-        if count and 1 - _at_most(hits - 1, count, chance) < LUCK:
+    for hits, count, chance in judge(logits_on(teacher, samples, roots, chosen), truth):
+        if count and 1 - at_most(hits - 1, count, chance) < LUCK:
             return
     if not count:
         return
@@ -56,20 +52,26 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: 
         "Likely causes: a random head, classes in another order (--class-map), or a wrong mean and std "
         "(teacher_mean, teacher_std)."
     )
-    if trusted or count < 100 or _at_most(hits, count, chance + POOREST * (1 - chance)) > LUCK:
+    if trusted or count < 100 or at_most(hits, count, chance + POOREST * (1 - chance)) > LUCK:
         console.warn(finding if trusted else f"{finding} These are too few images to be sure.")
     else:
         raise LogitcacheError(f"{finding} To save its outputs anyway: --set trust_teacher=true")
 
 
-def _logits(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray) -> Iterator[np.ndarray]:
+def answers_on(
+    teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray
+) -> Iterator[TeacherOutput]:
+    """For the unaugmented samples at these positions, a few at a time."""
     parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
     by_spec = {model.spec: model for model in teacher.models}
     streams = [Pictures(samples, roots, by_spec[spec]).batches(parts) for spec in teacher.specs]
-    for images in zip(*streams):
-        logits = teacher.finite(images).logits
-        assert logits is not None
-        yield logits.cpu().numpy()
+    return map(teacher.finite, zip(*streams))
+
+
+def logits_on(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray) -> Iterator[np.ndarray]:
+    for answer in answers_on(teacher, samples, roots, chosen):
+        assert answer.logits is not None
+        yield answer.logits.cpu().numpy()
 
 
 def _by_top_class(batches: Iterator[np.ndarray], labels: np.ndarray, /) -> Iterator[_Score]:

@@ -93,7 +93,7 @@ def batch_size_for(manifest: Manifest, device: torch.device) -> int:
     """It is also the most work that a kill can lose on a CPU; on a GPU that is two batches."""
     pixels = max(math.prod(info.size) for info in manifest.teachers) * (manifest.frames or 1)
     photos, most = (256, 4096) if device.type == "cuda" else (32, 512)
-    return min(max(photos * 224 * 224 // pixels // 8 * 8, 8), most)
+    return min(max(1 << (photos * 224 * 224 // pixels).bit_length() >> 1, 8), most)
 
 
 class _Awaited(NamedTuple):
@@ -121,6 +121,8 @@ def fill(
     pixels = "rounding" if stream.render == "device" else probes.verify(store.manifest).word
     about = {"precision": compute.precision, "device": compute.device.type, "torch": str(torch.__version__)}
     about |= {"timm": timm.__version__, "pixels": pixels, **probes.versions(store.manifest.recipe.modality)}
+    if teacher.kernels:
+        about["kernels"] = teacher.kernels
     awaited = collections.deque[_Awaited]()
     opened: set[ShardWriter] = set()
 

@@ -16,7 +16,7 @@ from logitcache.data.listing import Root
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
-from logitcache.models import clips, sigmoids
+from logitcache.models import clips, sigmoids, students
 from logitcache.replay.pairing import Pairing
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import shapes
@@ -25,8 +25,9 @@ from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.train.probe import probe
-from logitcache.training import methods, setup
+from logitcache.training import defaults, methods, setup
 from logitcache.training.fit import fit
+from logitcache.training.holdout import default_share, is_by_default
 from logitcache.training.outcome import TrainResult
 from logitcache.training.run_folder import RunFolder, output_folder
 from logitcache.training.sampler import TrainData
@@ -42,6 +43,7 @@ def train(config: TrainConfig) -> TrainResult:
     compute = Compute.set_up(config)
     path = output_folder("train", config.model, config)
     with ranks.joined(compute.device) as world, RunFolder.open(path, config, world) as folder:
+        config = defaults.as_begun(config, folder.resumed)
         result = fit(_run_spec(config, folder, world), config, folder, compute, world)
         if world.leads:
             shapes.write(result.shapes)
@@ -61,25 +63,30 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
     roots, memo = sources.roots_of(listings), folder.path / MEMO
     start, hears = world.rank / world.size, config.hears and config.modality == "video"
     everything = index(listings, config, strict=config.strict, memo=memo, start=start, hears=hears).samples
-    samples, held_out = _split(config, everything, roots, old_rules)
+    labels = {canonical(name): number for number, name in enumerate(everything.classes)}
+    resumes_share = bool(folder.resumed) and is_by_default(config, None, folder.resumed)
+    samples, held_out = _split(config, everything, roots, old_rules, 0 if resumes_share else config.val_fraction)
+    share = None
+    if is_by_default(config, held_out, folder.resumed):
+        share = default_share(samples, labels, np.zeros(len(samples), bool), False, folder.resumed)
+    if share:
+        samples, held_out = samples.take(~share.mask), (share.samples, roots)
     if old_rules:
         as_released.warn_of_held_out("run", samples, roots, [config.data])
-    model = setup.new_student(
-        config.model, samples.classes if config.label_weight else [], config, samples.short_side()
-    )
+    data = samples.facts()
+    model = setup.new_student(config.model, samples.classes if config.label_weight else [], config, data)
     multi_label = samples.is_tagged or config.lists_tags
     model = sigmoids.as_student(model, multi_label)
-    recipe = config.resolve_recipe(samples.short_side(), model.size, clips=[model.clip])
-    clips.doubt_length(recipe, samples)
+    recipe = config.resolve_recipe(data, model.size, clips=[model.clip])
+    clips.doubt_length(recipe, data)
     if config.label_weight and (risky := ", ".join(recipe.label_changing())):
         console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
-    labels = {canonical(name): number for number, name in enumerate(samples.classes)}
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     loader = ViewLoader(
         samples, roots, recipe, pairing, model.size, labels, tag_classes=len(labels) if multi_label else 0
     )
     stated = samples.tags(labels) if multi_label else samples.labels(labels)
-    epochs = config.epochs or (10 if model.trained and model.architecture else 50)
+    epochs = config.epochs or defaults.epochs(data, students.is_pretrained(model))
     return setup.RunSpec(
         command="train",
         student=config.model,
@@ -87,7 +94,8 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
         data=TrainData(loader, range(epochs), CHUNK_ROWS, np.zeros(len(samples), bool)),
         epochs=epochs,
         held_out=held_out,
-        val_fraction=config.val_fraction,
+        val_fraction=config.val_fraction if resumes_share or not share else share.fraction,
+        holds_out=share.kind if share else None,
         identity={
             _OLD_RULES: old_rules,
             "images": samples.digest(),
@@ -99,7 +107,7 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
 
 
 def _split(
-    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], old_rules: bool
+    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], old_rules: bool, fraction: float
 ) -> tuple[Samples, HeldOut | None]:
     """The images to train on, and those to validate on."""
     name = sources.name_of(config.data)
@@ -112,10 +120,10 @@ def _split(
     useless = (samples.rows["label"] < 0) & (not self_supervised)
     if useless.any():
         console.say(f"Leaving out {useless.sum():,} image(s) with no label.")
-    held = samples.held_out(config.val_fraction)
+    held = samples.held_out(fraction)
     training = samples.take(~held & ~useless) if held.any() or useless.any() else samples
-    if config.val_fraction:
-        holdout.require_both(int(held.sum()), len(training), config.val_fraction)
+    if fraction:
+        holdout.require_both(int(held.sum()), len(training), fraction)
         return training, (samples.take(held), roots)
     if not len(training):
         raise ConfigError(f"{name} has no images to learn from: they need labels.")

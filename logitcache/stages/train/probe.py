@@ -36,7 +36,7 @@ CONFUSIONS = 10  # reported
 _UNUSED = {
     *(key for group in (OptimizerConfig, StepConfig, LossConfig, OutputConfig) for key in group.model_fields),
     *("epochs", "start_size", "drop_path", "recalibrate_bn", "views_per_decode", "decoded_mb"),
-    *("render", "resident_mb", "graphs"),
+    *("render", "resident_mb", "graphs", "fit_head", "augment"),
 } - {"class_weights", "output"}
 
 
@@ -67,8 +67,8 @@ def probe(config: TrainConfig) -> ProbeResult:
         raise ConfigError("A probe is fitted to images. For clips, fine-tune the model with `train --pretrained`.")
     if unused := sorted(_UNUSED & config.model_fields_set):
         console.warn(f"A probe trains nothing but a linear head, so it ignores {some(unused, 10)}.")
-    if "pretrained" in config.model_fields_set and not config.pretrained:
-        raise ConfigError("A probe needs a pretrained backbone. Leave out pretrained=false.")
+    if not config.pretrained:
+        raise ConfigError("A probe needs a pretrained backbone. Leave out --no-pretrained.")
     compute = Compute.set_up(config)
     output = config.output or Path("runs", f"probe-{loading.short_name(config.model)}")
     with ranks.joined(compute.device) as world, output_lock.claimed(output, world):
@@ -111,6 +111,7 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         "macs": macs,
         "size": model.size,
         "epoch": 0,
+        "validation_images": len(held_out[0]) if held_out else 0,
         "scores": asdict(scores) if scores else None,
         "backbone": loading.short_name(config.model),
         "probe": _findings(fit, names),
@@ -236,6 +237,7 @@ def _result(folder: Path, notes: dict[str, Any]) -> ProbeResult:
         model=str(folder),
         **scores,
         neighbours=None,
+        validation_images=notes.get("validation_images", 0),
         best_epoch=0,
         epochs=0,
         steps=0,

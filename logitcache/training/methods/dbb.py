@@ -13,6 +13,8 @@ from logitcache.training.method import Setup, Transform
 
 
 class DiverseBranches(Transform):
+    keeps_floor = True
+
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__(config, setup)
         branches.require_learning_statistics(setup.step_config.freeze_bn, "dbb")

@@ -1,0 +1,94 @@
+"""Compares a teacher that is to run rounded or resized with its plain self, on a few of the user's images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from logitcache import console
+from logitcache.config.teacher import TeacherConfig
+from logitcache.data.listing import Root
+from logitcache.data.samples import Samples
+from logitcache.errors import LogitcacheError
+from logitcache.models.classes import ClassPlan
+from logitcache.models.ensemble import Ensemble, examine
+from logitcache.models.model import Model
+from logitcache.models.teachers import Teachers
+from logitcache.runtime.devices import Compute
+from logitcache.stages.save.teacher_check import answers_on, logits_on
+
+ROUNDED_IMAGES = 8
+MAX_ROUNDING = 0.05  # of the probability that moves to other classes, and of an embedding's length
+RESIZED_IMAGES = 64  # at most; a teacher that plainly keeps its answers is let go after the first few
+FEWEST_RESIZED_IMAGES = 16
+SURELY_KEPT, FAR_WORSE = 0.9, 0.75  # shares of the teacher's accuracy at its own size
+
+
+@dataclass(frozen=True)
+class Trial:
+    teachers: Teachers
+    plan: ClassPlan
+    embeds: bool
+    config: TeacherConfig
+    samples: Samples  # in order of their hashes, so the first are a random choice
+    roots: tuple[Root, ...]
+
+    def faithful(self, fast: Compute, plain: Compute) -> Compute:
+        """`fast` if it changes the teacher's answers by little, or else `plain`."""
+        plain = plain.preferring(plain.precision)
+        if fast.precision == plain.precision:
+            return plain
+        chosen, projections = np.arange(min(ROUNDED_IMAGES, len(self.samples))), self.plan.projections
+        (rounded,), (exact,) = (
+            answers_on(self._ensemble(self.teachers.models, projections, each), self.samples, self.roots, chosen)
+            for each in (fast, plain)
+        )
+        gaps = []
+        if rounded.logits is not None and exact.logits is not None:
+            ours, theirs = self._probabilities(rounded.logits), self._probabilities(exact.logits)
+            gaps.append((ours - theirs).abs().sum(1) / (ours + theirs).sum(1).clamp(min=1))
+        if rounded.embeddings is not None and exact.embeddings is not None:
+            gaps.append((rounded.embeddings - exact.embeddings).norm(dim=1) / exact.embeddings.norm(dim=1))
+        if (gap := max(float(each.mean()) for each in gaps)) <= MAX_ROUNDING:
+            return fast
+        console.say(f"{fast.precision} changes this teacher's answers by {gap:.0%}, so it runs in {plain.precision}.")
+        return plain
+
+    def require_size(self, labels: np.ndarray, compute: Compute) -> None:
+        """Stops a teacher that is far worse than at its own size. `labels` has -1 for an image with none."""
+        for model, projection in zip(self.teachers.models, self.plan.projections):
+            if model.unresized and len(self.samples) >= FEWEST_RESIZED_IMAGES:
+                if model.unresized.module is not model.module:
+                    examine(model.unresized)
+                both = [self._ensemble([each], [projection], compute) for each in (model, model.unresized)]
+                count, kept = self._kept_accuracy(both, labels)
+                if kept < FAR_WORSE:
+                    given, own = ("x".join(map(str, each.size)) for each in (model, model.unresized))
+                    raise LogitcacheError(
+                        f"{model.name} is far worse at {given} than at its own {own}: on {count} images it keeps "
+                        f"{kept:.0%} of its right answers. Give an --img-size nearer its own, or none; the student can "
+                        "still be small. To save its outputs anyway: --set trust_teacher=true"
+                    )
+
+    def _kept_accuracy(self, both: list[Ensemble], labels: np.ndarray) -> tuple[int, float]:
+        """An answer to an image with no label is as right as the teacher at its own size believes it to be."""
+        chosen = np.argsort(labels < 0, kind="stable")[:RESIZED_IMAGES]
+        count, right = 0, np.zeros(2)
+        for resized, own in zip(*(logits_on(teacher, self.samples, self.roots, chosen) for teacher in both)):
+            truth = self._probabilities(torch.from_numpy(own)).numpy()
+            stated = labels[chosen[count : count + len(own)]]
+            truth[stated >= 0] = stated[stated >= 0, None] == np.arange(truth.shape[1])
+            right += [truth[np.arange(len(own)), logits.argmax(1)].sum() for logits in (resized, own)]
+            count += len(own)
+            if right[0] >= SURELY_KEPT * right[1]:
+                break
+        # One more right answer on each side, so that a teacher which is rarely right is not judged by a lucky few.
+        return count, float((right[0] + 1) / (right[1] + 1))
+
+    def _ensemble(self, models: Sequence[Model], projections: Sequence[list[int] | None], compute: Compute) -> Ensemble:
+        plan = self.plan
+        return Ensemble(models, projections, len(plan.classes), self.embeds, self.config, compute, plan.multi_label)
+
+    def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.sigmoid() if self.plan.multi_label else logits.exp()
