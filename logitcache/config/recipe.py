@@ -22,7 +22,7 @@ LARGE_DATA = 100_000  # images. From here on a run is long enough for ImageNet's
 STYLES: dict[str, dict[str, Any]] = {
     "strong": {},
     "mild": {
-        "scale": (0.5, 1.0), "color_jitter": 0.2, "aa": None, "reprob": 0.0, "mixup": 0.4, "cutmix": 0.0,
+        "scale": (0.6, 1.0), "color_jitter": 0.2, "aa": None, "reprob": 0.0, "mixup": 0.4, "cutmix": 0.0,
         "mix_prob": 0.1,
     },
     "plain": {

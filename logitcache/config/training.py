@@ -75,7 +75,7 @@ class OptimizerConfig(Settings):
     warmup_epochs: Amount | None = None
     """Default: a tenth of the run, at most 5."""
     clip_grad: Annotated[float, Field(gt=0)] | None = None
-    """Largest gradient norm."""
+    """Largest gradient norm. Default: 1 beside an automatic `relative_lr`."""
     model_ema_decay: Fraction = 0.0
     """Validate and export a moving average of the weights with this decay. 0 switches it off."""
     freeze_epochs: Amount = 0
@@ -115,7 +115,7 @@ class StepConfig(Settings):
     drop_path_ramp: bool = False
     """Raise `drop_path` linearly from 0 over the run."""
     freeze_bn: bool = False
-    """Keep BatchNorm's running statistics as they are."""
+    """Keep BatchNorm's running statistics as they are. Default: on for a trained model and under 1,000 pictures."""
     compile: Changeable[bool] = False
     """Train through `torch.compile`."""
     sync: Changeable[Literal["allreduce", "gossip", "gossip_overlap", "gossip_async"]] = "allreduce"

@@ -49,6 +49,11 @@ def require_backend(backend: str, compute: Compute, *models: Model) -> None:
         onnx.require()
 
 
+def require_alone(models: Sequence[Model], embeds: bool) -> None:
+    if len(models) > 1 and (embeds or any(model.headless for model in models)):
+        raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
+
+
 def not_finite(name: str, precision: str) -> LogitcacheError:
     cause = (
         "fp16 may overflow: use --set precision=bf16 or fp32"
@@ -209,8 +214,7 @@ class Ensemble:
         compute: Compute,
         multi_label: bool = False,
     ) -> None:
-        if len(models) > 1 and (embeds or any(model.headless for model in models)):
-            raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
+        require_alone(models, embeds)
         self.models, self.compute = models, compute
         self.name = " + ".join(model.name for model in models)
         self.specs = tuple(dict.fromkeys(model.spec for model in models))

@@ -5,16 +5,20 @@ from typing import Any, TypeVar
 
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
+from logitcache.models import students
+from logitcache.models.model import Model
+from logitcache.training.optimizers import BatchNorm
 
 Config = TypeVar("Config", bound=TrainerConfig)
 
 AUTOMATIC = {
     *Recipe.model_fields.keys() - {"modality"},
     *("pretrained", "img_size", "val_fraction", "label_weight", "extra_objectives", "relative_lr", "weight_decay"),
-    "freeze_bn",
+    *("clip_grad", "freeze_bn"),
 }
 MAX_EPOCHS = 50
-RELATIVE_LR = 0.01  # at a batch of 32
+RELATIVE_LR, CAREFUL_RELATIVE_LR = 0.01, 0.004  # at a batch of 32
+FEW_PICTURES = 1000
 
 
 def chosen_keys(config: TrainerConfig, resumed: dict[str, Any] | None) -> list[str]:
@@ -38,10 +42,19 @@ def epochs(data: DataFacts, pretrained: bool) -> int:
     return min(MAX_EPOCHS, max(10, round((900 if pretrained else 2200) / math.sqrt(data.size))))
 
 
-def relative_lr(config: TrainerConfig, pretrained: bool, batch_size: int) -> float | None:
-    """Published weights differ a hundredfold in scale, between networks and within one, so no one rate suits them."""
-    if "relative_lr" in config.model_fields_set:
-        return config.relative_lr
-    if not pretrained or config.lr or config.lr_base or config.opt.lower() != "adamw":
-        return None
-    return round(RELATIVE_LR * math.sqrt(min(batch_size, 128) / 32), 5)
+def fine_tuning(config: TrainerConfig, model: Model, images: int, batch_size: int) -> dict[str, Any]:
+    """The keys to set for a trained student. One that is given a rate of its own gets none of them."""
+    if config.lr or config.lr_base or config.opt.lower() != "adamw" or not students.is_pretrained(model):
+        return {}
+    layers = list(model.module.modules())
+    is_scarce = images < FEW_PICTURES and not model.hears  # what it knows of pictures is worth more than these can add
+    attends = any("attention" in type(layer).__name__.lower() for layer in layers)
+    rate = CAREFUL_RELATIVE_LR if is_scarce or attends else RELATIVE_LR
+    needs_statistics = config.transforms or config.recalibrate_bn or config.sync_bn
+    chosen = {
+        # Published weights differ a hundredfold in scale, between networks and within one, so no one rate suits them.
+        "relative_lr": round(rate * math.sqrt(min(batch_size, 128) / 32), 5),
+        "clip_grad": 1.0,  # Adam remembers a huge early gradient for a thousand steps
+        "freeze_bn": is_scarce and not needs_statistics and any(isinstance(layer, BatchNorm) for layer in layers),
+    }
+    return {key: value for key, value in chosen.items() if key not in config.model_fields_set}

@@ -83,11 +83,11 @@ def _batch_size(images: int, model: Model, device: torch.device, parts: int) -> 
     usual = 64 if max(model.size) <= 2 * SMALL_IMAGE_SIDE else 32
     if device.type == "cuda":
         usual = 256
-    if images < LARGE_DATA and students.is_pretrained(model):  # a short run needs many steps more than full batches
-        usual = 32
+    fewest_steps = 16  # in an epoch; little data gets small batches
+    if images < LARGE_DATA and students.is_pretrained(model):
+        usual, fewest_steps = 32, 4
     usual = max(usual // model.frames, 8)
-    # Little data gets small batches, so that an epoch is still several steps.
-    return max(min(usual, 1 << max(images.bit_length() - 5, 3)), 2 * parts)
+    return max(min(usual, 1 << max((images // fewest_steps).bit_length() - 1, 3)), 2 * parts)
 
 
 def _views_per_decode(data: TrainData, asked: int | None, folder: RunFolder) -> int:

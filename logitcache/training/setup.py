@@ -173,11 +173,11 @@ def _resolved(
     if not resumed:
         optimizers.require_exact_resume(config)
     model, batch_size = spec.model, sampler.batch_size
-    relative_lr = defaults.relative_lr(config, students.is_pretrained(model), batch_size)
+    config = config.model_copy(update=defaults.fine_tuning(config, model, spec.data.count, batch_size))
+    lr = None if config.relative_lr else optimizers.learning_rate(config, model.module, model.trained, batch_size)
     automatic = {
         **spec.choices,
-        "lr": None if relative_lr else optimizers.learning_rate(config, model.module, model.trained, batch_size),
-        "relative_lr": relative_lr,
+        "lr": lr,
         "weight_decay": optimizers.weight_decay(config),
         "pretrained": model.trained if students.is_timm_name(spec.student) else config.pretrained,
         "precision": compute.precision,

@@ -16,7 +16,8 @@ FEWEST_VIEWS = 20
 OWN_SHARE = 0.8  # of a plain view, against its partner
 CROP_SHARE = 0.5  # of the image that a plain view shows
 # A student learns the teacher's mistakes as well as its right answers, so labels count the more, the more it makes.
-LABEL_WEIGHT_PER_POINT, MAX_LABEL_WEIGHT = 0.1, 4.0
+EVEN_ERROR = 10  # percent, at which they count as much as the teacher. Their weight goes with its square.
+MAX_LABEL_WEIGHT = 16.0
 EMBEDDINGS = {"weight": 8.0, "loss": "centred", "optional": True}
 
 
@@ -25,7 +26,7 @@ def choose(config: DistillConfig, stored: TrainData, has_embeddings: bool) -> di
     chosen: dict[str, Any] = {}
     if "label_weight" not in config.model_fields_set and not stored.loader.tag_classes and stored.has_labels:
         count, top1 = _top1_on_plain_views(stored)
-        weight = round(min(MAX_LABEL_WEIGHT, LABEL_WEIGHT_PER_POINT * (100 - top1)), 1)
+        weight = round(min(MAX_LABEL_WEIGHT, ((100 - top1) / EVEN_ERROR) ** 2), 1)
         if weight and count >= FEWEST_VIEWS:
             console.say(f"The teacher gives the label of {top1:.0f}% of {count:,} views, so label_weight={weight:g}.")
             chosen["label_weight"] = weight

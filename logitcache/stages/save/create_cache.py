@@ -15,7 +15,7 @@ from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import class_map, classes, clips, hooks, sigmoids, zero_shot
+from logitcache.models import class_map, classes, clips, ensemble, hooks, sigmoids, zero_shot
 from logitcache.models.teachers import Teachers
 from logitcache.remote.url import Location
 from logitcache.replay import open_cache, probes
@@ -108,10 +108,10 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         for model in shared:
             class_shares.fit(model, found.samples, roots, config, compute)
         teachers = Teachers.of(teachers.models)
+    ensemble.require_alone(teachers.models, bool(config.embeddings))
     topk = pilot.fly(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
-    eager = config.model_copy(update={"backend": "eager"})
-    trial = Trial(teachers, plan, bool(config.embeddings), eager, found.samples, roots)
-    compute = trial.faithful(teachers.fastest(config, compute), compute)
+    trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
+    compute = trial.faithful(teachers.fastest(config, compute), compute, bool(config.embeddings))
     manifest = new_manifest(
         config,
         teachers,
@@ -128,11 +128,10 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     )
     refuse_foreign_shards(config.cache, manifest)
     if not survivor:
-        teacher = teachers.ensemble(manifest, eager, compute)
         if manifest.topk and not config.trust_teacher:
             trial.require_size(found.samples.labels(open_cache.label_index(manifest)), compute)
-        if manifest.topk:
-            vet(teacher, found.samples, roots, manifest, config.trust_teacher)
+        if manifest.topk and found.samples.classes:
+            vet(trial.teacher(compute), found.samples, roots, manifest, config.trust_teacher)
         segments.write(config.cache, 0, "", found.samples, found.skipped)
     manifest.write(config.cache)
     return teachers

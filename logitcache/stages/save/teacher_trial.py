@@ -29,19 +29,20 @@ SURELY_KEPT, FAR_WORSE = 0.9, 0.75  # shares of the teacher's accuracy at its ow
 class Trial:
     teachers: Teachers
     plan: ClassPlan
-    embeds: bool
     config: TeacherConfig
     samples: Samples  # in order of their hashes, so the first are a random choice
     roots: tuple[Root, ...]
 
-    def faithful(self, fast: Compute, plain: Compute) -> Compute:
+    def faithful(self, fast: Compute, plain: Compute, embeds: bool) -> Compute:
         """`fast` if it changes the teacher's answers by little, or else `plain`."""
         plain = plain.preferring(plain.precision)
         if fast.precision == plain.precision:
             return plain
         chosen, projections = np.arange(min(ROUNDED_IMAGES, len(self.samples))), self.plan.projections
         (rounded,), (exact,) = (
-            answers_on(self._ensemble(self.teachers.models, projections, each), self.samples, self.roots, chosen)
+            answers_on(
+                self._ensemble(self.teachers.models, projections, each, embeds), self.samples, self.roots, chosen
+            )
             for each in (fast, plain)
         )
         gaps = []
@@ -54,6 +55,10 @@ class Trial:
             return fast
         console.say(f"{fast.precision} changes this teacher's answers by {gap:.0%}, so it runs in {plain.precision}.")
         return plain
+
+    def teacher(self, compute: Compute) -> Ensemble:
+        """For its classes alone."""
+        return self._ensemble(self.teachers.models, self.plan.projections, compute)
 
     def require_size(self, labels: np.ndarray, compute: Compute) -> None:
         """Stops a teacher that is far worse than at its own size. `labels` has -1 for an image with none."""
@@ -86,9 +91,11 @@ class Trial:
         # One more right answer on each side, so that a teacher which is rarely right is not judged by a lucky few.
         return count, float((right[0] + 1) / (right[1] + 1))
 
-    def _ensemble(self, models: Sequence[Model], projections: Sequence[list[int] | None], compute: Compute) -> Ensemble:
+    def _ensemble(
+        self, models: Sequence[Model], projections: Sequence[list[int] | None], compute: Compute, embeds: bool = False
+    ) -> Ensemble:
         plan = self.plan
-        return Ensemble(models, projections, len(plan.classes), self.embeds, self.config, compute, plan.multi_label)
+        return Ensemble(models, projections, len(plan.classes), embeds, self.config, compute, plan.multi_label)
 
     def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.sigmoid() if self.plan.multi_label else logits.exp()
