@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import fixed
+
 import logitcache as lc
 
 NARROW = {"channels": [32, 64, 96, 128], "stem_width": 16, "output_stride": 16}
@@ -22,18 +24,20 @@ def main(cifar: Path, work: Path, epochs: int) -> None:
         print(f"| {name} | {f'{top1:.1f}' if top1 else ''} | {time.perf_counter() - started:.0f} s |", flush=True)
 
     def distilled(name: str, **settings: Any) -> None:
-        config = lc.DistillConfig(student="resnet10t", cache=work / "cache", output=work / name, **student, **settings)
+        config = fixed.DistillConfig(
+            student="resnet10t", cache=work / "cache", output=work / name, **student, **settings
+        )
         row(name, lc.distill, config)
 
     student = {"model_kwargs": NARROW, "img_size": 32, "batch_size": 512, "epochs": epochs, "val_every": epochs}
     tuned = {"pretrained": True, "img_size": 64, "epochs": 6, "val_every": 6, "batch_size": 256, "lr": 3e-3}
     print("| run | top-1 | wall time |\n|---|---|---|")
-    teacher = lc.TrainConfig(model="resnet18.a1_in1k", data=cifar, output=work / "teacher", mix_prob=0, **tuned)
+    teacher = fixed.TrainConfig(model="resnet18.a1_in1k", data=cifar, output=work / "teacher", mix_prob=0, **tuned)
     row("teacher", lc.train, teacher)
-    row("save", lc.save, lc.SaveConfig(teacher=work / "teacher", data=cifar, cache=work / "cache", epochs=epochs))
+    row("save", lc.save, fixed.SaveConfig(teacher=work / "teacher", data=cifar, cache=work / "cache", epochs=epochs))
     distilled("cached")
     distilled("live", live=True)
-    row("labels", lc.train, lc.TrainConfig(model="resnet10t", data=cifar, output=work / "labels", **student))
+    row("labels", lc.train, fixed.TrainConfig(model="resnet10t", data=cifar, output=work / "labels", **student))
     distilled("cached, rendered on the CPU", render="cpu")
     distilled("cached, another seed", seed=1)
 

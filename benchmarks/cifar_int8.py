@@ -9,6 +9,8 @@ VAL has a folder for each class, and neither run has seen it. The cache calibrat
 import argparse
 from pathlib import Path
 
+import fixed
+
 import logitcache as lc
 from logitcache.cli import summaries
 
@@ -31,7 +33,7 @@ def partly_float(arguments: argparse.Namespace) -> Path:
 
 
 def trained_for_int8(arguments: argparse.Namespace) -> Path:
-    config = lc.DistillConfig(
+    config = fixed.DistillConfig(
         student=arguments.mobilenet,
         cache=arguments.cache,
         output=arguments.work / "mobilenet-qat",

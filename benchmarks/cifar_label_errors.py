@@ -10,6 +10,8 @@ import random
 import sys
 from pathlib import Path
 
+import fixed
+
 import logitcache as lc
 
 SWAPPED = 0.05
@@ -38,8 +40,8 @@ def main(cifar: Path, work: Path) -> None:
     )
 
     tuning = {"pretrained": True, "img_size": 64, "epochs": 1, "batch_size": 64, "lr": 3e-3, "mix_prob": 0}
-    teacher = lc.train(lc.TrainConfig(model="resnet18.a1_in1k", data=clean, output=work / "teacher", **tuning)).model
-    lc.save(lc.SaveConfig(teacher=teacher, data=noisy, cache=cache, epochs=8, mix_prob=0))
+    teacher = lc.train(fixed.TrainConfig(model="resnet18.a1_in1k", data=clean, output=work / "teacher", **tuning)).model
+    lc.save(fixed.SaveConfig(teacher=teacher, data=noisy, cache=cache, epochs=8, mix_prob=0))
     lc.inspect(lc.InspectConfig(cache=cache, html=work / "report.html", suspects=work / "suspects.csv"))
 
     with open(work / "suspects.csv", newline="") as file:

@@ -8,6 +8,7 @@ The teacher is a head on DINOv2 at 56 px, and the student a small ViT at 32 px. 
 import sys
 from pathlib import Path
 
+import fixed
 import torch
 import transformers
 from cifar_table import Experiment
@@ -34,8 +35,8 @@ def main(cifar: Path, work: Path) -> None:
     names, cache = sorted(folder.name for folder in (cifar / "train").iterdir()), work / "views"
     teacher, images = lc.Teacher(Probe(len(names)), SIZE, classes=names), {"data": experiment.labelled}
     head = {"epochs": 3, "freeze_epochs": 3, "lr": 2e-3, "batch_size": 25, "img_size": SIZE, "mix_prob": 0}
-    lc.train(lc.TrainConfig(model=teacher, output=work / "teacher", **images, **head))
-    lc.save(lc.SaveConfig(teacher=teacher, cache=cache, epochs=0, mix_prob=0, **images))
+    lc.train(fixed.TrainConfig(model=teacher, output=work / "teacher", **images, **head))
+    lc.save(fixed.SaveConfig(teacher=teacher, cache=cache, epochs=0, mix_prob=0, **images))
     print("| model | top-1 by seed | training |\n|---|---|---|")
     student = {"student": "vit_tiny_patch16_224", "model_kwargs": SHAPE, "img_size": 32, "batch_size": 32, "lr": 1e-3}
     student |= {"live": True, "teacher": teacher, "cache": cache, "epochs": EPOCHS, "val_every": EPOCHS}
@@ -44,7 +45,7 @@ def main(cifar: Path, work: Path) -> None:
             experiment.run(
                 f"{name} {seed}",
                 lc.distill,
-                lc.DistillConfig,
+                fixed.DistillConfig,
                 seed=seed,
                 extra_objectives={"relation": weight},
                 **student,

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import fixed
 import numpy as np
 import onnxruntime
 import torch
@@ -56,7 +57,7 @@ def measure(run: Path, val: Path, settings: dict[str, Any]) -> dict[str, Any]:
     path = run.with_name(f"{run.name}.json")
     if not path.exists():
         start = time.process_time()
-        result = lc.distill(lc.DistillConfig(output=run, **settings))
+        result = lc.distill(fixed.DistillConfig(output=run, **settings))
         seconds = time.process_time() - start
         scores = lc.evaluate(lc.EvalConfig(model=run, data=val, threads=1, workers=0))
         path.write_text(json.dumps({"top1": scores.top1, "loss": scores.loss, "macs": result.macs, "seconds": seconds}))

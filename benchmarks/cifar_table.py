@@ -13,6 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fixed
+
 import logitcache as lc
 
 LABELLED, UNLABELLED, TUNING = slice(0, 100), slice(100, 1200), slice(4700, 5000)  # of each class's sorted files
@@ -50,7 +52,9 @@ class Experiment:
     def top1(self, model: Any, data: Path) -> float:
         return lc.evaluate(lc.EvalConfig(model=model, data=data, **self.runtime)).top1
 
-    def run(self, name: str, stage: Callable[[Any], lc.TrainResult], config: type, **settings: Any) -> dict[str, Any]:
+    def run(
+        self, name: str, stage: Callable[[Any], lc.TrainResult], config: Callable[..., Any], **settings: Any
+    ) -> dict[str, Any]:
         def measure() -> dict[str, Any]:
             result = stage(config(output=self.work / name, **settings, **self.runtime))
             return {"top1": self.top1(result.model, self.cifar), "seconds": result.seconds, "steps": result.steps}
@@ -62,7 +66,7 @@ class Experiment:
         return self.run(
             "teacher",
             lc.train,
-            lc.TrainConfig,
+            fixed.TrainConfig,
             model="resnet18.a1_in1k",
             pretrained=True,
             data=self.labelled,
@@ -72,7 +76,7 @@ class Experiment:
     def labels(self, recipe: str, seed: int) -> dict[str, Any]:
         settings = {**STUDENT, **RECIPES[recipe], "epochs": EPOCHS, "seed": seed}
         return self.run(
-            f"labels {recipe} {seed}", lc.train, lc.TrainConfig, model="resnet10t", data=self.labelled, **settings
+            f"labels {recipe} {seed}", lc.train, fixed.TrainConfig, model="resnet10t", data=self.labelled, **settings
         )
 
     def best_recipe(self) -> str:
@@ -86,7 +90,7 @@ class Experiment:
     def cache(self, name: str, epochs: int, **settings: Any) -> dict[str, Any]:
         def measure() -> dict[str, Any]:
             sources = {"teacher": self.work / "teacher", "data": self.labelled, "cache": self.work / f"cache {name}"}
-            result = lc.save(lc.SaveConfig(epochs=epochs, mix_prob=1, **sources, **settings, **self.runtime))
+            result = lc.save(fixed.SaveConfig(epochs=epochs, mix_prob=1, **sources, **settings, **self.runtime))
             return {"folder": result.cache, "seconds": result.seconds, "bytes": result.bytes}
 
         return self.once(f"cache {name} {epochs}", measure)
@@ -94,7 +98,7 @@ class Experiment:
     def student(self, name: str, cache: dict[str, Any], seed: int = 0, **settings: Any) -> dict[str, Any]:
         settings = {**STUDENT, "epochs": EPOCHS, "seed": seed, **settings}
         result = self.run(
-            f"{name} {seed}", lc.distill, lc.DistillConfig, student="resnet10t", cache=cache["folder"], **settings
+            f"{name} {seed}", lc.distill, fixed.DistillConfig, student="resnet10t", cache=cache["folder"], **settings
         )
         return result if settings.get("live") else result | {"cache": cache}
 

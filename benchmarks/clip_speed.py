@@ -82,7 +82,7 @@ def row(title: str, folder: Path, modality: str, decode: Callable[[Path, float],
     listings = sources.listings_of(folder, [], config)
     samples = index(listings, config).samples
     clip = ClipInput(seconds=DEFAULT_SECONDS[modality], frames=DEFAULT_FRAMES)
-    recipe = config.resolve_recipe(samples.short_side(), (224, 224), clips=[clip])
+    recipe = config.resolve_recipe(samples.facts(), (224, 224), clips=[clip])
     loader = ViewLoader(samples, sources.roots_of(listings), recipe, Pairing(0, [len(samples)], EPOCHS), (224, 224), {})
     paths = sorted(folder.iterdir()) * EPOCHS
     own = rate(len(paths), lambda: list(map(decode, paths, np.random.default_rng(0).random(len(paths)))))

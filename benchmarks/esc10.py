@@ -15,6 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fixed
+
 import logitcache as lc
 
 RUNTIME = {"workers": 0, "threads": 1, "precision": "bf16"}
@@ -36,7 +38,7 @@ class Experiment:
             (work / f"{name}.csv").write_text("path,label\n" + "".join(rows))
         self.common = {"data": work / "training.csv", **CLIPS, **RUNTIME}
 
-    def run(self, name: str, stage: Callable[[Any], Any], config: type, **settings: Any) -> float:
+    def run(self, name: str, stage: Callable[[Any], Any], config: Callable[..., Any], **settings: Any) -> float:
         path, started = self.work / f"{name}.json", time.process_time()
         if not path.exists():
             defaults = {"output": self.work / name, "epochs": self.epochs, "val_every": 9999, **self.common}
@@ -48,22 +50,22 @@ class Experiment:
         return json.loads(path.read_text())["top1"]
 
     def teach(self) -> float:
-        top1, started = self.run("teacher", lc.train, lc.TrainConfig, **TEACHER), time.process_time()
+        top1, started = self.run("teacher", lc.train, fixed.TrainConfig, **TEACHER), time.process_time()
         places = {"teacher": self.work / "teacher", "cache": self.work / "cache"}
-        saved = lc.save(lc.SaveConfig(epochs=self.epochs, embeddings="fp16", **places, **self.common))
+        saved = lc.save(fixed.SaveConfig(epochs=self.epochs, embeddings="fp16", **places, **self.common))
         print(f"cache: {saved.bytes:,} bytes in {time.process_time() - started:.0f} CPU seconds", flush=True)
         return top1
 
     def labels(self, name: str, **settings: Any) -> float:
-        return self.run(f"labels {name}", lc.train, lc.TrainConfig, model="resnet10t", **STUDENT | settings)
+        return self.run(f"labels {name}", lc.train, fixed.TrainConfig, model="resnet10t", **STUDENT | settings)
 
     def cached(self, name: str, **settings: Any) -> float:
         settings = {"cache": self.work / "cache", **DISTILLED, **settings}
-        return self.run(f"cached {name}", lc.distill, lc.DistillConfig, **settings)
+        return self.run(f"cached {name}", lc.distill, fixed.DistillConfig, **settings)
 
     def live(self, name: str, **settings: Any) -> float:
         settings = {"teacher": self.work / "teacher", **DISTILLED, **settings}
-        return self.run(f"live {name}", lc.distill, lc.DistillConfig, live=True, **settings)
+        return self.run(f"live {name}", lc.distill, fixed.DistillConfig, live=True, **settings)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import cv2
+import fixed
 import numpy as np
 import timm
 import torch
@@ -77,7 +78,7 @@ def bare_step(name: str, size: int, batch: int, **arguments: Any) -> float:
 def distill_rate(work: Path, **settings: Any) -> float:
     """The median of the log's rates over the second half of a run."""
     shutil.rmtree(work / "run", ignore_errors=True)
-    logitcache.distill(logitcache.DistillConfig(output=work / "run", val_every=999, log_every=25, **INSIST, **settings))
+    logitcache.distill(fixed.DistillConfig(output=work / "run", val_every=999, log_every=25, **INSIST, **settings))
     lines = [json.loads(line) for line in (work / "run/log.jsonl").read_text().splitlines()]
     rates = [line["images_per_s"] for line in lines if line["event"] == "train"]
     return statistics.median(rates[len(rates) // 2 :])
@@ -92,9 +93,7 @@ def save_rate(**settings: Any) -> float:
         marks.append((time.perf_counter(), len(rows)))
 
     with mock.patch.object(ShardWriter, "add", clocked):
-        logitcache.save(
-            logitcache.SaveConfig(epochs=EPOCHS, block_epochs=EPOCHS, trust_teacher=True, **INSIST, **settings)
-        )
+        logitcache.save(fixed.SaveConfig(epochs=EPOCHS, block_epochs=EPOCHS, trust_teacher=True, **INSIST, **settings))
     late = marks[len(marks) // 2 :]
     return sum(count for _, count in late[1:]) / (late[-1][0] - late[0][0])
 

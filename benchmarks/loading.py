@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import fixed
 import numpy as np
 import peers
 import torch
@@ -31,7 +32,7 @@ def sampler_on(data: Path, size: int, work: Path, per_decode: int, batch: int) -
     cheap = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
     settings = {"epochs": 4, "threads": 1, "device": "cpu", **Recipe().model_dump()}
     logitcache.save(
-        logitcache.SaveConfig(teacher=logitcache.Teacher(cheap, size), unlabelled=data, cache=folder, **settings)
+        fixed.SaveConfig(teacher=logitcache.Teacher(cheap, size), unlabelled=data, cache=folder, **settings)
     )
     store = TargetStore(folder)
     loader = open_cache.view_loader(store, open_cache.find_images(store, None, ()))

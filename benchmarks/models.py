@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import fixed
 import peers
 import timm
 import timm.task
@@ -74,7 +75,7 @@ def save_rate(data: Path, backend: str) -> float:
         return tally
 
     with tempfile.TemporaryDirectory() as cache, mock.patch.object(write_targets, "fill", clocked):
-        config = logitcache.SaveConfig(
+        config = fixed.SaveConfig(
             teacher=TEACHER, unlabelled=data, cache=cache, epochs=1, backend=backend, precision="fp32"
         )
         return logitcache.save(config).new_records / seconds[0]
@@ -137,11 +138,11 @@ def steps_of(stage: Callable[[Any], Any], config: Any) -> Iterator[Callable[[], 
 
 def student(data: Path, work: Path) -> Iterator[Row]:
     cache = work / "student-cache"
-    logitcache.save(logitcache.SaveConfig(teacher=TEACHER, data=data, cache=cache, epochs=1))
+    logitcache.save(fixed.SaveConfig(teacher=TEACHER, data=data, cache=cache, epochs=1))
     # Images are decoded for every view, as they must be when the data is large.
     shared = {"batch_size": BATCH, "epochs": 1000, "decoded_mb": 0}
-    distill = logitcache.DistillConfig(student=STUDENT, cache=cache, output=work / "distill", **shared)
-    train = logitcache.TrainConfig(model=STUDENT, data=data, output=work / "train", **shared)
+    distill = fixed.DistillConfig(student=STUDENT, cache=cache, output=work / "distill", **shared)
+    train = fixed.TrainConfig(model=STUDENT, data=data, output=work / "train", **shared)
     with steps_of(logitcache.distill, distill) as first, steps_of(logitcache.train, train) as second:
         times = [[timed(first), timed(second)] for _ in range(20)]
     distilling, training = (16 * BATCH / sum(column) for column in zip(*times[4:]))
@@ -162,12 +163,12 @@ def several(data: Path, work: Path) -> Iterator[Row]:
     """Whole calls, in turn: two students alone, all four together, the other two alone."""
     cache = work / "several-cache"
     teacher = logitcache.Teacher(timm.create_model("lcnet_035", num_classes=10), 224)
-    logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=cache, epochs=4))
+    logitcache.save(fixed.SaveConfig(teacher=teacher, unlabelled=data, cache=cache, epochs=4))
 
     def seconds(students: list[str], size: int, epochs: int = 48) -> float:
         settings = {"img_size": size, "batch_size": BATCH, "epochs": epochs, "val_every": epochs, "decoded_mb": 0}
         with tempfile.TemporaryDirectory() as output:
-            config = logitcache.DistillConfig(student=students, cache=cache, output=output, **settings)
+            config = fixed.DistillConfig(student=students, cache=cache, output=output, **settings)
             return timed(lambda: logitcache.distill(config))
 
     for size in (32, 48):

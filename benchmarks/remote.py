@@ -78,7 +78,7 @@ def measure(given, work, url, requests, size):
     pattern = f"train-{{000..{SHARDS - 1:03}}}.tar"
     settings = {"epochs": given.epochs, **given.save}
     saved = logitcache.save(
-        logitcache.SaveConfig(teacher=given.teacher, data=work / pattern, cache=work / "saved", **settings)
+        fixed.SaveConfig(teacher=given.teacher, data=work / pattern, cache=work / "saved", **settings)
     )
     logitcache.copy(logitcache.CopyConfig(cache=work / "saved", output=work / "cache"))
     print(f"{saved.samples:,} images in {size / 1e6:.1f} MB, {given.epochs} epochs, {given.delay_ms:g} ms", flush=True)
@@ -88,9 +88,7 @@ def measure(given, work, url, requests, size):
         for name in ("spool", "run"):
             shutil.rmtree(work / name, ignore_errors=True)
         keys = {"student": "resnet10t", "epochs": given.epochs, **keys}
-        config = logitcache.DistillConfig(
-            cache=f"{place}/cache", data=f"{place}/{pattern}", output=work / "run", **keys
-        )
+        config = fixed.DistillConfig(cache=f"{place}/cache", data=f"{place}/{pattern}", output=work / "run", **keys)
         started, used = time.perf_counter(), sum(os.times()[:4])
         logitcache.distill(config)
         seconds, used = time.perf_counter() - started, sum(os.times()[:4]) - used

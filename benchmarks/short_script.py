@@ -1,7 +1,8 @@
 """What a short script gives: a head on frozen features, and a fine-tuning loop. Both learn a cache's probabilities.
 
 The loop draws fresh crops, flips and colour jitter, and has the best settings that we know for it: KL at temperature 2,
-AdamW at batch 32 with a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up. It holds nothing out.
+AdamW at batch 32 with a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up.
+It holds no photo out.
 """
 
 import math

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import fixed
 import numpy as np
 import psutil
 import torch
@@ -30,7 +31,7 @@ IMAGENET = 1_281_167
 def cheap_cache(data: Path, work: Path) -> Store:
     """One epoch of views of the images, from a teacher that costs nothing."""
     teacher = logitcache.Teacher(torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten()))
-    logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled=data, cache=work / "views", epochs=1))
+    logitcache.save(fixed.SaveConfig(teacher=teacher, unlabelled=data, cache=work / "views", epochs=1))
     return Store(work / "views")
 
 

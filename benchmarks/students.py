@@ -82,9 +82,7 @@ def main() -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     keep_freed_memory()
-    print(
-        "| photos | student | px | floor | plain loop | `distill` | CPU s: loop, `distill` |\n|---|---|--:|--:|--:|--:|--:|"
-    )
+    print("| photos | student | px | floor | plain loop | `distill` | CPU s |\n|---|---|--:|--:|--:|--:|--:|")
     for pile in given.piles:
         photos, test, seconds = save(work, pile, given.clothing.absolute(), given.grocery.absolute())
         print(f"| {pile} | `save` | {TEACHER_SIZE} | | | | {seconds:.0f} |", flush=True)
@@ -103,9 +101,7 @@ def main() -> None:
             gains.append((top1 - theirs["floor"], top1 - theirs.get("top1", float("nan"))))
     if gains:
         over_floor, over_loop = zip(*gains)
-        print(
-            f"\nOver the floor by at least {min(over_floor):.1f}; over the loop by {statistics.mean(over_loop):.1f} on average."
-        )
+        print(f"\nLeast gain over the floor {min(over_floor):.1f}, mean over the loop {statistics.mean(over_loop):.1f}")
 
 
 if __name__ == "__main__":

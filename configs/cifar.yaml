@@ -2,16 +2,18 @@
 #   logitcache train   -c cifar --model resnet18.a1_in1k --data cifar10 --output teacher
 #   logitcache save    -c cifar --teacher teacher --data cifar10
 #   logitcache distill -c cifar --student resnet10t
-# Measured on 1,000 CIFAR-10 images: these are the settings of the "k = C" row in docs/results.md.
+# Measured on 1,000 CIFAR-10 images, with fewer aids than the defaults add: the "k = C" row in docs/results.md.
 # Not measured on all 50,000.
 train:
   pretrained: true
+  augment: strong
   img_size: 64
   epochs: 12
   batch_size: 32
   lr: 2e-3
   mix_prob: 0
 save:
+  augment: strong
   epochs: 96
   mix_prob: 1
 distill:

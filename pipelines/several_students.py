@@ -1,4 +1,4 @@
-"""Several students from one cache, with no teacher: python pipelines/several_students.py CACHE VAL STUDENT..."""
+"""Several students from one cache, with no teacher: python pipelines/several_students.py CACHE VAL STUDENTS..."""
 
 import sys
 
@@ -6,8 +6,6 @@ import logitcache
 
 if __name__ == "__main__":
     cache, val, *students = sys.argv[1:]
-    results = {
-        name: logitcache.distill(logitcache.DistillConfig(student=name, cache=cache, val=val)) for name in students
-    }
-    for name, result in sorted(results.items(), key=lambda item: item[1].macs):
-        print(f"{name:<30}{result.macs / 1e6:>10,.1f} M MACs  top-1 {result.top1:.1f}  {result.model}")
+    result = logitcache.distill(logitcache.DistillConfig(student=students, cache=cache, val=val))
+    for name, run in zip(students, result.runs if len(students) > 1 else [result]):
+        print(f"{name:<30}{run.macs / 1e6:>10,.1f} M MACs  top-1 {run.top1:.1f}" if run.model else run.error)

@@ -28,7 +28,7 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory, one_thread, cpu_unless_asked):
-    """37 images in three classes, a teacher that tells them apart, and a cache of five epochs."""
+    """37 images in three classes, a teacher that tells them apart, and a cache of five epochs of logits."""
     from support import CLASSES, make_images, make_teacher
 
     import logitcache
@@ -37,8 +37,8 @@ def template(tmp_path_factory, one_thread, cpu_unless_asked):
     make_images(root / "data", 37)
     make_images(root / "val", 12, seed=1)
     make_teacher(root / "teacher", CLASSES, trained=True)
-    config = logitcache.SaveConfig(teacher=root / "teacher", data=root / "data", cache=root / "cache", epochs=5, topk=2)
-    logitcache.save(config)
+    places = {"teacher": root / "teacher", "data": root / "data", "cache": root / "cache"}
+    logitcache.save(logitcache.SaveConfig(**places, epochs=5, topk=2, embeddings=None))
     return root.rename(root.with_name("moved"))  # so that copies cannot fall back on its data
 
 

@@ -20,6 +20,8 @@ from timm.models._hub import save_for_hf
 import logitcache
 from logitcache.cli import main
 
+# What `save` did by default up to release 0.2.
+AS_RELEASED = ["--set", "augment=strong", "--set", "embeddings=null"]
 CLASSES = ["blue", "green", "red"]
 TINY = {"channels": [8, 8, 16, 16], "stem_width": 8}
 STUDENT = ["--set", f"model_kwargs={json.dumps(TINY)}", "--img-size", "32", "-b", "8"]
@@ -210,6 +212,7 @@ def on_ranks(size, *arguments, status=0):
 
 def distill(output, student="resnet10t", **settings):
     defaults = {"model_kwargs": TINY if student == "resnet10t" else {}, "img_size": 32, "batch_size": 8, "epochs": 2}
+    defaults["pretrained"] = False
     return logitcache.distill(logitcache.DistillConfig(student=student, output=output, **defaults | settings))
 
 

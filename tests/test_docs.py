@@ -31,12 +31,15 @@ def stand_in(word):
         return word.removesuffix("tflite") + "onnx"
     if word.startswith("small/"):  # a run's folder is named after its student
         return word.replace("resnet18.a1_in1k", "project-tiny")
+    word = re.sub(r"resnet18$", "resnet10t", word)
     return "tiny" if word.endswith((".a1_in1k", ".lamb_in1k")) else word
 
 
 def quickly(command, arguments):
     if command in ("train", "save", "distill"):
-        return ["--epochs", "2"] if arguments.count("--img-size") > 1 else ["--epochs", "2", "--img-size", "32"]
+        sized = [] if arguments.count("--img-size") > 1 else ["--img-size", "32"]
+        fresh = [] if command == "save" or "probe" in arguments else ["--no-pretrained"]
+        return ["--epochs", "2", *sized, *fresh]
     if "--int8" in arguments:  # such students are little better than chance
         return ["--set", "max_loss=100"]
     return QUICK if command == "compare" else []

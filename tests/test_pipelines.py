@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import cli, views
+from support import CLASSES, cli, make_teacher, views
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
 
@@ -25,8 +25,9 @@ def test_plain_loop(project, monkeypatch, capsys):
 
 
 def test_several_students(project, monkeypatch, capsys):
-    run(monkeypatch, "several_students.py", "cache", "val", "test_resnet", "test_byobnet")
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["test_byobnet", "test_resnet"]
+    make_teacher("other", CLASSES, seed=1)
+    run(monkeypatch, "several_students.py", "cache", "val", "teacher", "other")
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["teacher", "other"]
 
 
 WATCHED = """

@@ -1,4 +1,7 @@
-"""The public surface only grows. `python tests/test_surface.py` adds what is new to the snapshot."""
+"""The public surface changes only on purpose. `python tests/test_surface.py` takes a new snapshot.
+
+What has gone from the snapshot, or changed in it, needs its upgrade step in CHANGELOG.md.
+"""
 
 import dataclasses
 import inspect
@@ -93,7 +96,9 @@ def surface():
     }
     found |= {"exports": logitcache.__all__, "presets": presets.shipped()}
     for name, command in main.commands.items():
-        found[f"flags of {name}"] = [flag for option in command.params for flag in option.opts]
+        found[f"flags of {name}"] = [
+            flag for option in command.params for flag in (*option.opts, *option.secondary_opts)
+        ]
         found[f"keys of {name}"] = keys(COMMANDS[name])
     for seam, key in {"objectives": "objective", "extras": "extra_objectives", "transforms": "transform"}.items():
         for name, method in methods.available(key).items():
@@ -115,6 +120,4 @@ def test_nothing_has_become_public_unnoticed():
 
 
 if __name__ == "__main__":
-    old, new = json.loads(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}, surface()
-    merged = {name: sorted({*old.get(name, ()), *new.get(name, ())}) for name in sorted(old | new)}
-    SNAPSHOT.write_text(json.dumps(merged, indent=1) + "\n")
+    SNAPSHOT.write_text(json.dumps(surface(), indent=1) + "\n")

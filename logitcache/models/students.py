@@ -116,7 +116,7 @@ def _from_timm(name: str, arguments: dict[str, Any], pretrained: bool | str, dat
     except ConfigError:
         raise
     except LogitcacheError as error:
-        raise LogitcacheError(f"{error} To train it from scratch instead, add --no-pretrained.") from error
+        raise LogitcacheError(f"{error} To train from scratch instead, add --no-pretrained.") from error
 
 
 def _has_usual_shapes(name: str, arguments: dict[str, Any]) -> bool:

@@ -35,7 +35,7 @@ class Setup:
     teacher: Model | None = None  # a live one
     world: World = World()  # noqa: RUF009
     transforms: Sequence["Transform"] = ()  # those before this method, in the order in which they were applied
-    stored_embeddings: Tensor | None = None  # of some training views, if they come from a cache
+    some_embeddings: Callable[[], Tensor] | None = None  # the teacher's, of some training views
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import filelock
 
 from logitcache import console
 from logitcache.data.index import MEMO
-from logitcache.errors import CacheError, ConfigError
+from logitcache.errors import ConfigError, LogitcacheError, RemoteError
 from logitcache.runtime.ranks import World
 
 LOCK = ".lock"
@@ -34,7 +34,9 @@ def claimed(folder: Path, world: World, has_begun: Callable[[], bool] = lambda: 
             raise ConfigError(f"Another run is at work in {folder}. Wait for it, stop it, or give another --output.")
         try:
             yield
-        except (ConfigError, CacheError):
+        except RemoteError:  # which is no refusal
+            raise
+        except LogitcacheError:
             if world.leads and not has_begun():
                 _remove({folder / name for name in WORKING_FILES} - before, new_folders)
             raise

@@ -227,7 +227,7 @@ def _run(
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 
     setup = Setup(model, config, config.seed, source.temperature, source.embedding_size, source.live, world)
-    setup = replace(setup, stored_embeddings=source.stored_embeddings)
+    setup = replace(setup, some_embeddings=source.some_embeddings)
     if config.transforms:
         model.module.cpu()  # where a transform builds its own layers
     setup = methods.apply_transforms(config.transforms, config.transform_kwargs, setup)

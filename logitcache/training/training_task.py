@@ -29,7 +29,7 @@ class TargetSource:
     weight: float = 0.0
     temperature: float = 1.0
     embedding_size: int = 0
-    stored_embeddings: Tensor | None = None  # of some training views
+    some_embeddings: Callable[[], Tensor] | None = None  # of some training views
     live: Model | None = None  # a teacher whose inner layers `output` can give
     specs: tuple[ViewSpec, ...] = ()  # what it needs rendered beside the student's view
 

@@ -18,7 +18,8 @@ from logitcache.cache.store import Store
 from logitcache.data.samples import Keys, Samples
 from logitcache.replay.view_loader import ViewLoader
 
-DISTILL = ["distill", "--student", "resnet10t", *STUDENT]
+DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "5"]
+SAVE_AGAIN = ["save", "--topk", "2", "--set", "embeddings=null"]  # as the template was saved
 
 
 def shard(epoch, cache="cache"):
@@ -83,7 +84,7 @@ def test_any_subset_of_whole_epochs_is_usable(project):
     assert "s000-e00000" in kinds("--no-teacher")["missing_shard"]
     cache = logitcache.Cache()
     assert (cache.epochs, cache.complete_epochs) == (4, [1, 2, 3, 4]) and torch.equal(views(cache, 3)[0], expected[0])
-    assert cli(*DISTILL).json["epochs"] == 4
+    assert "Using its 4 complete one(s)" in cli(*DISTILL).stderr
 
 
 @pytest.mark.parametrize("how", [flip_bit, Path.unlink])
@@ -95,8 +96,8 @@ def test_other_files_are_made_again_without_the_teachers_work(project, template,
     cli(*DISTILL, status=3)
     assert set(kinds("--no-teacher", "--repair")) == {kind}
     if kind == "manifest":
-        assert "other images or settings" in cli("save", "--topk", "2", "--seed", "1", status=3).stderr
-    assert cli("save", "--topk", "2").json["new_records"] == 0
+        assert "other images or settings" in cli(*SAVE_AGAIN, "--seed", "1", status=3).stderr
+    assert cli(*SAVE_AGAIN).json["new_records"] == 0
     assert_same_cache("cache", template / "cache")
 
 
@@ -235,7 +236,7 @@ def test_an_unfinished_append_leaves_the_cache_usable_and_a_lost_manifest_recove
     result = cli(*DISTILL)
     assert result.json["steps"] == 25 and "5 appended" in result.stderr
     Path("cache/manifest.msgpack").unlink()
-    assert cli("save", "--topk", "2").json["new_records"] == 25
+    assert cli(*SAVE_AGAIN).json["new_records"] == 25
 
 
 def test_repair_keeps_shards_that_are_not_at_fault(project, monkeypatch):

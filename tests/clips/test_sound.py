@@ -220,6 +220,7 @@ def test_a_live_teacher_gives_the_cached_student(sounds):
     teacher = hearing()
     save(teacher, "audio")
     settings = {"student": "test_resnet", "img_size": 32, "workers": 0, "val": "data", "opt": "sgd", "lr": 0.01}
+    settings |= {"pretrained": False, "epochs": 2, "label_weight": 0}
     cached = logitcache.distill(logitcache.DistillConfig(output="cached", **settings))
     live = logitcache.distill(logitcache.DistillConfig(output="live", live=True, teacher=teacher, **settings))
     assert live.loss == pytest.approx(cached.loss, abs=2e-3)
@@ -240,7 +241,8 @@ def test_settings_that_do_not_fit_the_data_are_refused(sounds):
     make_teacher("pictures", CLASSES)
     save(hearing(), "audio")
     before = everything_in(".")
-    train, distill = ["train", "--model", "resnet10t", "--data"], ["distill", "--student", "resnet10t"]
+    fresh = ["resnet10t", "--no-pretrained"]
+    train, distill = ["train", "--model", *fresh, "--data"], ["distill", "--student", *fresh]
     for words, message in [
         ([*train, "data"], "add -c audio"),
         ([*train, "data", *AUDIO, "--set", "hflip=0.5"], "hflip is for pictures"),

@@ -4,7 +4,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import cli, kinds
+from support import AS_RELEASED, cli, kinds
 
 from logitcache.cache.manifest import Manifest
 
@@ -65,7 +65,7 @@ def test_a_sound_cache_passes_and_grows(name):
     [("vit", "teachers/vit", "--unlabelled"), ("timm_order", CODE["timm_order"], "--data")],
 )
 def test_a_sound_cache_gets_the_same_id_today(name, teacher, source):
-    cli("save", "--teacher", teacher, source, "data", "--epochs", 0)
+    cli("save", "--teacher", teacher, source, "data", "--epochs", 0, *AS_RELEASED)
     assert Manifest.read(Path("cache")).id == Manifest.read(Path("caches", name)).id
 
 

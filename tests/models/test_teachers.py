@@ -93,8 +93,8 @@ def test_logits_that_fail_later_are_not_stored(project, value):
         calls = 0
 
         def forward(self, images):
-            self.calls += 1
-            return images.mean((2, 3)) + torch.tensor([0, 0, value if self.calls > 3 else 0])
+            self.calls += len(images) == 37
+            return images.mean((2, 3)) + torch.tensor([0, 0, value if self.calls > 2 else 0])
 
     config = logitcache.SaveConfig(teacher=logitcache.Teacher(Failing(), 16), unlabelled="data", cache="new", epochs=4)
     with pytest.raises(logitcache.LogitcacheError, match="not finite"):

@@ -13,7 +13,7 @@ from logitcache.cache import writer
 from logitcache.cache.segments import DamagedList
 from logitcache.cache.shards import DamagedShard
 
-SAVE = ["save", "--teacher", "teacher", "--topk", "2"]
+SAVE = ["save", "--teacher", "teacher", "--topk", "2", "--set", "embeddings=null"]
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "3"]
 
 

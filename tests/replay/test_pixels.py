@@ -91,6 +91,8 @@ def test_a_view_is_its_image_and_its_partner_in_the_stated_ratio(project):
         "aa=",
         "--set",
         "reprob=0",
+        "--set",
+        "augment=strong",
     )
     cache = logitcache.Cache("new")
     grey = torch.tensor([Image.open(project / "data" / key).getpixel((0, 0))[0] for key in cache.keys]).float()

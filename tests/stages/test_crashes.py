@@ -52,8 +52,8 @@ def test_a_partial_cache_says_what_it_lacks_and_resumes_from_the_last_batch(proj
     assert cache.epochs == 2
     with pytest.raises(logitcache.CacheError, match="Epoch 2"):
         cache.records(2)
-    partial = cli("distill", "--student", "resnet10t", *STUDENT, "--cache", "new")
-    assert partial.json["epochs"] == 2 and "incomplete" in partial.stderr
+    partial = cli("distill", "--student", "resnet10t", *STUDENT, "--cache", "new", "--epochs", "3")
+    assert "Using its 2 complete one(s)" in partial.stderr
     assert cli("save", "--cache", "new", "-b", "5").json["new_records"] == 3 * 37 - 24
     assert_same_cache("cache", "new")
 
@@ -180,8 +180,10 @@ def test_train_resumes_exactly_with_shared_decodes_and_growing_size(project):
 
 def test_a_resumed_run_keeps_its_plan_and_its_optimisers_count(project):
     command = ["distill", "--student", "resnet10t", *STUDENT, "--set", "opt=lamb"]
-    cli(*command, "--output", "whole")
-    Command(*command, "--output", "run", prepare=at(Optimization, "update", 8, signal.SIGTERM)).wait(130)
+    cli(*command, "--epochs", "5", "--output", "whole")
+    Command(*command, "--epochs", "5", "--output", "run", prepare=at(Optimization, "update", 8, signal.SIGTERM)).wait(
+        130
+    )
     cli("save", "--epochs", "7")
     assert cli(*command, "--output", "run").json["epochs"] == 5
     assert_same_weights("run", "whole")

@@ -125,14 +125,14 @@ def test_an_exported_student_runs_in_onnx_runtime_and_scores_the_same(project):
     assert cli("export", "--model", "run", "--output", "student.onnx").json["error"] < 1e-4
     session, images = onnxruntime.InferenceSession("student.onnx"), views("cache", 0)[0][:7]
     metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-    assert (metadata["classes"], metadata["size"], metadata["crop_pct"]) == (CLASSES, [32, 32], 0.875)
+    assert (metadata["classes"], metadata["size"], metadata["crop_pct"]) == (CLASSES, [32, 32], 1.0)
     logits = torch.tensor(session.run(None, {"images": images.contiguous().numpy()})[0])
     torch.testing.assert_close(logits.softmax(1), plain_timm("run/model", images), atol=1e-5, rtol=0)
     scored = cli("eval", "--model", "student.onnx", "--data", "val", "--predictions", "p.csv").json
     assert scored["loss"] == pytest.approx(result["loss"], abs=1e-4)
     assert np.mean([row["label"] == row["prediction"] for row in rows("p.csv")]) * 100 == pytest.approx(result["top1"])
     card = Path("run/model/README.md").read_text()
-    assert f"top-1 {result['top1']:.2f}" in card and "37 images" in card and "teacher" in card and "mixup=0.8" in card
+    assert f"top-1 {result['top1']:.2f}" in card and "37 images" in card and "teacher" in card and "mixup=0.4" in card
     cli("export", "--model", "teacher", "--output", "teacher.onnx")
     cli("save", "--teacher", "teacher.onnx", "--data", "val", "--cache", "new", "--epochs", "1")
     assert "weights" in kinds("--cache", "new", "--teacher", "student.onnx")["different_teacher"]

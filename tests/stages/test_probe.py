@@ -142,7 +142,7 @@ def test_what_cannot_be_probed_is_refused(project):
 
 
 def test_the_list_to_label_ranks_by_doubt_and_feeds_a_probe(project):
-    plain = ["-c", "from-names", "--set", "topk=3"]
+    plain = ["--epochs", "2", "--set", "topk=3", "--set", "mix_prob=0"]
     cli("save", *plain, "--teacher", "teacher", "--unlabelled", "data", "--cache", "new")
     assert cli("inspect", "--cache", "new", "--html", "out/page.html").json["written"][1] == "out/page.to-label.csv"
     page = Path("out/page.html").read_text()

@@ -40,13 +40,13 @@ def test_more_epochs_leave_out_the_views_of_a_deleted_photo(deleted):
     assert result["epochs"] == 7 and 2 * 34 <= result["new_records"] <= 2 * 36
     assert key not in served(0) | served(6) and len(served(6)) >= 34
     assert set(kinds("--all")) == {"missing_image"}
-    assert cli(*DISTILL, "--skip-changed").json["epochs"] == 7
+    assert cli(*DISTILL, "--skip-changed", "--epochs", "7").json["epochs"] == 7
 
     # Once it is back, its first five epochs serve again. The last two still have no target for it.
     shutil.move("kept", deleted)
     assert key in served(0) and key not in served(6)
     assert cli("check", "--all").json["views"] == 185 + result["new_records"]
-    assert cli(*DISTILL, "--output", "again").json["epochs"] == 7
+    assert cli(*DISTILL, "--output", "again", "--epochs", "7").json["epochs"] == 7
     assert cli("inspect", "--html", "report.html").json["epochs"] == 7
     cache = logitcache.Cache()
     empty = np.flatnonzero(~cache.records(6).probs.any(1))

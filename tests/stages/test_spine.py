@@ -186,17 +186,29 @@ def test_one_image_is_unmixed_and_fills_a_batch(project):
     cli("save", "--teacher", "teacher", "--unlabelled", "lone", "--cache", "new", "--epochs", "2")
     (batch,) = logitcache.Cache("new").loader(1)
     assert batch.mix_ratio.tolist() == [1]
-    assert cli("distill", "--student", "resnet10t", "--cache", "new", *STUDENT).json["steps"] == 2
+    assert cli("distill", "--student", "resnet10t", "--cache", "new", *STUDENT, "--epochs", "2").json["steps"] == 2
 
 
 def test_non_square_and_one_channel_models(project):
     make_teacher("grey", CLASSES, mean=(0.5,))
-    cli("save", "--teacher", "grey", "--data", "data", "--cache", "new", "--epochs", "1", "--img-size", "32x64")
+    save = ["save", "--teacher", "grey", "--data", "data", "--cache", "new", "--set", "trust_teacher=true"]
+    cli(*save, "--epochs", "1", "--img-size", "32x64")
     images, targets = views("new", 0)
     assert images.shape == (37, 3, 32, 64)
     grey = np.stack([Image.fromarray(image.permute(1, 2, 0).numpy()).convert("L") for image in images])
     torch.testing.assert_close(targets, plain_timm("grey", torch.tensor(grey)[:, None]), atol=2e-3, rtol=0)
-    student = ["distill", "--student", "resnet10t", "--cache", "new", *STUDENT, "--set", "model_kwargs.in_chans=1"]
+    student = [
+        "distill",
+        "--student",
+        "resnet10t",
+        "--cache",
+        "new",
+        *STUDENT,
+        "--set",
+        "model_kwargs.in_chans=1",
+        "--epochs",
+        "1",
+    ]
     assert "Use 32x64" in cli(*student, status=2).stderr
     cli(*student, "--img-size", "24x48", "--output", "run", "--val", "val")
     assert timm.create_model("local-dir:run/model", pretrained=True).pretrained_cfg["input_size"] == (1, 24, 48)

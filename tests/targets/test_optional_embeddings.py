@@ -1,4 +1,4 @@
-"""`small-folder` teaches by embeddings where it can, and works with every teacher and student all the same."""
+"""A student learns from embeddings where it can, and the defaults work with every teacher and student all the same."""
 
 from pathlib import Path
 
@@ -9,23 +9,22 @@ from support import STUDENT, cli, distill, log_lines
 import logitcache
 from logitcache.cache.manifest import Manifest
 
-SAVE = ["save", "-c", "small-folder", "--data", "data", "--cache", "new", "--teacher", "teacher"]
-DISTILL = ["distill", "-c", "small-folder", "--student", "resnet10t", "--set", "pretrained=false", *STUDENT]
+SAVE = ["save", "--data", "data", "--cache", "new", "--teacher", "teacher"]
+DISTILL = ["distill", "--student", "resnet10t", *STUDENT]
 DISTILL += ["--epochs", "1", "--output", "run"]
-LEFT_OUT = "without the optional objective 'embeddings'"
 
 
 @pytest.mark.parametrize("more, stored", [([], "fp16"), (["--teacher", "teacher"], None)], ids=["one", "ensemble"])
 @pytest.mark.parametrize("live", [False, True])
 def test_embeddings_are_used_if_the_teacher_gives_them(project, more, stored, live):
     if live:
-        said = cli(*DISTILL, "--live", "--data", "data", "--teacher", "teacher", *more).stderr
+        cli(*DISTILL, "--live", "--data", "data", "--teacher", "teacher", *more)
     else:
         for epochs in (1, 2):
             cli(*SAVE, *more, "--epochs", epochs)
         assert Manifest.read(Path("new")).embeddings == stored
-        said = cli(*DISTILL, "--cache", "new").stderr
-    assert ("embeddings" in log_lines("run")[0]["losses"]) == bool(stored) == (LEFT_OUT not in said)
+        cli(*DISTILL, "--cache", "new")
+    assert ("embeddings" in log_lines("run")[0]["losses"]) == bool(stored)
 
 
 def test_a_student_that_hides_its_features_learns_from_the_logits(project):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import cli, make_teacher, plain_timm, views
+from support import AS_RELEASED, cli, make_teacher, plain_timm, views
 
 import logitcache
 from logitcache.targets import Targets, topk_softmax
@@ -82,7 +82,7 @@ def test_absent_classes_get_no_mass_at_any_temperature():
 
 def test_forty_thousand_classes_through_a_cache(project):
     make_teacher("wide", 40_000, sharpness=20)
-    cli("save", "--teacher", "wide", "--unlabelled", "val", "--cache", "new", "--epochs", "1")
+    cli("save", "--teacher", "wide", "--unlabelled", "val", "--cache", "new", "--epochs", "1", *AS_RELEASED)
     records, (images, target) = logitcache.Cache("new").records(0), views("new", 0)
     assert records.indices.dtype == np.int32 and records.indices.max() > 32_767 and records.indices.min() >= 0
     assert torch.equal(target.argmax(1), plain_timm("wide", images).argmax(1))

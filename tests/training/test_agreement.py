@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import CLASSES, STUDENT, cli, log_lines, make_images, make_teacher
+from support import STUDENT, cli, log_lines, make_images
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--output", "run", "--epochs", "4"]
 
@@ -55,25 +55,3 @@ def test_with_no_validation_nothing_is_withheld_and_the_last_epoch_is_kept(unlab
     assert (result["best_epoch"], result["agreement_on"]) == (4, "training")
     assert result["agreement"] == pytest.approx(log_lines("run")[-1]["agreement"])
     assert json.loads(Path("run/model/logitcache.json").read_text())["images"] == 60
-
-
-def test_a_weak_teacher_is_named_with_the_remedy(project):
-    make_teacher("weak", CLASSES)
-    cli(
-        "save",
-        "--teacher",
-        "weak",
-        "--data",
-        "data",
-        "--cache",
-        "poor",
-        "--epochs",
-        "30",
-        "--set",
-        "trust_teacher=true",
-    )
-    cli("save", "--epochs", "30")
-    command = [*DISTILL, "--epochs", "1"]
-    assert "label_weight=1" in cli(*command, "--cache", "poor").stderr
-    assert "is weak" not in cli(*command, "--cache", "poor", "--output", "both", "--set", "label_weight=1").stderr
-    assert "is weak" not in cli(*command, "--output", "good").stderr

@@ -237,7 +237,7 @@ def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(proje
 
     monkeypatch.setattr(TrainingTask, "forward", watched)
     options = ["-c", "auxiliary", "--set", "extra_objectives.embeddings=3", "--temperature", "1", "--cache", "new"]
-    cli("distill", "--student", "resnet10t", *STUDENT, *options, "--output", "run")
+    cli("distill", "--student", "resnet10t", *STUDENT, *options, "--epochs", "1", "--output", "run")
     (line,) = log_lines("run")
     assert list(line["losses"]) == ["kl", "auxiliary", "embeddings"]
     assert sum(line["losses"].values()) == pytest.approx(line["loss"], rel=1e-5)

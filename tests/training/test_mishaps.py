@@ -107,7 +107,7 @@ def test_train_does_not_resume_a_run_of_distill(project):
 )
 def test_a_refused_first_start_leaves_nothing(project, command):
     before = everything_in(".")
-    cli(*command, "--img-size", "32", status=2)
+    cli(*command, "--img-size", "32", "--no-pretrained", status=2)
     assert everything_in(".") == before
 
 
@@ -155,8 +155,10 @@ def test_the_default_weight_decay_suits_the_optimiser(name, decay):
     assert optimizers.weight_decay(OptimizerConfig(opt=name)) == decay
 
 
-def test_a_resumed_run_keeps_the_weight_decay_that_it_started_with(project):
-    distill("run", opt="adam", weight_decay=0.05, epochs=1)
+def test_a_resumed_run_keeps_the_weight_decay_that_it_started_with(project, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(optimizers, "L2_DECAY", 0.05)
+        distill("run", opt="adam", epochs=1)
     distill("run", opt="adam", epochs=2)
     assert "weight_decay: 0.05" in Path("run/config.yaml").read_text()
 

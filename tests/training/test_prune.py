@@ -22,7 +22,7 @@ from logitcache.training import budget
 from logitcache.training.optimization import Optimization
 from logitcache.training.width_chain import GROUPS, WidthChain, budget_loss, group_ends
 
-SMALL = ["--img-size", "32", "-b", "8", "--val", "val", "--epochs", "2"]
+SMALL = ["--no-pretrained", "--img-size", "32", "-b", "8", "--val", "val", "--epochs", "2"]
 PRUNE = ["distill", "-c", "prune", "--student", "resnet10t", *STUDENT, "--output", "run"]
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from support import CLASSES, STUDENT, TINY, cli, log_lines
 
 import logitcache
+from logitcache.config.recipe import DataFacts
 from logitcache.models import loading, students
 from logitcache.models.model import Normalize
 from logitcache.training import methods
@@ -24,9 +25,9 @@ WIDE = {"channels": [16, 32, 32, 32]}
 def transformed(spec, name, arguments=None, **settings):
     torch.manual_seed(0)
     config = logitcache.TrainConfig(
-        model=spec, data=".", transform=name, img_size=32, model_kwargs=arguments or {}, **settings
+        model=spec, data=".", transform=name, img_size=32, model_kwargs=arguments or {}, pretrained=False, **settings
     )
-    model = students.build(spec, CLASSES, config, 32)
+    model = students.build(spec, CLASSES, config, DataFacts(37, 32, (1, 1), 0))
     return model, methods.apply_transforms(config.transforms, config.transform_kwargs, Setup(model, config))
 
 
@@ -97,7 +98,9 @@ def test_other_families_are_cut_to_their_widths(transform):
 
 def test_the_cut_widths_of_a_run_score_what_was_reported(project):
     student = ["--student", "test_efficientnet", "--img-size", "32", "-b", "8", "--epochs", "1", "--val", "val"]
-    shapes = cli("distill", "-c", "sandwich", *student, "--set", "transform_kwargs.widths=[0.5]").json["shapes"]
+    shapes = cli(
+        "distill", "-c", "sandwich", *student, "--no-pretrained", "--set", "transform_kwargs.widths=[0.5]"
+    ).json["shapes"]
     assert shapes[1]["macs"] < shapes[0]["macs"] / 2
     for shape in shapes:
         assert cli("eval", "--model", shape["model"], "--data", "val").json["top1"] == shape["top1"]

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from support import CLASSES, STUDENT, TINY, assert_same_weights, cli, distill, log_lines, make_images, make_teacher
 
 import logitcache
+from logitcache.config.recipe import DataFacts
 from logitcache.models import students
 from logitcache.runtime import devices
 from logitcache.targets.kind import TeacherOutput
@@ -140,7 +141,7 @@ def test_freezing(project):
         return {name for name, tensor in weights(run).items() if not torch.equal(tensor, before[name])}
 
     distill("head", freeze_epochs=2, **settings)
-    distill("later", freeze_epochs=1, **settings)
+    distill("later", freeze_epochs=1, freeze_bn=False, **settings)
     distill("statistics", freeze_bn=True, layer_decay=0.5, **settings)
     assert changed("head") == {"fc.weight", "fc.bias"} and changed("later") == set(before)
     assert changed("statistics") == {name for name in before if "running" not in name and "tracked" not in name}
@@ -156,7 +157,9 @@ def test_layer_decay_slows_the_early_layers(project):
 @pytest.mark.parametrize("names", [["red", "cyan", "blue"], ["cyan", "red", "x", "y", "blue"]])
 def test_head_rows_carry_over_by_name(empty, names):
     old = make_teacher("old", names)
-    new = students.build("old", CLASSES, logitcache.TrainConfig(model="old", data="."), 80).module
+    new = students.build(
+        "old", CLASSES, logitcache.TrainConfig(model="old", data="."), DataFacts(37, 80, (1, 1), 0)
+    ).module
     assert torch.equal(new.fc.weight[[0, 2]], old.fc.weight[[names.index("blue"), names.index("red")]])
     assert not any(torch.equal(new.fc.weight[1], row) for row in old.fc.weight)
     assert torch.equal(new.layer1[0].conv1.weight, old.layer1[0].conv1.weight)
@@ -215,13 +218,15 @@ def test_a_run_takes_more_epochs_and_another_batch_but_no_other_change(project):
     assert "is complete" in cli("distill", "-c", "runs/distill-resnet10t/config.yaml").stderr
     assert "temperature: was 2.0, now 3.0" in cli(*command, "--temperature", "3", status=2).stderr
     assert cli(*command, "--epochs", "2", "-b", "4").json["steps"] == 20
-    assert "has 0.8, you gave 0.0" in cli(*command, "--set", "mixup=0", status=3).stderr
+    assert "has 0.4, you gave 0.0" in cli(*command, "--set", "mixup=0", status=3).stderr
     Path("mine/model").mkdir(parents=True)
     assert "not part of a run" in cli(*command, "--output", "mine", status=2).stderr
 
 
 def test_train_names_the_operations_that_can_change_a_label(project):
-    said = cli("train", "--model", "resnet10t", "--data", "data", *STUDENT, "--epochs", "1").stderr
+    said = cli(
+        "train", "--model", "resnet10t", "--data", "data", *STUDENT, "--epochs", "1", "--set", "augment=strong"
+    ).stderr
     assert "hflip, invert, solarize" in said and "-c gentle" in said
 
 

@@ -49,18 +49,28 @@ def demo(config: DemoConfig) -> DemoResult:
             "seed": config.seed,
             "epochs": epochs,
             "val_every": math.ceil(epochs / 4),
+            "val_fraction": 0,
+            "augment": "strong",
             **runtime,
         }
 
     console.say(f"\n[1/5] train: make a teacher by fitting a head on {case.backbone}, with {labels}")
     fitting = {**run("teacher", case.head_epochs), **case.recipe, **case.head_settings, "mix_prob": 0}
     head = train(
-        TrainConfig(model=case.model, data=case.labelled, pretrained=True, freeze_epochs=case.head_epochs, **fitting)
+        TrainConfig(
+            model=case.model,
+            data=case.labelled,
+            pretrained=True,
+            fit_head=False,
+            freeze_epochs=case.head_epochs,
+            **fitting,
+        )
     )
     teacher = case.teacher or head.model
 
     console.say(f"\n[2/5] save: run the teacher once, on {everything}")
-    save(SaveConfig(teacher=teacher, epochs=case.stored_epochs, seed=config.seed, **images, **case.recipe, **runtime))
+    views: dict[str, Any] = {"epochs": case.stored_epochs, "seed": config.seed, "augment": "strong", **case.recipe}
+    save(SaveConfig(teacher=teacher, embeddings=None, **views, **images, **runtime))
 
     console.say("\n[3/5] check: replay some views and compare")
     checked = check(CheckConfig(teacher=teacher, **images, **runtime))
@@ -70,7 +80,9 @@ def demo(config: DemoConfig) -> DemoResult:
 
     console.say("\n[4/5] distill: train a small student from the cache, without the teacher")
     small = {**case.student_settings, "batch_size": batch}
-    student = distill(DistillConfig(student="resnet10t", **images, **small, **run("distilled", case.student_epochs)))
+    student = distill(
+        DistillConfig(student="resnet10t", label_weight=0, **images, **small, **run("distilled", case.student_epochs))
+    )
     assert isinstance(student, TrainResult)
 
     console.say("\n[5/5] train: the same student, recipe and steps, on the labels alone")

@@ -8,6 +8,7 @@ from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local
 from logitcache.config.commands import DistillConfig, SaveConfig
 from logitcache.errors import CacheError, ConfigError, some
+from logitcache.stages.distill.loss_weights import matches_embeddings_unasked
 from logitcache.stages.save import save
 from logitcache.targets.store import TargetStore
 from logitcache.training import methods
@@ -47,7 +48,8 @@ def wanted_embeddings(config: DistillConfig) -> str | None:
     required = [name for name, given in config.extra_objectives.items() if not given.get("optional")]
     if "embeddings" in methods.needs(required, config.transforms):
         return "fp16"
-    return "auto" if "embeddings" in methods.needs(config.extra_objectives) else None
+    is_optional = "embeddings" in methods.needs(config.extra_objectives) or matches_embeddings_unasked(config)
+    return "auto" if is_optional else None
 
 
 def keep_to_own_images(store: TargetStore, resumed: dict[str, Any] | None) -> bool:

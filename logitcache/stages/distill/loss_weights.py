@@ -21,17 +21,22 @@ MAX_LABEL_WEIGHT = 16.0
 EMBEDDINGS = {"weight": 8.0, "loss": "centred", "optional": True}
 
 
+def matches_embeddings_unasked(config: DistillConfig) -> bool:
+    """Not with a transform, which may change the width of the student's features."""
+    return "extra_objectives" not in config.model_fields_set and not config.transforms and bool(config.teacher_weight)
+
+
 def choose(config: DistillConfig, stored: TrainData, has_embeddings: bool) -> dict[str, Any]:
-    """The keys to set, for a run that learns from stored logits."""
+    """The keys to set, for a run that learns from a teacher's logits."""
     chosen: dict[str, Any] = {}
-    if "label_weight" not in config.model_fields_set and not stored.loader.tag_classes and stored.has_labels:
+    can_compare = not config.live and not stored.loader.tag_classes and stored.has_labels
+    if can_compare and "label_weight" not in config.model_fields_set:
         count, top1 = _top1_on_plain_views(stored)
         weight = round(min(MAX_LABEL_WEIGHT, ((100 - top1) / EVEN_ERROR) ** 2), 1)
         if weight and count >= FEWEST_VIEWS:
             console.say(f"The teacher gives the label of {top1:.0f}% of {count:,} views, so label_weight={weight:g}.")
             chosen["label_weight"] = weight
-    # A transform may change the width of the features that are matched.
-    if "extra_objectives" not in config.model_fields_set and has_embeddings and not config.transforms:
+    if has_embeddings and matches_embeddings_unasked(config):
         chosen["extra_objectives"] = {"embeddings": EMBEDDINGS}
     return chosen
 

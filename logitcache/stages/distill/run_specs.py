@@ -1,5 +1,6 @@
 """From a cache and settings to the spec of a run. Runs on the same images share one reading of them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from logitcache import console
 from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
-from logitcache.config.recipe import DataFacts, Recipe
+from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe
 from logitcache.data import sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
@@ -24,12 +25,15 @@ from logitcache.models import hooks, loading, sigmoids, students
 from logitcache.models.teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Pairing, Views
+from logitcache.replay.plan import Window
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
+from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
 from logitcache.stages.distill import caches, loss_weights, validation
 from logitcache.stages.distill.plain_targets import PlainTargets
 from logitcache.stages.save import identity
+from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
 from logitcache.training import defaults, holdout, methods, setup
 from logitcache.training.run_folder import RunFolder
@@ -37,7 +41,7 @@ from logitcache.training.sampler import TrainData
 from logitcache.training.setup import RunSpec
 from logitcache.training.training_task import TargetSource
 
-MOST_EMBEDDINGS = 4096  # that a method is shown, to learn their mean from
+STORED_EMBEDDINGS, LIVE_EMBEDDINGS = 4096, 256  # that a method is shown, to learn their mean from
 
 
 @dataclass
@@ -127,10 +131,9 @@ def _run_spec(
     if stored.has_gaps and not stored.usable(Views.of(stored.epochs[0], np.arange(len(withheld)))).any():
         raise CacheError("No view is left: each shows an image that is left out.", "missing_image")
     choices = {}
-    if has_logits and not config.live and not resumed:
-        choices = loss_weights.choose(config, stored, bool(manifest.embeddings))
-    if manifest.embeddings and not config.live:
-        source = replace(source, stored_embeddings=_some_embeddings(store, stored))
+    if has_logits and not resumed:
+        choices = loss_weights.choose(config, stored, bool(source.embedding_size))
+    source = replace(source, some_embeddings=functools.partial(_some_embeddings, store, stored, source))
 
     facts, recipe, clip = located.samples.facts(), manifest.recipe, None
     if recipe.clip_seconds:
@@ -177,11 +180,21 @@ def _fresh_loader(config: DistillConfig, inputs: _Inputs, facts: DataFacts) -> V
     return inputs.fresh_loaders[recipe]
 
 
-def _some_embeddings(store: TargetStore, data: TrainData) -> Tensor | None:
-    views = Views.of(data.epochs[0], np.arange(min(len(data.excluded), MOST_EMBEDDINGS)))
+def _some_embeddings(store: TargetStore, data: TrainData, source: TargetSource) -> Tensor:
+    count = LIVE_EMBEDDINGS if data.loader.store is None else STORED_EMBEDDINGS
+    views = Views.of(data.epochs[0], np.arange(min(len(data.excluded), count)))
+    if data.loader.store is None:
+        views = views[data.usable(views)]
+        windows = (Window([views[n : n + 32]], (*source.specs[:1], *source.specs)) for n in range(0, len(views), 32))
+        parts: list[Any] = [
+            source.output(batch, ()).embeddings for batch in data.loader.batches(windows, WorkerOptions())
+        ]
+        return torch.cat(parts).cpu()
     views = views[data.loader.stored(views)]
     columns = store.read(views.epochs, views.rows, data.loader.pairing.draw(views).seeds)
-    return store.layout.decode({name: torch.from_numpy(values) for name, values in columns.items()}, "flat").embeddings
+    kind = store.layout.find(Embeddings)
+    assert kind
+    return kind.values({name: torch.from_numpy(values) for name, values in columns.items()})
 
 
 def _lost(config: DistillConfig, located: Located) -> np.ndarray:
@@ -213,7 +226,8 @@ def _target_source(config: DistillConfig, store: TargetStore, compute: Compute) 
         return source
     teachers = teachers_of(manifest, config, store.folder, Local.read(store.folder))
     wanted = caches.wanted_embeddings(config)
-    embeds = hooks.offers_embeddings(teachers.models) if wanted == "auto" else bool(wanted)
+    is_small = sum(store.sizes) < LARGE_DATA
+    embeds = is_small and hooks.offers_embeddings(teachers.models) if wanted == "auto" else bool(wanted)
     teacher = teachers.ensemble(manifest, config, compute, embeds)
     return replace(
         source,

@@ -184,6 +184,7 @@ def refuse_foreign_shards(folder: Location, manifest: Manifest) -> None:
         except CacheError as error:
             raise CacheError(
                 f"{folder} has no manifest, and holds shards from other images or settings than these. "
-                "Give the original `save` command, or another --cache.",
+                "Give the original `save` command, or another --cache. If an earlier version saved it, add that "
+                "version's defaults, as CHANGELOG.md lists them.",
                 "manifest",
             ) from error

@@ -5,9 +5,10 @@ from typing import Literal
 from torch import Tensor, nn
 
 from logitcache.config.settings import Settings
-from logitcache.errors import ConfigError
 from logitcache.models import hooks
 from logitcache.training.method import Losses, Method, Setup, StepContext
+
+LEAST_SPREAD = 0.1  # of the embeddings' size; a few images that are nearly the same understate it
 
 
 class EmbeddingMatch(Method):
@@ -22,10 +23,11 @@ class EmbeddingMatch(Method):
         super().__init__(config, setup)
         self.projection = nn.Linear(hooks.feature_size(setup.student), setup.embedding_size)
         if config.loss == "centred":  # so that one weight suits every teacher (Ranzinger et al., 2024)
-            if (sample := setup.stored_embeddings) is None:
-                raise ConfigError("loss=centred takes the mean of stored embeddings. With --live, use cosine or mse.")
+            assert setup.some_embeddings
+            sample = setup.some_embeddings()
             self.register_buffer("centre", sample.mean(0))
-            self.register_buffer("spread", (sample - self.centre).square().mean().sqrt().clamp(min=1e-12))
+            spread, size = ((each.square().mean() + 1e-24).sqrt() for each in (sample - self.centre, sample))
+            self.register_buffer("spread", spread.maximum(LEAST_SPREAD * size))
 
     def losses(self, context: StepContext) -> Losses:
         student, teacher = self.projection(context.features(None)).float(), context.teacher.embeddings
