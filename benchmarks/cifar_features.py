@@ -21,6 +21,8 @@ TEACHER, TEACHER_SIZE = "hf-hub:facebook/dinov2-small", 84
 IMAGES, STORED_EPOCHS, EPOCHS = slice(0, 600), 4, 24  # of each class's sorted files
 SHAPE = {"channels": [32, 64, 96, 128], "stem_width": 16, "output_stride": 16}
 STUDENT = ["--img-size", 32, "-b", 128, "--epochs", EPOCHS, "--set", f"model_kwargs={json.dumps(SHAPE)}"]
+STRONG = ["--set", "augment=strong"]
+STUDENT += [*STRONG, "--val-fraction", 0]
 # MoCo's own defaults suit runs of a million steps.
 SHORT_MOCO = "extra_objectives.moco={momentum: 0.99, temperature: 0.2, queue: 2048}"
 
@@ -46,7 +48,7 @@ def main(cifar: Path, work: Path) -> None:
 
     print("| model | k-NN top-1 | wall time |\n|---|---|---|")
     source = ["--teacher", TEACHER, "--img-size", TEACHER_SIZE, "--data", images, "--epochs", STORED_EPOCHS]
-    saved = run(work, "save", "save", "-c", "embeddings", *source, "--cache", cache, "--set", "mix_prob=0.5")
+    saved = run(work, "save", "save", "-c", "embeddings", *source, "--cache", cache, "--set", "mix_prob=0.5", *STRONG)
     for name in ("embeddings", "contrastive"):
         options = ["-c", name, "--student", "resnet10t", "--cache", cache, "--output", work / name]
         result = run(work, name, "distill", *options, *STUDENT)

@@ -17,6 +17,7 @@ if __name__ == "__main__":
         command += ["-m", "logitcache"]
         command += ["distill", "-c", "cifar", "--student", "resnet10t", "--cache", str(work / "cache unlabelled")]
         command += ["--epochs", "8", "--set", f"sync={sync}", "--output", str(work / sync), "--json"]
+        command += ["--val-fraction", "0", "--set", "label_weight=0"]
         model = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["model"]
         print(
             f"{sync}: top-1 {logitcache.evaluate(logitcache.EvalConfig(model=model, data=sys.argv[1])).top1:.2f}",

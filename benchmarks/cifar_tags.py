@@ -11,6 +11,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import fixed
 import numpy as np
 from PIL import Image
 
@@ -42,7 +43,7 @@ def shuffled(folder: Path) -> list[Path]:
 
 def main(cifar: Path, work: Path, count: int, epochs: int, overrides: list[str]) -> None:
     def config(command: str, **settings: Any) -> Any:
-        return presets.build(command, overrides=overrides, **settings)
+        return presets.build(command, overrides=overrides, **fixed.KEYS.get(command, {}) | settings)
 
     def score(model: str, data: Path) -> float:
         return lc.evaluate(config("eval", model=model, data=data)).map

@@ -11,6 +11,7 @@ _RUN = {
     "augment": "strong", "pretrained": False, "fit_head": False, "val_fraction": 0, "extra_objectives": {},
     "relative_lr": None, "clip_grad": None, "freeze_bn": False,
 }  # fmt: skip
-SaveConfig = partial(logitcache.SaveConfig, augment="strong", embeddings=None)
-TrainConfig = partial(logitcache.TrainConfig, **_RUN)
-DistillConfig = partial(logitcache.DistillConfig, **_RUN, label_weight=0)
+KEYS = {"save": {"augment": "strong", "embeddings": None}, "train": _RUN, "distill": _RUN | {"label_weight": 0}}
+SaveConfig = partial(logitcache.SaveConfig, **KEYS["save"])
+TrainConfig = partial(logitcache.TrainConfig, **KEYS["train"])
+DistillConfig = partial(logitcache.DistillConfig, **KEYS["distill"])

@@ -59,7 +59,7 @@ def slow_down(factor: float, step_seconds: float) -> None:
 def rank_main(rank: int, port: int, settings: list[str], slowdown: float, step_seconds: float) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     slow_down(slowdown if rank == RANKS - 1 else 1, step_seconds)
-    config = presets.build("train", overrides=settings, model="py:gossip_async:network")
+    config = presets.build("train", overrides=settings, augment="strong", model="py:gossip_async:network")
     result = lc.train(config)
     if rank == 0:
         lines = [json.loads(line) for line in (config.output / "log.jsonl").read_text().splitlines()]

@@ -72,6 +72,8 @@ def main():
 
 
 def measure(given, work, url, requests, size):
+    import fixed
+
     import logitcache
 
     logging.getLogger("logitcache").setLevel(logging.ERROR)

@@ -39,6 +39,12 @@ STUDENTS = [
 ]
 
 
+def clothing_names(work: Work, photos: Path) -> Path:
+    names = work.folder / "clothing.json"
+    names.write_text(json.dumps({each.name: DESCRIPTIONS.get(each.name) for each in sorted(photos.iterdir())}))
+    return names
+
+
 def save(work: Work, pile: str, clothing: Path, grocery: Path) -> tuple[Path, Path, float]:
     """Returns the unlabelled photos, the test photos and the CPU seconds of `save`."""
     size = ["--img-size", TEACHER_SIZE]
@@ -51,8 +57,7 @@ def save(work: Work, pile: str, clothing: Path, grocery: Path) -> tuple[Path, Pa
         work.command("probe", "train", "-c", "probe", "--model", SIGLIP, *size, *labels, "--output", "probe")
         teacher: list[Any] = ["probe"]
     else:
-        photos, names = clothing / "train", work.folder / "clothing.json"
-        names.write_text(json.dumps({each.name: DESCRIPTIONS.get(each.name) for each in sorted(photos.iterdir())}))
+        photos, names = clothing / "train", clothing_names(work, clothing / "train")
         test = work.class_folders("val-and-test", [*clothing.glob("val/*/*"), *clothing.glob("test/*/*")])
         if pile == "clothing-300":
             photos = work.class_folders("300-photos", first_of_each_class(photos, 30))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from logitcache.config.commands import COMMANDS
 from logitcache.config.presets import shipped
-from logitcache.config.recipe import OPERATIONS, SMALL_IMAGE_RECIPE, SMALL_IMAGE_SIDE
+from logitcache.config.recipe import OPERATIONS, SMALL_IMAGE_RECIPE, SMALL_IMAGE_SIDE, STYLES
 
 INTRODUCTION = f"""# Settings
 
@@ -24,14 +24,15 @@ distill:          # a section overrides the shared keys for its command
 ```
 
 The shipped presets are {", ".join(f"`{name}`" for name in sorted(shipped()))}.
-A cache or run that began with an earlier version's `small-folder` goes on with that form of it.
 Each starts with its commands, and says whether its result was measured.
 
 ## The recipe
 
 The keys from `scale` to `block_epochs` are the recipe, which a cache freezes. A recipe key that you do not set comes
-from the existing cache, else from a teacher made by `train`, else from the defaults. Images whose median short side is
-at most {SMALL_IMAGE_SIDE} px get milder defaults:
+from the existing cache, else from what was given to a teacher made by `train`, else from the [style](defaults.md#views)
+that `augment` names. The tables have the values of `strong`. Those of `mild` differ in
+{", ".join(f"`{k}: {json.dumps(v)}`" for k, v in STYLES["mild"].items())}.
+Images whose median short side is at most {SMALL_IMAGE_SIDE} px get
 {", ".join(f"`{k}: {json.dumps(v)}`" for k, v in SMALL_IMAGE_RECIPE.items())}.
 
 The operations for `aa_ops` are {", ".join(f"`{name}`" for name in OPERATIONS)}.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from logitcache import console  # sets up the logger, before a program adjusts it
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `logitcache --help` and loader workers do not pay for torch.
 _HOMES = {

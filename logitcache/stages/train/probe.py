@@ -64,7 +64,7 @@ class ProbeResult(TrainResult):
 def probe(config: TrainConfig) -> ProbeResult:
     """Fits the head, unless `output` holds this very probe already. Of several ranks, the first does the work."""
     if config.modality != "image":
-        raise ConfigError("A probe is fitted to images. For clips, fine-tune the model with `train --pretrained`.")
+        raise ConfigError("A probe is fitted to images. For clips, fine-tune the model with `train`.")
     if unused := sorted(_UNUSED & config.model_fields_set):
         console.warn(f"A probe trains nothing but a linear head, so it ignores {some(unused, 10)}.")
     if not config.pretrained:
@@ -127,7 +127,7 @@ def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Sample
     labelled = samples.rows["label"] >= 0
     if samples.is_tagged or config.lists_tags:
         raise ConfigError(
-            "A probe picks one class, and this is multi-label. Leave out -c probe, and add --pretrained. "
+            "A probe picks one class, and this is multi-label. Leave out -c probe. "
             "With --set freeze_epochs=N the first N epochs train the head alone."
         )
     if len(samples.classes) < 2:
