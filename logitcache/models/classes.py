@@ -167,7 +167,7 @@ def _projection(classes: list[str], teacher: Outputs, map_file: Path | None) -> 
         raise ConfigError(
             f"{len(unresolved):,} of the {len(classes):,} classes ({some(unresolved)}) are not among the "
             f"{teacher.count:,} of {teacher.model} ({some(teacher.named(), 3)}). The ways out: make a teacher for your "
-            "classes with `logitcache train --pretrained`; map the names with --class-map FILE; or keep the teacher's "
+            "classes with `logitcache train`; map the names with --class-map FILE; or keep the teacher's "
             "classes with --classes teacher."
         )
     projection = [-1] * teacher.count

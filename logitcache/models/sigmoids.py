@@ -50,7 +50,7 @@ def decide(task: str | None, models: Sequence[Model], tagged: bool) -> bool:
         if task is None:
             other = f"{sigmoid.name} is multi-label" if sigmoid else "The labels are multi-label"
             raise ConfigError(
-                f"{other}, but {problem} Train it on the tags with `logitcache train --pretrained`, "
+                f"{other}, but {problem} Train it on the tags with `logitcache train`, "
                 "or use it as it is with --set task=multilabel."
             )
         console.warn(problem)

@@ -140,7 +140,7 @@ def test_names_resolve_by_id_lemma_or_number():
     assert classes.match(["crane", "tench"], IMAGENET) == {"tench": [0]}  # the bird or the machine?
     assert imagenet.class_names(list(ImageNetInfo("imagenet-1k").label_descriptions(detailed=True)), 1000) == IDS
     assert imagenet.class_names([f"part {n}" for n in range(1000)], 1000)[0] == "part 0"
-    with pytest.raises(logitcache.ConfigError, match=r"train --pretrained.*--class-map.*--classes teacher"):
+    with pytest.raises(logitcache.ConfigError, match=r"logitcache train.*--class-map.*--classes teacher"):
         classes.plan(["tench", "my dog"], [IMAGENET], "data", None)
     with pytest.raises(logitcache.ConfigError, match="not among"):  # the known name shows that the order is wrong
         classes.plan(["a", "b", "c"], [classes.Outputs("m", 3, ["b", "x", "y"])], "data", None)

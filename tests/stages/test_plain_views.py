@@ -58,7 +58,7 @@ def test_a_student_of_a_plain_cache_needs_no_teacher_and_resumes(dear):
     make_images("photos", 120, seed=4)
     cli("save", "--teacher", "teacher", "--unlabelled", "photos", "--cache", "new")
     Path("teacher").rename("gone")
-    command = [*DISTILL, "--epochs", "6", "--set", "mix_prob=0.5"]
+    command = [*DISTILL, "--epochs", "10", "--set", "mix_prob=0.5"]
     result = cli(*command, "--output", "whole").json
     assert (result["validation_images"], result["agreement_on"]) == (12, "validation") and result["agreement"] > 90
     Command(*command, "--output", "run", prepare=at(Optimization, "update", 20, signal.SIGTERM)).wait(130)

@@ -18,7 +18,7 @@ CROP_SHARE = 0.5  # of the image that a plain view shows
 # A student learns the teacher's mistakes as well as its right answers, so labels count the more, the more it makes.
 EVEN_ERROR = 10  # percent, at which they count as much as the teacher. Their weight goes with its square.
 MAX_LABEL_WEIGHT = 16.0
-EMBEDDINGS = {"weight": 8.0, "loss": "centred", "optional": True}
+EMBEDDING_WEIGHT, FRESH_EMBEDDING_WEIGHT = 8.0, 2.0  # a student from scratch is slow to learn classes beside them
 
 
 def matches_embeddings_unasked(config: DistillConfig) -> bool:
@@ -26,7 +26,7 @@ def matches_embeddings_unasked(config: DistillConfig) -> bool:
     return "extra_objectives" not in config.model_fields_set and not config.transforms and bool(config.teacher_weight)
 
 
-def choose(config: DistillConfig, stored: TrainData, has_embeddings: bool) -> dict[str, Any]:
+def choose(config: DistillConfig, stored: TrainData, has_embeddings: bool, pretrained: bool) -> dict[str, Any]:
     """The keys to set, for a run that learns from a teacher's logits."""
     chosen: dict[str, Any] = {}
     can_compare = not config.live and not stored.loader.tag_classes and stored.has_labels
@@ -37,7 +37,8 @@ def choose(config: DistillConfig, stored: TrainData, has_embeddings: bool) -> di
             console.say(f"The teacher gives the label of {top1:.0f}% of {count:,} views, so label_weight={weight:g}.")
             chosen["label_weight"] = weight
     if has_embeddings and matches_embeddings_unasked(config):
-        chosen["extra_objectives"] = {"embeddings": EMBEDDINGS}
+        weight = EMBEDDING_WEIGHT if pretrained else FRESH_EMBEDDING_WEIGHT
+        chosen["extra_objectives"] = {"embeddings": {"weight": weight, "loss": "centred", "optional": True}}
     return chosen
 
 

@@ -130,9 +130,6 @@ def _run_spec(
     stored = TrainData(inputs.loader, inputs.epochs or range(1), manifest.chunk_rows, inputs.lost | withheld)
     if stored.has_gaps and not stored.usable(Views.of(stored.epochs[0], np.arange(len(withheld)))).any():
         raise CacheError("No view is left: each shows an image that is left out.", "missing_image")
-    choices = {}
-    if has_logits and not resumed:
-        choices = loss_weights.choose(config, stored, bool(source.embedding_size))
     source = replace(source, some_embeddings=functools.partial(_some_embeddings, store, stored, source))
 
     facts, recipe, clip = located.samples.facts(), manifest.recipe, None
@@ -142,7 +139,10 @@ def _run_spec(
         config.student, manifest.classes if classifies else [], config, facts, manifest.size, clip
     )
     model = sigmoids.as_student(model, manifest.multi_label)
-    epochs = defaults.epochs(facts, students.is_pretrained(model))
+    pretrained, choices = students.is_pretrained(model), {}
+    if has_logits and not resumed:
+        choices = loss_weights.choose(config, stored, bool(source.embedding_size), pretrained)
+    epochs = defaults.epochs(facts, pretrained)
     if not recipe.is_plain:  # every stored view is used, and on large data no more than those
         epochs = len(inputs.epochs) if facts.is_large and inputs.epochs else max(epochs, len(inputs.epochs))
     by_agreement = validation.ByAgreement(
