@@ -4,13 +4,11 @@
 # Result and run time: not measured. docs/scale.md projects the cost.
 save:
   augment: strong
-  embeddings: null
   epochs: 48
   topk: 10
 distill:
   pretrained: false
   label_weight: 0
-  extra_objectives: {}
   epochs: 300
   views_per_decode: 4  # leave it out if the cores keep up with the GPUs
   batch_size: 1024

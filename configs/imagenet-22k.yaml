@@ -4,7 +4,6 @@
 # Result and run time: not measured. docs/scale.md projects the cost.
 save:
   augment: strong
-  embeddings: null
   epochs: 32
   topk: 100
   classes: teacher
@@ -12,7 +11,6 @@ save:
 distill:
   pretrained: false
   label_weight: 0
-  extra_objectives: {}
   epochs: 90
   views_per_decode: 4  # leave it out if the cores keep up with the GPUs
   batch_size: 4096

@@ -37,6 +37,8 @@ def build(command: str, presets: Sequence[str] = (), overrides: Sequence[str] = 
         _merge(values, _override(override))
     if {*flags, *seen} & {"val", "val_fraction"} == {"val"}:  # images that are named replace a preset's held-out share
         values.pop("val_fraction", None)
+    if seen & {"lr", "lr_base", "opt"} and "relative_lr" not in seen:  # and a rate of one's own replaces a run's
+        values.pop("relative_lr", None)
     return COMMANDS[command](**{**values, **flags})
 
 

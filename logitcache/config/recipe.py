@@ -212,7 +212,7 @@ class RecipeConfig(Recipe):
         values = self._defaults(data, size, own[0].seconds if own else math.inf)
         origin = inherited.get("modality", "image") if inherited else None
         suits = origin == self.modality or (origin, self.modality) == ("image", "video")
-        if inherited and suits and self.augment == "auto":
+        if inherited and suits and self.augment != "plain":
             values |= inherited
         values["decode_size"] = max(values.get("decode_size", 256), min(size) * 8 // 7)
         values |= self._idle_values() | self.given_recipe()

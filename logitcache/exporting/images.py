@@ -136,8 +136,11 @@ class ImageFinder:
         if fraction := self._fraction():
             outside = index(self.located.unknown, self._loader).samples
             samples = Samples.join([outside, self.located.samples.take(self.present())])
-            held = _held_out(samples, fraction)
-            return Images(samples.take(held), self.located.roots, description) if held.any() else None
+            images = Images(samples, self.located.roots, description)
+            if all(model.notes.get("holds_out") == "any" for model in self._models):  # they had too few labels
+                images = images.without_labels()
+            held = _held_out(images.samples, fraction)
+            return replace(images, samples=images.samples.take(held)) if held.any() else None
         folder, local = self.store.folder, Local.read(self.store.folder)
         settings = cache_data.settings_for(folder, local, self.store.manifest, self._config)
         data = open_cache.data_paths(self.store, None, ())[0]

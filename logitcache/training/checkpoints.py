@@ -68,6 +68,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     return state | {
         "identity": state["identity"] | {"relative_lr": None},
         "chosen": sorted(AUTOMATIC | from_presets),
+        "unasked": [],
         "chose_length": False,
         "holds_out": None,
         "precision": "fp32",

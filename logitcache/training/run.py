@@ -13,7 +13,7 @@ from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.ranks import World
-from logitcache.training import chance, reshaping, run_identity
+from logitcache.training import chance, methods, reshaping, run_identity
 from logitcache.training.divergence import DivergenceWatch, FailedRun
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.run_folder import RunFolder
@@ -140,7 +140,8 @@ class Run:
         if self.validation_may_fail:
             self.folder.save(self.state_dict() | {VALIDATION_IS_DUE: True})
         trained = self.student if self._average is None else replace(self.student, module=self._average)
-        model = self.evaluator.exported(trained)
+        # The floor's head was fitted to the statistics that the student came with.
+        model = self.evaluator.exported(trained) if epoch else methods.exported(self.evaluator.transforms, trained)
         if self.steps == self.sampler.steps:
             self.divergence.check_end()
         self.divergence.check_model(model)

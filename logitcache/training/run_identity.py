@@ -44,13 +44,16 @@ def response(model: Model) -> Tensor | None:
 
 
 def require_same_module(
-    folder: Path, model: Model, checkpoint: dict[str, Any], transforms: Sequence[Transform]
+    folder: Path, model: Model, given: str | None, checkpoint: dict[str, Any], transforms: Sequence[Transform]
 ) -> None:
-    """Tries the checkpoint's weights in a copy, so that a module which is refused stays as it is."""
+    """Tries the checkpoint's weights in a copy, so that a module which is refused stays as it is.
+
+    `given` is the fingerprint of the module as the user gave it.
+    """
     if model.architecture:
         return
     trial, then = replace(model, module=copy.deepcopy(model.module)), checkpoint.get("response")
-    given = weights.fingerprint(trial.module)
+    untrained = weights.fingerprint(trial.module)
     try:
         reshaping.load_weights(transforms, trial.module, checkpoint["model"])
     except (RuntimeError, KeyError) as error:
@@ -62,7 +65,7 @@ def require_same_module(
             f"{folder} holds a run of another student: with its weights, this {model.name} computes something else. "
             "Give another --output."
         )
-    if given not in (checkpoint.get("first_weights", given), weights.fingerprint(trial.module)):
+    if {given, untrained}.isdisjoint({checkpoint.get("first_weights", given), weights.fingerprint(trial.module)}):
         console.warn(
             f"This {model.name} has other weights than the run in {folder} started from, and gets that run's. "
             "If it is another student, give it another --output."

@@ -117,6 +117,7 @@ def prepare(
     stream = streams[sampler.order_key]
     parameters, macs = students.cost(spec.model)
     student_identity = run_identity.of_student(spec.model, spec.student)
+    first_weights = None if spec.model.architecture else weights.fingerprint(spec.model.module)
     if not resumed:
         order_check.align_head(spec.model, loader.samples, loader.roots, loader.label_index, compute.device)
     # A module of the caller's is trained in place, and changed in no other way.
@@ -135,14 +136,22 @@ def prepare(
     chose_length &= not resumed or resumed["chose_length"]
     own = _identity(run, spec, config, resolved, student_identity)
     own |= {"chosen": chosen, "chose_length": chose_length, "holds_out": spec.holds_out}
+    # What the user has asked for also holds when the model teaches, and the rest does not.
+    unasked = [key for key in chosen if config.augment == "auto" or key not in Recipe.model_fields]
+    own["unasked"] = resumed["unasked"] if resumed else unasked
+    if not spec.model.architecture:
+        own["first_weights"] = (resumed or {}).get("first_weights") or first_weights
     own |= {"precision": compute.precision, "crop_mode": spec.model.crop_mode}
 
     def begin() -> None:
         notes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
         notes |= {"parameters": parameters, "macs": macs, "val_fraction": spec.val_fraction, "images": spec.data.count}
-        # What the user has asked for also holds when the model teaches.
-        notes["chosen"] = [key for key in chosen if config.augment == "auto" or key not in Recipe.model_fields]
-        folder.start(own, {spec.command: _plain(resolved)}, notes)
+        notes |= {"unasked": own["unasked"], "holds_out": spec.holds_out}
+        # A new run with these settings is to choose its share as this one did.
+        settings = {
+            key: value for key, value in _plain(resolved).items() if not (spec.holds_out and key == "val_fraction")
+        }
+        folder.start(own, {spec.command: settings}, notes)
         console.say(
             f"{spec.model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
             f"at {spec.model.describe_input()}. {spec.data.count:,} {NOUNS[loader.recipe.modality]}s, "
@@ -226,6 +235,7 @@ def _run(
     if isinstance(validation, Agreement) and (config.eval_metric != usual_metric or config.restrict_classes):
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 
+    given = None if model.architecture else weights.fingerprint(model.module)
     setup = Setup(model, config, config.seed, source.temperature, source.embedding_size, source.live, world)
     setup = replace(setup, some_embeddings=source.some_embeddings)
     if config.transforms:
@@ -236,7 +246,7 @@ def _run(
             raise ConfigError("sync_bn needs CUDA: torch has no synchronised BatchNorm for other devices.")
         setup = replace(setup, student=replace(setup.student, module=convert_sync_batchnorm(setup.student.module)))
     if folder.resumed:
-        run_identity.require_same_module(folder.path, setup.student, folder.resumed, setup.transforms)
+        run_identity.require_same_module(folder.path, setup.student, given, folder.resumed, setup.transforms)
     training_task = TrainingTask(setup, task, source, config)
     compute.place(training_task)
     if config.compile:
@@ -274,8 +284,6 @@ def _identity(
             )
             saved = saved | {_VALIDATION: identity[_VALIDATION]}
         run_identity.require_same(folder.path, saved, identity)
-    if not run.student.architecture:
-        own["first_weights"] = (folder.resumed or {}).get("first_weights") or weights.fingerprint(run.student.module)
     return own
 
 

@@ -54,6 +54,22 @@ def test_augmented_views_can_be_asked_for(dear, asking):
     assert not Manifest.read(Path("new")).recipe.is_plain
 
 
+def test_a_teacher_that_tells_left_from_right_sees_the_flips(dear):
+    class Sides(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(32, 2)
+            self.head.weight.data = torch.stack([torch.linspace(-9, 9, 32), torch.linspace(9, -9, 32)])
+
+        def forward(self, images):
+            return self.head(images.mean((1, 2)))
+
+    logitcache.save(
+        logitcache.SaveConfig(teacher=logitcache.Teacher(Sides(), 32), unlabelled="data", cache="new", epochs=1)
+    )
+    assert Manifest.read(Path("new")).recipe.hflip == 0.5
+
+
 def test_a_student_of_a_plain_cache_needs_no_teacher_and_resumes(dear):
     make_images("photos", 120, seed=4)
     cli("save", "--teacher", "teacher", "--unlabelled", "photos", "--cache", "new")
@@ -139,6 +155,8 @@ def test_check_is_as_sharp_in_a_caches_own_bf16_as_in_fp32(bf16, monkeypatch):
     )
     assert "different_targets" in kinds("--cache", "new")
     assert cli("check", "--cache", "new", "--set", "micro_batch=4").json["ok"]
+    cli("save", "--cache", "new", "--epochs", "2", "--set", "micro_batch=4")
+    assert "different arithmetic" in cli("check", "--cache", "new").json["unverified"][0]
 
 
 def test_a_teacher_that_bf16_would_change_stays_in_fp32(bf16):

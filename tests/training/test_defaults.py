@@ -83,7 +83,7 @@ def test_weights_that_cannot_be_had_stop_the_run(project, monkeypatch):
 
 @pytest.mark.parametrize("command", [FINE_TUNE[:3], ["train", "--model", "backbone", "--data", "data"]])
 def test_the_floor_is_exported_if_training_does_not_beat_it(backbone, command):
-    ruinous = ["--set", "lr=0.02", "--set", "weight_decay=45", "--set", "eval_metric=loss"]
+    ruinous = ["--set", "recalibrate_bn=1", "--set", "lr=0.02", "--set", "weight_decay=45", "--set", "eval_metric=loss"]
     result = cli(*command, "--val", "val", "--epochs", "2", "--output", "run", *ruinous).json
     assert (result["best_epoch"], result["top1"], result["validation_images"]) == (0, 100, 12)
     assert result["loss"] == result["floor"] < log_lines("run", "validation")[-1]["loss"]
@@ -167,6 +167,24 @@ def test_a_run_keeps_its_choices_when_the_defaults_change(backbone, monkeypatch)
 def test_a_key_that_was_given_must_be_given_again(backbone):
     cli(*FINE_TUNE, "--output", "run", "--set", "freeze_bn=false")
     assert "freeze_bn: was False, now True" in cli(*FINE_TUNE, "--output", "run", status=2).stderr
+
+
+def test_a_runs_settings_start_a_like_run_whose_rate_can_be_replaced(backbone):
+    make_images("photos", 100, seed=5)
+    cli("save", "--teacher", "teacher", "--data", "data", "--unlabelled", "photos", "--cache", "new", "--epochs", "1")
+    first = cli("distill", "--student", "backbone", "--cache", "new", "--epochs", "1", "--output", "run").json
+    again = cli("distill", "-c", "run/config.yaml", "--output", "again", "--set", "lr=1e-4").json
+    assert (first["validation_images"], first["agreement_on"]) == (13, "validation")
+    assert (again["validation_images"], again["floor"], settings("again")["lr"]) == (13, first["floor"], 1e-4)
+
+
+def test_only_what_was_given_to_a_teachers_run_passes_on(project):
+    cli(*TRAIN, "--model", "teacher", "--epochs", "1", "--set", "hflip=0")
+    for name, style in (("mild", []), ("strong", ["-c", "imagenet-1k"])):
+        cli("save", *style, "--teacher", "run", "--data", "data", "--cache", name, "--epochs", "0")
+        recipe = cli("inspect", "--cache", name).json["recipe"]
+        assert (recipe["hflip"], bool(recipe["aa"])) == (0, name == "strong")
+    assert "has mild, you gave strong" in cli("save", "--cache", "mild", "--set", "augment=strong", status=3).stderr
 
 
 @pytest.mark.slow

@@ -137,8 +137,10 @@ def tolerance(store: TargetStore, teacher: Ensemble, pixels: str | None) -> tupl
 def other_kernels(store: TargetStore, teacher: Ensemble) -> list[str]:
     """Says so if the limits would be tighter on the machine that saved the cache."""
     saved = {writer.get("kernels", "") for writer in _writers(store)}
-    if len(saved) != 1 or saved <= {"", teacher.kernels}:
+    if saved <= {""} or saved == {teacher.kernels}:
         return []
+    if len(saved) > 1:
+        return ["Differences within bf16's rounding, since parts of the cache were saved in different arithmetic."]
     return [
         f"Differences within bf16's rounding. To rule them out, check in the cache's own arithmetic: {saved.pop()}."
     ]

@@ -123,7 +123,8 @@ def _run_spec(
     judged = bool(manifest.topk) and classifies
     (held_out, withheld), share = inputs.held_out[fraction], None
     if holdout.is_by_default(config, held_out, resumed):
-        share = holdout.default_share(located.samples, inputs.loader.label_index, inputs.lost, judged, resumed)
+        can_agree = judged and config.eval_metric in ("top1", "map") and not config.restrict_classes
+        share = holdout.default_share(located.samples, inputs.loader.label_index, inputs.lost, can_agree, resumed)
     if share:
         held_out, withheld = (share.samples, located.roots), share.mask
         fraction = config.val_fraction if resumed else share.fraction

@@ -101,7 +101,8 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     if plan is None:
         teachers = teacher_classes.settle(config, teachers, orders, names, found.samples, roots, compute.device)
         plan = plan_classes(config, names, teachers, _tagged(listings))
-    recipe = views.recipe_for(config, teachers, data, compute)
+    trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
+    recipe = views.recipe_for(config, trial, data, compute)
     clips.doubt_length(recipe, data)
     require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
@@ -110,7 +111,6 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         teachers = Teachers.of(teachers.models)
     ensemble.require_alone(teachers.models, bool(config.embeddings))
     topk = pilot.fly(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
-    trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
     compute = trial.faithful(teachers.fastest(config, compute), compute, bool(config.embeddings))
     manifest = new_manifest(
         config,

@@ -9,6 +9,8 @@ from logitcache.config.recipe import STYLES, Recipe, RecipeConfig
 from logitcache.errors import CacheError
 from logitcache.remote.url import Location
 
+_MIXING = ("mixup", "mix_prob")  # each style has values of its own for these
+
 
 def refuse_changes(folder: Location, pairs: dict[str, tuple[Any, Any]]) -> None:
     """`pairs` holds (saved, asked for) by key."""
@@ -23,10 +25,14 @@ def refuse_changes(folder: Location, pairs: dict[str, tuple[Any, Any]]) -> None:
 def recipe_changes(config: RecipeConfig, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
     given = config.given_recipe()
     pairs = {key: (getattr(manifest.recipe, key), value) for key, value in given.items()}
-    if config.augment != "auto" and "mixup" not in given:  # each style has a value of its own for that
-        saved = [name for name, style in STYLES.items() if Recipe(**style).mixup == manifest.recipe.mixup]
+    saved = [name for name, style in STYLES.items() if _mixing(Recipe(**style)) == _mixing(manifest.recipe)]
+    if config.augment == "plain" or (config.augment != "auto" and saved and given.keys().isdisjoint(_MIXING)):
         pairs["augment"] = (saved[0] if saved else "another", config.augment)
     return pairs
+
+
+def _mixing(recipe: Recipe) -> list[float]:
+    return [getattr(recipe, key) for key in _MIXING]
 
 
 def hold_to_identity(config: SaveConfig, store: Store) -> None:

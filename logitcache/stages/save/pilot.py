@@ -23,6 +23,7 @@ from logitcache.replay.plan import Window
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
+from logitcache.stages.save.teacher_trial import Trial
 from logitcache.stages.save.views import recipe_for, with_fitted_clips
 from logitcache.targets import Targets
 from logitcache.targets.kind import Records, TargetSpec, TeacherOutput
@@ -60,7 +61,8 @@ def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
         raise ConfigError("None of the images tried can be decoded.")
     data = samples.facts()._replace(size=sum(len(listing.keys) for listing in listings))
     teachers = with_fitted_clips(config, teachers, data)
-    recipe, compute = recipe_for(config, teachers, data, compute), teachers.fastest(config, compute)
+    trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), samples, sources.roots_of(listings))
+    recipe, compute = recipe_for(config, trial, data, compute), teachers.fastest(config, compute)
     size = next((model.size for model in teachers.models if not model.hears), (1, 1))
     classes = len(plan.classes)
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)

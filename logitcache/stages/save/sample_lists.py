@@ -36,7 +36,7 @@ def list_data(config: SaveConfig, local: Local, data: Any, unlabelled: list[Any]
 
 def inherited(config: SaveConfig, notes: dict[str, Any], key: str) -> Any:
     """A setting as it was given, or else as it was given when the teacher was trained."""
-    is_own = key in config.model_fields_set or key in notes.get("chosen", ())
+    is_own = key in config.model_fields_set or key in notes.get("unasked", ())
     return getattr(config, key) if is_own else notes.get(key, getattr(config, key))
 
 

@@ -59,17 +59,19 @@ def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: 
 
 
 def answers_on(
-    teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray
+    teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray, mirrored: bool = False
 ) -> Iterator[TeacherOutput]:
     """For the unaugmented samples at these positions, a few at a time."""
     parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
     by_spec = {model.spec: model for model in teacher.models}
     streams = [Pictures(samples, roots, by_spec[spec]).batches(parts) for spec in teacher.specs]
-    return map(teacher.finite, zip(*streams))
+    return (teacher.finite([part.flip(-1) if mirrored else part for part in images]) for images in zip(*streams))
 
 
-def logits_on(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray) -> Iterator[np.ndarray]:
-    for answer in answers_on(teacher, samples, roots, chosen):
+def logits_on(
+    teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], chosen: np.ndarray, mirrored: bool = False
+) -> Iterator[np.ndarray]:
+    for answer in answers_on(teacher, samples, roots, chosen, mirrored):
         assert answer.logits is not None
         yield answer.logits.cpu().numpy()
 

@@ -1,6 +1,6 @@
-"""Compares a teacher that is to run rounded or resized with its plain self, on a few of the user's images."""
+"""Compares a teacher that is rounded, resized or shown mirrored views with its plain self, on a few images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,9 +20,9 @@ from logitcache.stages.save.teacher_check import answers_on, logits_on
 
 ROUNDED_IMAGES = 8
 MAX_ROUNDING = 0.05  # of the probability that moves to other classes, and of an embedding's length
-RESIZED_IMAGES = 64  # at most; a teacher that plainly keeps its answers is let go after the first few
-FEWEST_RESIZED_IMAGES = 16
-SURELY_KEPT, FAR_WORSE = 0.9, 0.75  # shares of the teacher's accuracy at its own size
+MOST_IMAGES = 64  # at most; a teacher that plainly keeps its answers is let go after the first few
+FEWEST_IMAGES = 16
+SURELY_KEPT, FAR_WORSE = 0.9, 0.75  # shares of the teacher's accuracy as it is
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,24 @@ class Trial:
         """For its classes alone."""
         return self._ensemble(self.teachers.models, self.plan.projections, compute)
 
+    def minds_mirroring(self, compute: Compute) -> bool:
+        """Whether left and right decide many of its answers."""
+        if self.teachers.models[0].headless:
+            return False
+        teacher, chosen = self.teacher(compute), np.arange(min(MOST_IMAGES, len(self.samples)))
+        answers = (logits_on(teacher, self.samples, self.roots, chosen, mirrored) for mirrored in (True, False))
+        return self._kept_accuracy(np.full(len(chosen), -1), *answers)[1] < FAR_WORSE
+
     def require_size(self, labels: np.ndarray, compute: Compute) -> None:
         """Stops a teacher that is far worse than at its own size. `labels` has -1 for an image with none."""
         for model, projection in zip(self.teachers.models, self.plan.projections):
-            if model.unresized and len(self.samples) >= FEWEST_RESIZED_IMAGES:
+            if model.unresized and len(self.samples) >= FEWEST_IMAGES:
                 if model.unresized.module is not model.module:
                     examine(model.unresized)
                 both = [self._ensemble([each], [projection], compute) for each in (model, model.unresized)]
-                count, kept = self._kept_accuracy(both, labels)
+                chosen = np.argsort(labels < 0, kind="stable")[:MOST_IMAGES]
+                answers = (logits_on(teacher, self.samples, self.roots, chosen) for teacher in both)
+                count, kept = self._kept_accuracy(labels[chosen], *answers)
                 if kept < FAR_WORSE:
                     given, own = ("x".join(map(str, each.size)) for each in (model, model.unresized))
                     raise LogitcacheError(
@@ -76,15 +86,16 @@ class Trial:
                         "still be small. To save its outputs anyway: --set trust_teacher=true"
                     )
 
-    def _kept_accuracy(self, both: list[Ensemble], labels: np.ndarray) -> tuple[int, float]:
-        """An answer to an image with no label is as right as the teacher at its own size believes it to be."""
-        chosen = np.argsort(labels < 0, kind="stable")[:RESIZED_IMAGES]
+    def _kept_accuracy(
+        self, labels: np.ndarray, changed: Iterator[np.ndarray], plain: Iterator[np.ndarray]
+    ) -> tuple[int, float]:
+        """An answer to an image with no label is as right as the plain teacher believes it to be."""
         count, right = 0, np.zeros(2)
-        for resized, own in zip(*(logits_on(teacher, self.samples, self.roots, chosen) for teacher in both)):
+        for other, own in zip(changed, plain):
             truth = self._probabilities(torch.from_numpy(own)).numpy()
-            stated = labels[chosen[count : count + len(own)]]
+            stated = labels[count : count + len(own)]
             truth[stated >= 0] = stated[stated >= 0, None] == np.arange(truth.shape[1])
-            right += [truth[np.arange(len(own)), logits.argmax(1)].sum() for logits in (resized, own)]
+            right += [truth[np.arange(len(own)), logits.argmax(1)].sum() for logits in (other, own)]
             count += len(own)
             if right[0] >= SURELY_KEPT * right[1]:
                 break

@@ -4,9 +4,10 @@ from logitcache import console
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.errors import ConfigError
-from logitcache.models import arithmetic, clips
+from logitcache.models import arithmetic, clips, exported
 from logitcache.models.teachers import Teachers
 from logitcache.runtime.devices import Compute
+from logitcache.stages.save.teacher_trial import Trial
 
 AUGMENTED_EPOCHS = 20
 DEAR_MACS = 1e9  # for one view; several times what a small student's training step costs
@@ -21,15 +22,19 @@ def with_fitted_clips(config: SaveConfig, teachers: Teachers, data: DataFacts) -
     return Teachers.of([clips.trained_for(model, config.modality, seconds, None) for model in models])
 
 
-def recipe_for(config: SaveConfig, teachers: Teachers, data: DataFacts, compute: Compute) -> Recipe:
+def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compute) -> Recipe:
     """A dear teacher sees each image once and whole, unless augmented views were asked for, of it or of `save`."""
+    teachers = trial.teachers
     notes, sizes = teachers.models[0].notes, [model.size for model in teachers.models if not model.hears]
-    inherited = {key: value for key, value in notes.get("recipe", {}).items() if key not in notes.get("chosen", ())}
+    inherited = {key: value for key, value in notes.get("recipe", {}).items() if key not in notes.get("unasked", ())}
     keys_given = (config.given_recipe() | inherited).keys() - {"modality", "decode_size", "block_epochs"}
     is_open = config.augment == "auto" and not keys_given and config.epochs in (None, 1)
     if is_open and config.modality == "image" and not data.is_large and _is_dear(teachers, compute):
-        console.say("This teacher is dear, so it sees each image once, whole. `distill` draws its own crops.")
-        config = config.model_copy(update={"augment": "plain"})
+        if trial.minds_mirroring(teachers.fastest(config, compute)):  # a flipped view would get a wrong target
+            console.say("Mirroring changes this teacher's answers, so it has to see the student's own views.")
+        else:
+            console.say("This teacher is dear, so it sees each image once, whole. `distill` draws its own crops.")
+            config = config.model_copy(update={"augment": "plain"})
     size = max(sizes or [teachers.models[0].size])
     recipe = config.resolve_recipe(data, size, inherited, [model.clip for model in teachers.models])
     require_new_views(recipe, config.epochs)
@@ -37,7 +42,9 @@ def recipe_for(config: SaveConfig, teachers: Teachers, data: DataFacts, compute:
 
 
 def _is_dear(teachers: Teachers, compute: Compute) -> bool:
-    return compute.device.type != "cuda" and arithmetic.work_of(teachers.models).macs >= DEAR_MACS
+    files = [exported.runtime_of(model) for model in teachers.models if isinstance(model.module, exported.Network)]
+    macs = arithmetic.work_of(teachers.models).macs + sum(file.metadata.get("macs") or 0 for file in files)
+    return compute.device.type != "cuda" and macs >= DEAR_MACS
 
 
 def default_epochs(recipe: Recipe) -> int:
