@@ -87,7 +87,7 @@ class _Counter(TorchDispatchMode):
 
 def operators_per_step(cache: Path, output: Path, window_bytes: int, **settings: Any) -> float:
     """Dispatched outside the graphs, by the loader and the step together, over whole windows."""
-    config = fixed.DistillConfig(
+    config = logitcache.DistillConfig(
         cache=cache, output=output, render="device", graphs=True, device="cpu", epochs=1000, **settings
     )
     merged = mock.patch("logitcache.replay.stream.MERGED_BYTES", window_bytes)

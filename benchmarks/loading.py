@@ -17,10 +17,11 @@ import logitcache
 from logitcache.config.recipe import Recipe
 from logitcache.data import sources
 from logitcache.replay import open_cache, order
+from logitcache.replay.train_data import TrainData
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
 from logitcache.targets.store import TargetStore
-from logitcache.training.sampler import BatchSampler, TrainData
+from logitcache.training.batches.sampler import BatchSampler
 
 ROUNDS = 5
 Row = tuple[str, str, str]  # what, ours, against

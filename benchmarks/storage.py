@@ -17,8 +17,9 @@ from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.cache.writer import ShardWriter
 from logitcache.data.samples import Keys, Samples
-from logitcache.models import ensemble, loading
+from logitcache.models import loading
 from logitcache.models.model import Normalize
+from logitcache.models.teachers import ensemble
 from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
 from logitcache.targets import Targets

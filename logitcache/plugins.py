@@ -10,7 +10,8 @@ from typing import Any
 def discover(package: str, base: type) -> dict[str, Any]:
     """For each file of `package` that defines a subclass of `base`: the file's name, and the last such class."""
     found = {}
-    for entry in sorted(pkgutil.iter_modules(importlib.import_module(package).__path__), key=lambda entry: entry.name):
+    files = [entry for entry in pkgutil.iter_modules(importlib.import_module(package).__path__) if not entry.ispkg]
+    for entry in sorted(files, key=lambda entry: entry.name):
         module = importlib.import_module(f"{package}.{entry.name}")
         for value in vars(module).values():
             defined_here = isinstance(value, type) and value.__module__ == module.__name__

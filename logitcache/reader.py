@@ -21,12 +21,12 @@ from logitcache.replay.loader import Dataset, Loader
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import ViewSpec
 from logitcache.replay.stream import ViewStream
+from logitcache.replay.train_data import TrainData
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import pick_device
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
 from logitcache.targets.store import TargetStore
-from logitcache.training.sampler import TrainData
 
 _STEP = 1 << 15
 

@@ -18,8 +18,8 @@ from support import CLASSES, STUDENT, Command, at, cli, make_images, views
 import logitcache
 from logitcache.cache import manifest
 from logitcache.cache.local import Local
-from logitcache.training import checkpoints
-from logitcache.training.optimization import Optimization
+from logitcache.training.output import checkpoints
+from logitcache.training.step.optimization import Optimization
 
 FIXTURES = Path(__file__).with_name("fixtures")
 CURRENT = FIXTURES / f"format-{max(manifest.FORMAT, checkpoints.FORMAT)}"

@@ -9,7 +9,19 @@ import logitcache
 
 PACKAGE = Path(logitcache.__file__).parent
 # Each may import only from those after it.
-LAYERS = ["__main__", "cli", "stages", "reader", "report", "exporting", "training", "models", "replay", "targets"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "stages",
+    "reader",
+    "report",
+    "exporting",
+    "training",
+    "scoring",
+    "models",
+    "replay",
+    "targets",
+]
 LAYERS += [
     "cache",
     "data",

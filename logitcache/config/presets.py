@@ -11,6 +11,8 @@ from logitcache.config.fields import spelled_out
 from logitcache.errors import ConfigError, suggestion
 from logitcache.text import parse_yaml, read_yaml
 
+RUN_SETTINGS = "config.yaml"  # in a run's folder; it works as a preset
+
 
 def shipped() -> dict[str, Path]:
     files = resources.files("logitcache.configs").iterdir()

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.errors import LogitcacheError, first_line
-from logitcache.models import onnx, runtimes
+from logitcache.models.formats import onnx, runtimes
 
 
 @dataclass(frozen=True)

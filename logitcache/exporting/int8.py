@@ -14,8 +14,8 @@ import torch
 import torch.ao.quantization.fx._decomposed  # defines the operators that the converters know
 from torch import Tensor, fx, nn
 
-from logitcache.models import layers
-from logitcache.models.layers import LEVELS, Layer, Range, Ranges
+from logitcache.models import int8_layers
+from logitcache.models.int8_layers import LEVELS, Layer, Range, Ranges
 
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed
@@ -29,8 +29,8 @@ class Int8Graph:
     def __init__(self, network: nn.Module, example: Tensor) -> None:
         """`example` is a batch of two or more."""
         self._network = network
-        self._graph = layers.trace(network, example)
-        self._layers = layers.find(self._graph, network)
+        self._graph = int8_layers.trace(network, example)
+        self._layers = int8_layers.find(self._graph, network)
         self.names = list(dict.fromkeys(layer.name for layer in self._layers))
         nodes = {node for layer in self._layers for node in _constants(layer)}
         values = _Watch(self._graph, nodes, lambda value: value).on(example)
@@ -57,7 +57,7 @@ class Int8Graph:
         Without `rounds_weights` the weights stay float, and the graph says how to round them.
         """
         result = fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph)).eval()
-        found = layers.find(result, self._network)
+        found = int8_layers.find(result, self._network)
         chosen = [(layer, weight) for layer, (weight, _) in zip(found, self._weights) if layer.name in ranges]
         sites = _sites(chosen, ranges)
         sides = [(sites.get(layer.input), sites.get(layer.output)) for layer in found]
@@ -126,7 +126,7 @@ def _sites(chosen: list[tuple[Layer, Tensor]], ranges: Ranges) -> dict[fx.Node, 
             sites |= dict.fromkeys(path, sites[path[-1]])
         else:
             sites[layer.input] = given
-        finest = _step(sites[layer.input]) * float(layers.weight_steps(weight).max()) / MAX_RESCALE
+        finest = _step(sites[layer.input]) * float(int8_layers.weight_steps(weight).max()) / MAX_RESCALE
         sites[layer.output] = (low, high) if _step((low, high)) >= finest else (low, min(low, 0) + 255 * finest)
     return sites
 
@@ -163,7 +163,7 @@ def _keep_in_float(reader: fx.Node) -> None:
 def _weight_steps(weight: Tensor, bias: Tensor, input_step: float, output_step: float) -> Tensor:
     """A channel whose weights are next to nothing gets a coarser step, or the runtime's integers would overflow."""
     smallest = bias.abs().clamp(min=output_step) / input_step / ACCUMULATOR
-    return layers.weight_steps(weight).flatten().maximum(smallest)
+    return int8_layers.weight_steps(weight).flatten().maximum(smallest)
 
 
 def _set_weights(

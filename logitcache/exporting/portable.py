@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
-from logitcache.models import ensemble, exported, fronts, hugging_face_clips, layers, macs, onnx
-from logitcache.models.layers import Ranges
+from logitcache.models import fronts, int8_layers, macs
+from logitcache.models.formats import exported, hugging_face_clips, onnx
+from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
+from logitcache.models.teachers import ensemble
 
 TOLERANCE = 1e-3  # for a float file, relative to the largest output
 INT8_TOLERANCE = 0.02  # the same, beyond what rounding does in torch
@@ -57,7 +59,7 @@ class Portable:
     @property
     def learnt_ranges(self) -> Ranges | None:
         """Those of a model that was trained with `-c qat`, by the names that its layers have in `network`."""
-        stored = self.model.notes.get(layers.RANGES)
+        stored = self.model.notes.get(int8_layers.RANGES)
         return stored and {f"model.{name}": ranges for name, ranges in stored.items()}
 
     def convert(self, kind: Format, ranges: Ranges | None = None, inputs: Tensor | None = None) -> tuple[Model, float]:

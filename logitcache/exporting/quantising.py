@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from logitcache import console
 from logitcache.config.shipping import ExportConfig
 from logitcache.errors import ConfigError, LogitcacheError, counted, some
-from logitcache.exporting import scoring
 from logitcache.exporting.formats import Format
-from logitcache.exporting.images import ImageFinder, Images
 from logitcache.exporting.portable import Portable
-from logitcache.models.layers import Ranges
+from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
 from logitcache.runtime.devices import Compute
-from logitcache.training.embedding import frozen
+from logitcache.scoring import yardsticks
+from logitcache.scoring.forward import frozen
+from logitcache.scoring.image_finder import ImageFinder, Images
 
 BATCH = 32
 PROOF_IMAGES = 8  # on which the file is compared with torch
@@ -70,8 +70,8 @@ class Yardstick:
         loss = estimated_loss(file, outputs, expected)
         return Comparison(len(outputs), loss, agreement=None if file.headless or file.multi_label else agreement)
 
-    def _accuracy(self, model: Model) -> scoring.Accuracy:
-        return scoring.accuracy(model, self._images, self._config, self._compute, None)
+    def _accuracy(self, model: Model) -> yardsticks.Accuracy:
+        return yardsticks.accuracy(model, self._images, self._config, self._compute, None)
 
     def _outputs(self, model: Model) -> Tensor:
         outputs = torch.cat(list(map(frozen(model, self._compute), self._images.batches(model, BATCH))))

@@ -13,7 +13,8 @@ from logitcache.config.training import TrainerConfig
 from logitcache.data import sources
 from logitcache.data.source import modality_of
 from logitcache.errors import ConfigError
-from logitcache.models import fronts, hugging_face_clips, resizing
+from logitcache.models import fronts, resizing
+from logitcache.models.formats import hugging_face_clips
 from logitcache.models.model import Model
 from logitcache.remote.url import is_location
 

@@ -12,21 +12,14 @@ from torch import nn
 
 from logitcache import console
 from logitcache.errors import ConfigError, LogitcacheError, some
-from logitcache.models import (
-    checkpoint,
-    exported,
-    factories,
-    from_checkpoint,
-    hugging_face,
-    probe_folder,
-    pruned,
-    timm_models,
-    weights,
-)
+from logitcache.models import weights
+from logitcache.models.checkpoints import from_checkpoint, weights_file
+from logitcache.models.checkpoints.weight_search import Search
+from logitcache.models.formats import exported, factories, hugging_face, probe_folder, timm_models
+from logitcache.models.formats.timm_models import create as create
 from logitcache.models.model import Model, Teacher
+from logitcache.models.narrowing import pruned
 from logitcache.models.resizing import resized as resized
-from logitcache.models.timm_models import create as create
-from logitcache.models.weight_search import Search
 
 NOTES = "logitcache.json"
 
@@ -85,7 +78,7 @@ def load(
         return _from_folder(path, spec, arguments)
     architecture, _, choice = name.partition("#")
     source = from_checkpoint.Source(spec, architecture, path, choice or None, for_old_cache)
-    folder = path.parent if path.name in checkpoint.NAMES_IN_A_FOLDER else path
+    folder = path.parent if path.name in weights_file.NAMES_IN_A_FOLDER else path
     if not name.startswith("py:"):
         model = from_checkpoint.timm_architecture(source, arguments, _folder_config(folder))
     else:
@@ -167,7 +160,7 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     arguments = pruned.stated(config) | arguments
     # Built empty and then loaded here: timm would quietly drop a head that does not fit.
     module = create(f"local-dir:{folder}", arguments)
-    found = Search(checkpoint.read(folder), module, [], None).run(config["architecture"], None)
+    found = Search(weights_file.read(folder), module, [], None).run(config["architecture"], None)
     weights.load_strictly(module, found.state, str(folder))
     model = timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)
     return _with_notes(replace(model, clip=timm_models.clip_in(config, spec)), folder)

@@ -18,6 +18,7 @@ from logitcache.replay import clip_probes, operations, probes
 from logitcache.replay.plan import ViewSpec
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 class WrongSize(ConfigError):

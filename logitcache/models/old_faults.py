@@ -7,8 +7,8 @@ import numpy as np
 
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.errors import CacheError
-from logitcache.models import ensemble
 from logitcache.models.model import Model, OldFault, WrongSize
+from logitcache.models.teachers import ensemble
 
 
 def is_old(manifest: Manifest) -> bool:

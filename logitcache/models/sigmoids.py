@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from logitcache import console
 from logitcache.errors import ConfigError
-from logitcache.models import hooks, imagenet
+from logitcache.models import hooks
+from logitcache.models.classes import imagenet
 from logitcache.models.model import Model
 
 AUDIOSET_CLASSES = 527

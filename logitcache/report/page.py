@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from logitcache.errors import ConfigError
-from logitcache.models import imagenet
+from logitcache.models.classes import imagenet
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import Window
 from logitcache.replay.view_loader import ViewLoader

@@ -12,8 +12,8 @@ from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import guesses
+from logitcache.scoring import average_precision
 from logitcache.targets.store import TargetStore
-from logitcache.training import precision
 
 MAX_CELLS = 1 << 22  # views × classes that are ranked
 OWN_SHARE = 0.8  # of a view that is scored against its own image's tags
@@ -32,7 +32,7 @@ def precisions(loader: ViewLoader, epochs: list[int]) -> dict[int, float]:
     clear = (np.maximum(ratio, 1 - ratio) >= OWN_SHARE) & (labels[:, 0] >= 0)
     log_odds = loader.targets.decode({name: torch.tensor(values[clear]) for name, values in facts.items()}).log_odds
     assert log_odds is not None
-    return precision.by_class(log_odds.numpy(), labels[clear] > 0)
+    return average_precision.by_class(log_odds.numpy(), labels[clear] > 0)
 
 
 def mean_precision(store: TargetStore) -> float | None:

@@ -10,16 +10,18 @@ from typing import Any
 from logitcache import console, files
 from logitcache.config.shipping import CompareConfig
 from logitcache.errors import ConfigError
-from logitcache.exporting import formats, latency, scoring
-from logitcache.exporting.images import ImageFinder
+from logitcache.exporting import formats, latency
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, CompareResult, ranked
-from logitcache.models import clips, exported, loading
-from logitcache.models.borrowing import leaves_untouched
+from logitcache.models import clips, loading
+from logitcache.models.formats import exported
 from logitcache.models.model import Model
+from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.report import comparison
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
+from logitcache.scoring import yardsticks
+from logitcache.scoring.image_finder import ImageFinder
 
 TRAINING_IMAGES = 1024  # on which agreement is measured when no image is held out
 
@@ -37,7 +39,7 @@ def compare(config: CompareConfig) -> CompareResult:
     if images is None and not any(model.headless for model in models) and (training := finder.training()):
         console.say("No image is held out, so agreement is measured on training images, which flatters it.")
         images = training.first(TRAINING_IMAGES).without_labels()
-    answers = scoring.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
+    answers = yardsticks.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
     _warn_of_unused(config, models, answers is not None)
 
     shipped = [_as_shipped(model, config.format) for model in models]
@@ -48,7 +50,7 @@ def compare(config: CompareConfig) -> CompareResult:
         if answers:
             scores.append({"agreement": answers.agreement(scored, compute, config.batch_size)})
         elif images:
-            accuracy = scoring.accuracy(scored, images, config, compute, config.batch_size)
+            accuracy = yardsticks.accuracy(scored, images, config, compute, config.batch_size)
             scores.append({"top1": accuracy.top1, "map": accuracy.map, "images": accuracy.images})
         else:
             scores.append({})

@@ -11,16 +11,17 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import PixelRange
 from logitcache.errors import ConfigError
-from logitcache.models import clips, ensemble, hooks, loading, sigmoids, zero_shot
-from logitcache.models.borrowing import leaves_untouched
+from logitcache.models import clips, hooks, loading, sigmoids
+from logitcache.models.teachers import ensemble, zero_shot
+from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
+from logitcache.scoring import class_shares, order_check
+from logitcache.scoring.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.scoring.tagged import TagValidation
+from logitcache.scoring.top1 import Validation
 from logitcache.text import write_rows
-from logitcache.training import class_shares, order_check
-from logitcache.training.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
-from logitcache.training.tag_validation import TagValidation
-from logitcache.training.validation import Validation
 
 
 @dataclass(frozen=True)

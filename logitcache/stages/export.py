@@ -7,13 +7,14 @@ from logitcache.config.runtime import RuntimeConfig
 from logitcache.config.shipping import ExportConfig
 from logitcache.errors import ConfigError
 from logitcache.exporting import formats, quantising
-from logitcache.exporting.images import ImageFinder
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.quantising import Yardstick
-from logitcache.models import clips, exported, loading
-from logitcache.models.borrowing import leaves_untouched
+from logitcache.models import clips, loading
+from logitcache.models.formats import exported
+from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
+from logitcache.scoring.image_finder import ImageFinder
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,13 @@ from logitcache.config.commands import PlanConfig, SaveConfig, TrainConfig
 from logitcache.data import sources
 from logitcache.errors import ConfigError
 from logitcache.models import arithmetic
-from logitcache.models.borrowing import leaves_untouched
 from logitcache.models.model import Model
-from logitcache.models.teachers import (
-    load_teachers,
-)
+from logitcache.models.teachers.borrowing import leaves_untouched
+from logitcache.models.teachers.cache_teachers import load_teachers
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.save import create_cache, pilot, sample_lists, views
-from logitcache.training import setup
+from logitcache.training import assemble
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
 
@@ -69,7 +67,7 @@ def plan(config: PlanConfig) -> PlanResult:
     notes = teachers.models[0].notes
     listings = sources.with_pixel_range(listings, sample_lists.inherited(config, notes, "pixel_range"))
     classes = create_cache.class_plan(config, listings, teachers)
-    trial = pilot.fly(config, listings, teachers, classes, compute)
+    trial = pilot.run(config, listings, teachers, classes, compute)
     images = sample_lists.count_stored(listings, config, sample_lists.inherited(config, notes, "val_fraction"))
     epochs = config.epochs or views.default_epochs(trial.recipe)
 
@@ -84,7 +82,7 @@ def plan(config: PlanConfig) -> PlanResult:
         )
         first = teachers.models[0]
         size = None if first.hears else first.size
-        student = setup.new_student(config.student, classes.classes, settings, trial.data, size, first.clip)
+        student = assemble.new_student(config.student, classes.classes, settings, trial.data, size, first.clip)
         step = _student_seconds(student, config.batch_size or pilot.BATCH, arithmetic.fastest([student], compute))
         cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)
         epoch, speedup = cached * images, live / cached

@@ -19,14 +19,16 @@ from logitcache.data.samples import Samples
 from logitcache.data.source import NOUNS, modality_of
 from logitcache.data.tags import Tags
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import clips, ensemble, hooks, imagenet, loading, sigmoids, zero_shot
-from logitcache.models.borrowing import leaves_untouched
+from logitcache.models import clips, hooks, loading, sigmoids
+from logitcache.models.classes import imagenet
 from logitcache.models.model import Model
+from logitcache.models.teachers import ensemble, zero_shot
+from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.remote.url import is_location
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
+from logitcache.scoring import class_shares, forward, neighbours
 from logitcache.text import write_rows
-from logitcache.training import class_shares, embedding, neighbours
 
 KEPT_BESIDE_A_FILE = 10_000  # predictions
 
@@ -87,7 +89,7 @@ def predict(config: PredictConfig) -> PredictResult:
     thresholds = _thresholds(model, names) if model.multi_label else None
 
     def stream() -> Iterator[Prediction]:
-        for part, outputs in embedding.batches_of_outputs(model, samples, roots, config, compute, "predicting"):
+        for part, outputs in forward.batches_of_outputs(model, samples, roots, config, compute, "predicting"):
             probabilities = classify(outputs, samples.rows["hash"][part.start : part.stop])
             # A stable sort breaks ties as `eval` does.
             ranked, order = probabilities.sort(descending=True, stable=True)
@@ -170,7 +172,7 @@ def _by_neighbours(
     samples, roots = voters
     count = min(config.neighbours or neighbours.NEIGHBOURS, len(samples))
     console.say(f"Predicting by a vote of the {count} nearest among {len(samples):,} labelled images.")
-    features = embedding.outputs_on(model, samples, roots, config, compute, "embedding")
+    features = forward.outputs_on(model, samples, roots, config, compute, "embedding")
     bank, labels = nn.functional.normalize(features, dim=1), neighbours.labels_of(samples, model.multi_label)
 
     def classify(outputs: Tensor, hashes: np.ndarray) -> Tensor:

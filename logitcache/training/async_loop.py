@@ -10,9 +10,9 @@ from logitcache.replay.stream import ViewStream
 from logitcache.runtime import signals
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
-from logitcache.training.claims import Claims
-from logitcache.training.pairwise import PairwiseGossip
 from logitcache.training.run import Run
+from logitcache.training.sync.claims import Claims
+from logitcache.training.sync.pairwise import PairwiseGossip
 
 
 def train(run: Run, gossip: PairwiseGossip, stream: ViewStream, options: WorkerOptions, world: World) -> None:

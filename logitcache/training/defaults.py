@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
 from logitcache.models import students
-from logitcache.models.model import Model
-from logitcache.training.optimizers import BatchNorm
+from logitcache.models.model import BatchNorm, Model
 
 Config = TypeVar("Config", bound=TrainerConfig)
 

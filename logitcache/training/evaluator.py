@@ -8,20 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from logitcache.models.model import Model
+from logitcache.models.model import BatchNorm, Model
 from logitcache.replay.plan import view_bytes
 from logitcache.runtime import memory, processes
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.memory import Ballast
 from logitcache.runtime.ranks import World
+from logitcache.scoring.agreement import Agreement
+from logitcache.scoring.top1 import Validation
 from logitcache.training import methods
-from logitcache.training.agreement import Agreement
-from logitcache.training.calibration import calibrating
-from logitcache.training.method import Transform
-from logitcache.training.optimizers import BatchNorm
-from logitcache.training.sampler import BatchSampler
-from logitcache.training.step import MEMORY_ADVICE
-from logitcache.training.validation import Validation
+from logitcache.training.batches.sampler import BatchSampler
+from logitcache.training.methods.parts.calibration import calibrating
+from logitcache.training.methods.parts.contract import Transform
+from logitcache.training.step.training_step import MEMORY_ADVICE
 
 
 @dataclass(frozen=True)

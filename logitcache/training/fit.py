@@ -10,13 +10,13 @@ from logitcache.errors import ConfigError
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
-from logitcache.training import async_loop, loop, outcome, setup
+from logitcache.training import assemble, async_loop, loop, outcome
+from logitcache.training.assemble import Prepared, RunSpec
 from logitcache.training.divergence import Diverged, FailedRun
 from logitcache.training.outcome import TrainResult
-from logitcache.training.pairwise import PairwiseGossip
+from logitcache.training.output.run_folder import RunFolder
 from logitcache.training.run import Run
-from logitcache.training.run_folder import RunFolder
-from logitcache.training.setup import Prepared, RunSpec
+from logitcache.training.sync.pairwise import PairwiseGossip
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,6 @@ def _prepared(
         if batch_size and not config.batch_size and not job.folder.resumed:
             config = config.model_copy(update={"batch_size": batch_size})
         with console.about(job.name):
-            prepared = setup.prepare(job.spec(), config, job.folder, compute, world, streams, undo)
+            prepared = assemble.prepare(job.spec(), config, job.folder, compute, world, streams, undo)
         batch_size = batch_size or prepared.run.sampler.batch_size
         yield job.name, prepared

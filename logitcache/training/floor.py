@@ -18,15 +18,16 @@ from logitcache.replay import order
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import Window
+from logitcache.replay.train_data import TrainData
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import logistic
-from logitcache.training.method import Setup
+from logitcache.training.batches.sampler import BatchSampler
 from logitcache.training.methods.kl import KL
-from logitcache.training.sampler import BatchSampler, TrainData
+from logitcache.training.methods.parts.contract import Setup
+from logitcache.training.step.student_loss import TargetSource
 from logitcache.training.tasks import Task
-from logitcache.training.training_task import TargetSource
 
 FEWEST_STORED_VIEWS = 2048  # augmented ones say less than whole images, so a few images give several each
 MOST_VIEWS = 10_000

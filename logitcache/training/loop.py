@@ -12,10 +12,10 @@ from logitcache.replay.stream import ViewStream
 from logitcache.runtime import processes, signals
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
+from logitcache.training.batches.sampler import BatchSampler
+from logitcache.training.batches.shared_views import SharedViews
 from logitcache.training.divergence import Diverged
 from logitcache.training.run import Run
-from logitcache.training.sampler import BatchSampler
-from logitcache.training.shared_views import SharedViews
 
 STARVING = 0.3  # the share of time spent waiting for views that earns a warning
 STARVED_STEPS = 100  # in a row

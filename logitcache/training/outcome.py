@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from logitcache.models import students
 from logitcache.models.model import Model
-from logitcache.training import methods, reshaping
+from logitcache.training import methods
 from logitcache.training.evaluator import Evaluator
-from logitcache.training.run_folder import MODEL, RunFolder
+from logitcache.training.methods.parts import reshaping
+from logitcache.training.output.run_folder import MODEL, RunFolder
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,15 @@ from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.ranks import World
-from logitcache.training import chance, methods, reshaping, run_identity
+from logitcache.scoring import chance
+from logitcache.training import methods
+from logitcache.training.batches.sampler import BatchSampler
 from logitcache.training.divergence import DivergenceWatch, FailedRun
 from logitcache.training.evaluator import Evaluator
-from logitcache.training.run_folder import RunFolder
-from logitcache.training.sampler import BatchSampler
-from logitcache.training.step import TrainingStep
+from logitcache.training.methods.parts import reshaping
+from logitcache.training.output import run_identity
+from logitcache.training.output.run_folder import RunFolder
+from logitcache.training.step.training_step import TrainingStep
 
 VALIDATION_IS_DUE = "validation_is_due"  # in a checkpoint from just before a validation
 
@@ -124,7 +127,8 @@ class Run:
         validation, scores = self.evaluator.validation, self.folder.ranking[0]["scores"]
         if validation is None:
             return None
-        return chance.failure(validation.standing(scores), len(validation.samples), self.sampler.epochs)
+        message = chance.failure(validation.standing(scores), len(validation.samples), self.sampler.epochs)
+        return FailedRun(message) if message else None
 
     def save(self) -> None:
         """Writes a checkpoint. All ranks must call it."""

@@ -19,7 +19,8 @@ from logitcache.cli import summaries
 from logitcache.exporting import formats, latency
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, ranked
-from logitcache.models import exported, loading
+from logitcache.models import loading
+from logitcache.models.formats import exported
 from logitcache.report import comparison
 
 pytest.importorskip("onnxruntime")

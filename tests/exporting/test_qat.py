@@ -10,16 +10,16 @@ import torch
 from support import STUDENT, assert_same_weights, cli, distill, log_lines, plain_timm, views
 
 from logitcache.exporting.portable import Portable
-from logitcache.models import layers, loading
+from logitcache.models import int8_layers, loading
 from logitcache.models.model import Normalize
 from logitcache.training import methods
-from logitcache.training.method import Setup
+from logitcache.training.methods.parts.contract import Setup
 
 pytest.importorskip("torchao")
 
 
 def ranges_of(run):
-    return json.loads(Path(run, "model/logitcache.json").read_text())[layers.RANGES]
+    return json.loads(Path(run, "model/logitcache.json").read_text())[int8_layers.RANGES]
 
 
 @pytest.mark.slow

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from logitcache.errors import ConfigError
-from logitcache.models import loading, macs, timm_models
-from logitcache.models.channels import Channels
+from logitcache.models import loading, macs
+from logitcache.models.formats import timm_models
 from logitcache.models.model import Model
+from logitcache.models.narrowing.channels import Channels
 
 
 def built(name, **arguments):

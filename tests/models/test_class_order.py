@@ -8,7 +8,7 @@ import torch
 from colour_models import NUMBERS, make_folders, network, paint, teacher
 
 import logitcache
-from logitcache.models import classes
+from logitcache.models.classes import matching
 
 BY_CHARACTER = [int(name) for name in sorted(NUMBERS)]
 PLAIN = {"mixup": 0, "cutmix": 0, "crop_pad": 0, "epochs": 1}
@@ -94,9 +94,9 @@ def test_a_corrected_class_map_is_not_ignored(empty):
 
 def test_a_json_map_may_escape_an_emoji(empty):
     Path("map.json").write_text(json.dumps({"🦉": 0, "a": 1}))
-    assert classes.match(["a", "🦉"], classes.Outputs("m", 2, None), Path("map.json")) == {"🦉": [0], "a": [1]}
+    assert matching.match(["a", "🦉"], matching.Outputs("m", 2, None), Path("map.json")) == {"🦉": [0], "a": [1]}
 
 
 def test_outputs_that_a_list_gives_one_name_are_merged(empty):
     Path("names.txt").write_text("a\nb\na\n")
-    assert classes.match(["a", "b"], classes.Outputs("m", 3, None), Path("names.txt")) == {"a": [0, 2], "b": [1]}
+    assert matching.match(["a", "b"], matching.Outputs("m", 3, None), Path("names.txt")) == {"a": [0, 2], "b": [1]}

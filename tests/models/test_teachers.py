@@ -14,11 +14,13 @@ from support import CLASSES, TINY, assert_same_cache, cli, kinds, make_images, m
 from timm.data import ImageNetInfo
 
 import logitcache
-from logitcache.models import class_map, classes, folding, imagenet, loading, weights
+from logitcache.models import loading, weights
+from logitcache.models.classes import class_map, imagenet, matching
+from logitcache.models.teachers import fuse_bn
 
 SAVE = ["save", "--data", "data", "--cache", "new", "--epochs", "1", "--teacher"]
 IDS = ImageNetInfo("imagenet-1k").label_names()
-IMAGENET = classes.Outputs("a model", 1000, imagenet.class_names(None, 1000))
+IMAGENET = matching.Outputs("a model", 1000, imagenet.class_names(None, 1000))
 
 
 def prefixed(state, prefix):
@@ -131,19 +133,19 @@ def test_22k_logits_are_projected_onto_the_datas_classes_before_top_k(empty):
 
 
 def test_names_resolve_by_id_lemma_or_number():
-    assert classes.match([IDS[7], "Great_White_Shark", "tench"], IMAGENET) == {
+    assert matching.match([IDS[7], "Great_White_Shark", "tench"], IMAGENET) == {
         IDS[7]: [7],
         "Great_White_Shark": [2],
         "tench": [0],
     }
-    assert classes.match(["7", "010"], IMAGENET) == {"7": [7], "010": [10]}
-    assert classes.match(["crane", "tench"], IMAGENET) == {"tench": [0]}  # the bird or the machine?
+    assert matching.match(["7", "010"], IMAGENET) == {"7": [7], "010": [10]}
+    assert matching.match(["crane", "tench"], IMAGENET) == {"tench": [0]}  # the bird or the machine?
     assert imagenet.class_names(list(ImageNetInfo("imagenet-1k").label_descriptions(detailed=True)), 1000) == IDS
     assert imagenet.class_names([f"part {n}" for n in range(1000)], 1000)[0] == "part 0"
     with pytest.raises(logitcache.ConfigError, match=r"logitcache train.*--class-map.*--classes teacher"):
-        classes.plan(["tench", "my dog"], [IMAGENET], "data", None)
+        matching.plan(["tench", "my dog"], [IMAGENET], "data", None)
     with pytest.raises(logitcache.ConfigError, match="not among"):  # the known name shows that the order is wrong
-        classes.plan(["a", "b", "c"], [classes.Outputs("m", 3, ["b", "x", "y"])], "data", None)
+        matching.plan(["a", "b", "c"], [matching.Outputs("m", 3, ["b", "x", "y"])], "data", None)
 
 
 @pytest.mark.parametrize(
@@ -160,16 +162,16 @@ def test_names_resolve_by_id_lemma_or_number():
 )
 def test_class_maps(empty, name, content):
     Path(name).write_text(content, newline="")
-    assert classes.match(["bird", "fish", "no"], IMAGENET, Path(name)) == {"bird": [7], "fish": [0, 1], "no": []}
+    assert matching.match(["bird", "fish", "no"], IMAGENET, Path(name)) == {"bird": [7], "fish": [0, 1], "no": []}
 
 
 def test_one_column_class_maps_and_bad_ones(empty):
     def matched(text, outputs):
         Path("map.txt").write_text(text)
-        return classes.match(["a", "b"], outputs, Path("map.txt"))
+        return matching.match(["a", "b"], outputs, Path("map.txt"))
 
     assert matched("7\n-1\n", IMAGENET) == {"a": [7], "b": []}
-    assert matched("x\nb\na\n", classes.Outputs("m", 3, None)) == {"a": [2], "b": [1]}
+    assert matched("x\nb\na\n", matching.Outputs("m", 3, None)) == {"a": [2], "b": [1]}
     misspelt = [(f"a,1\n{name},2\nb,3\n", "the data's class is 'a'") for name in ("A", "a.", "\uff41")]
     for text, words in [("a,unicorn\n", "unicorn"), ("a,1000\n", "1000"), ("x,1\n", "maps none"), *misspelt]:
         with pytest.raises(logitcache.ConfigError, match=words):
@@ -254,9 +256,9 @@ class Misleading(torch.nn.Module):
 def test_batchnorm_is_folded_only_where_that_changes_nothing(template):
     teacher, misleading = loading.load(template / "teacher"), loading.load(Misleading())
     before = weights.fingerprint(teacher.module)
-    left = [name for name, layer in folding.folded(teacher).named_modules() if hasattr(layer, "running_var")]
+    left = [name for name, layer in fuse_bn.folded(teacher).named_modules() if hasattr(layer, "running_var")]
     assert left == ["bn1"]  # which follows a block, not a convolution
-    assert weights.fingerprint(teacher.module) == before and folding.folded(misleading) is misleading.module
+    assert weights.fingerprint(teacher.module) == before and fuse_bn.folded(misleading) is misleading.module
 
 
 def test_one_class_alone_can_vouch_for_a_teacher(project):

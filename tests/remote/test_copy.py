@@ -21,7 +21,7 @@ import logitcache
 from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.shards import Shard
-from logitcache.stages.copy import private
+from logitcache.stages.copy import strip_paths
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -144,5 +144,5 @@ def test_the_epochs_of_a_copy_stay_whole_when_images_were_appended(project):
 
 def test_paths_among_the_teachers_arguments_are_not_published():
     arguments = {"depth": 3, "files": ["/home/a/b.pt"], "inner": {"weights": "../c.pt", "sizes": [1, 2]}}
-    shared = private.local(Local(teacher_settings={"teacher_kwargs": arguments}))
+    shared = strip_paths.local(Local(teacher_settings={"teacher_kwargs": arguments}))
     assert shared.teacher_settings == {"teacher_kwargs": {"depth": 3, "inner": {"sizes": [1, 2]}}}

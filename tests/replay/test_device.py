@@ -23,7 +23,7 @@ from logitcache.replay.plan import ViewSpec, Window
 from logitcache.replay.stream import ViewStream
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.targets.store import TargetStore
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
 
 kernels = pytest.importorskip("logitcache.replay.device.kernels")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

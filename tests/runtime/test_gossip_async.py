@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from support import STUDENT, at, cli, log_lines, on_ranks, start_ranks, strike
 
 from logitcache.runtime import ranks
-from logitcache.training.optimization import Optimization
-from logitcache.training.pairwise import PairwiseGossip, partners
 from logitcache.training.run import Run
+from logitcache.training.step.optimization import Optimization
+from logitcache.training.sync.pairwise import PairwiseGossip, partners
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--output", "run", "-b", "13"]
 DISTILL += ["--epochs", "20", "--set", "val_every=7", "--set", "lr=0.02", "--set", "log_every=2"]

@@ -11,7 +11,7 @@ from support import STUDENT, TINY, assert_same_cache, assert_same_weights, cli, 
 
 import logitcache
 from logitcache.replay.stream import ViewStream
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2", "-b", "8"]
 EVERYTHING = {

@@ -26,8 +26,8 @@ from support import (
 )
 
 from logitcache.runtime import processes, ranks
-from logitcache.training.gossip import Gossip
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
+from logitcache.training.sync.push_sum import Gossip
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2"]
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "3", "-b", "9"]

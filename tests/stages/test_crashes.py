@@ -24,9 +24,9 @@ from support import (
 
 import logitcache
 from logitcache.cache.writer import ShardWriter
-from logitcache.models.ensemble import Ensemble
+from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay.render import Renderer
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--cache", "new", "--epochs", "5", "--topk", "2", "-b", "8"]
 EVERYTHING = ["--set", "drop_path=0.2", "--set", "model_ema_decay=0.9", "--set", "model_kwargs.drop_rate=0.1"]

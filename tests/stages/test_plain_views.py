@@ -20,7 +20,7 @@ from logitcache.runtime import devices
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.stages.distill.plain_targets import PlainTargets
 from logitcache.targets.store import TargetStore
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--cache", "new"]
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--cache", "new"]

@@ -7,11 +7,12 @@ from torch import nn
 
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
+from logitcache.scoring import average_precision
 from logitcache.targets import Targets
 from logitcache.targets.kind import TargetSpec, TeacherOutput
 from logitcache.targets.topk_sigmoid import mean_log_odds
-from logitcache.training import methods, precision
-from logitcache.training.method import Setup
+from logitcache.training import methods
+from logitcache.training.methods.parts.contract import Setup
 from logitcache.training.tasks.tagging import Tagging
 
 
@@ -91,10 +92,10 @@ def test_average_precision_and_the_best_threshold(levels):
     truth = generator.random(60) < 0.3
     scores = ((generator.random(60) + 0.4 * truth) * levels).round()
     expected = np.mean([truth[scores >= score].mean() for score in scores[truth]])
-    assert precision.average_precision(scores, truth) == pytest.approx(expected)
+    assert average_precision.average_precision(scores, truth) == pytest.approx(expected)
 
     def f1(threshold):
         return 2 * (truth & (scores >= threshold)).sum() / (truth.sum() + (scores >= threshold).sum())
 
-    best = precision.best_threshold(scores, truth)
+    best = average_precision.best_threshold(scores, truth)
     assert f1(best) == max(map(f1, scores)) and best not in scores

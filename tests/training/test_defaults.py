@@ -29,9 +29,10 @@ import logitcache
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe, RecipeConfig
 from logitcache.data.samples import ROW, Samples
 from logitcache.models import students
+from logitcache.scoring import chance
 from logitcache.text import read_yaml
-from logitcache.training import chance, defaults, holdout
-from logitcache.training.optimization import Optimization
+from logitcache.training import defaults, validation_images
+from logitcache.training.step.optimization import Optimization
 
 TRAIN = ["train", "--data", "data", "--output", "run"]
 FINE_TUNE = ["distill", "--student", "backbone", "--val", "val", "--epochs", "2"]
@@ -156,7 +157,7 @@ def test_a_run_keeps_its_choices_when_the_defaults_change(backbone, monkeypatch)
     Command(*command, "--output", "run", prepare=at(Optimization, "update", 6, signal.SIGTERM)).wait(130)
     monkeypatch.setattr(defaults, "CAREFUL_RELATIVE_LR", 0.5)
     monkeypatch.setattr(defaults, "FEW_PICTURES", 0)
-    monkeypatch.setattr(holdout, "MOST_HELD_OUT", 2)
+    monkeypatch.setattr(validation_images, "MOST_HELD_OUT", 2)
     resumed = cli(*command, "--output", "run").json
     assert (resumed["floor"], resumed["validation_images"]) == (whole["floor"], 13)
     assert [line["loss"] for line in log_lines("run")][-1] == [line["loss"] for line in log_lines("whole")][-1]
@@ -200,12 +201,12 @@ def test_a_tenth_is_held_out_but_never_all_of_a_class(count, held):
     rows = np.zeros(count, ROW)
     rows["hash"] = np.random.default_rng(0).integers(2**63, size=count)
     keys, lost = [str(n) for n in range(count)], np.zeros(count, bool)
-    share = holdout.default_share(Samples.of(rows, keys, ["a"] * count), {"a": 0}, lost, False, None)
+    share = validation_images.default_share(Samples.of(rows, keys, ["a"] * count), {"a": 0}, lost, False, None)
     assert (len(share.samples) if share else 0) == held
     if share:
         labels = ["rare" if n == share.mask.argmax() else "a" for n in range(count)]
         samples = Samples.of(rows, keys, labels)
-        assert len(holdout.default_share(samples, {"a": 0, "rare": 1}, lost, False, None).samples) == held - 1
+        assert len(validation_images.default_share(samples, {"a": 0, "rare": 1}, lost, False, None).samples) == held - 1
 
 
 def test_the_student_is_validated_on_images_that_neither_model_learnt_from(project):

@@ -11,11 +11,12 @@ from torch import nn
 
 import logitcache
 from logitcache.models import loading
-from logitcache.training import branches, methods
-from logitcache.training.branches import Block
-from logitcache.training.method import Setup
+from logitcache.training import methods
 from logitcache.training.methods import dyrep
-from logitcache.training.reshaping import RunFacts
+from logitcache.training.methods.parts import branches
+from logitcache.training.methods.parts.branches import Block
+from logitcache.training.methods.parts.contract import Setup
+from logitcache.training.methods.parts.reshaping import RunFacts
 
 
 def disturb(module):

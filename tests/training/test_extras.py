@@ -17,8 +17,8 @@ from logitcache.models import hooks
 from logitcache.models.model import Model
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
-from logitcache.training.method import Setup
-from logitcache.training.training_task import TrainingTask
+from logitcache.training.methods.parts.contract import Setup
+from logitcache.training.step.student_loss import TrainingTask
 
 
 def wrapped(module, size=32, **more):

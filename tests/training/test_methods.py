@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import STUDENT, Command, assert_same_weights, at, cli, make_transformer, on_ranks
 
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT]
 TRAIN = ["train", "--model", "resnet10t", *STUDENT, "--data", "data"]

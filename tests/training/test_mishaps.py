@@ -27,8 +27,8 @@ from torch import nn
 
 import logitcache
 from logitcache.config.training import OptimizerConfig
-from logitcache.training import optimizers
-from logitcache.training.optimization import Optimization
+from logitcache.training.step import optimizer_defaults
+from logitcache.training.step.optimization import Optimization
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--output", "run"]
 
@@ -112,13 +112,13 @@ def test_a_refused_first_start_leaves_nothing(project, command):
 
 
 def test_a_second_run_in_the_folder_is_refused_and_a_killed_one_blocks_nothing(project, monkeypatch):
-    monkeypatch.setattr("logitcache.training.output_lock.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("logitcache.training.output.lock.PATIENCE_SECONDS", 0.2)
     first = Command(*DISTILL, "-j", "1", prepare=at(Optimization, "update", 7, signal.SIGSTOP))
     first.until(lambda: any(Path("run/checkpoints").glob("*.pt")))
     assert "Another run is at work in run" in cli(*DISTILL, status=2).stderr
     first.process.kill()
     first.wait(-signal.SIGKILL)
-    monkeypatch.setattr("logitcache.training.output_lock.PATIENCE_SECONDS", 30)
+    monkeypatch.setattr("logitcache.training.output.lock.PATIENCE_SECONDS", 30)
     assert "Resuming" in cli(*DISTILL).stderr
 
 
@@ -152,12 +152,12 @@ def test_a_live_run_goes_on_without_deleted_photos_only_when_told(project):
     + [(name, 1e-4) for name in ("adam", "rmsproptf", "rmsprop", "adagrad", "adamax", "nadam")],
 )
 def test_the_default_weight_decay_suits_the_optimiser(name, decay):
-    assert optimizers.weight_decay(OptimizerConfig(opt=name)) == decay
+    assert optimizer_defaults.weight_decay(OptimizerConfig(opt=name)) == decay
 
 
 def test_a_resumed_run_keeps_the_weight_decay_that_it_started_with(project, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(optimizers, "L2_DECAY", 0.05)
+        patch.setattr(optimizer_defaults, "L2_DECAY", 0.05)
         distill("run", opt="adam", epochs=1)
     distill("run", opt="adam", epochs=2)
     assert "weight_decay: 0.05" in Path("run/config.yaml").read_text()

@@ -8,7 +8,7 @@ import torch
 
 from logitcache.targets import topk_softmax
 from logitcache.training import methods
-from logitcache.training.method import LossInput, Setup
+from logitcache.training.methods.parts.contract import LossInput, Setup
 
 STUDENT = SimpleNamespace(multi_label=False)
 

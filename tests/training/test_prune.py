@@ -16,11 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import logitcache
 from logitcache.models import loading
-from logitcache.models.channels import Channels
 from logitcache.models.model import Model
-from logitcache.training import budget
-from logitcache.training.optimization import Optimization
-from logitcache.training.width_chain import GROUPS, WidthChain, budget_loss, group_ends
+from logitcache.models.narrowing.channels import Channels
+from logitcache.training.methods.parts import budget
+from logitcache.training.methods.parts.width_chain import GROUPS, WidthChain, budget_loss, group_ends
+from logitcache.training.step.optimization import Optimization
 
 SMALL = ["--no-pretrained", "--img-size", "32", "-b", "8", "--val", "val", "--epochs", "2"]
 PRUNE = ["distill", "-c", "prune", "--student", "resnet10t", *STUDENT, "--output", "run"]

@@ -14,8 +14,8 @@ from logitcache.config.training import StepConfig
 from logitcache.models import loading
 from logitcache.runtime.ranks import World
 from logitcache.training import methods, outcome
-from logitcache.training.method import Setup
-from logitcache.training.optimization import Optimization
+from logitcache.training.methods.parts.contract import Setup
+from logitcache.training.step.optimization import Optimization
 
 COMMAND = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "3"]
 AVERAGED = ["--set", "model_ema_decay=0.5"]

@@ -15,8 +15,8 @@ from logitcache.config.recipe import DataFacts
 from logitcache.models import loading, students
 from logitcache.models.model import Normalize
 from logitcache.training import methods
-from logitcache.training.method import Setup
-from logitcache.training.training_task import TrainingTask
+from logitcache.training.methods.parts.contract import Setup
+from logitcache.training.step.student_loss import TrainingTask
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "2", "--output", "run"]
 WIDE = {"channels": [16, 32, 32, 32]}

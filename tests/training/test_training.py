@@ -15,10 +15,10 @@ from logitcache.models import students
 from logitcache.runtime import devices
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
-from logitcache.training.drop_path import RampedDropPath
-from logitcache.training.method import LossInput
+from logitcache.training.methods.parts.contract import LossInput
+from logitcache.training.step.drop_path import RampedDropPath
+from logitcache.training.step.student_loss import TrainingTask
 from logitcache.training.tasks.classification import class_weights
-from logitcache.training.training_task import TrainingTask
 
 NO_BATCHNORM = {**TINY, "norm_layer": "groupnorm1"}
 

@@ -14,8 +14,8 @@ from logitcache.cache.segments import DamagedList
 from logitcache.cache.store import HEAD
 from logitcache.config.commands import CheckConfig
 from logitcache.errors import CacheError, LogitcacheError, some
-from logitcache.models.borrowing import leaves_untouched
-from logitcache.models.teachers import teachers_of
+from logitcache.models.teachers.borrowing import leaves_untouched
+from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.remote.url import Location, Url
 from logitcache.replay import open_cache, probes
 from logitcache.runtime import ranks

@@ -15,16 +15,16 @@ from logitcache.cache.store import AnyShard, gap_seeds
 from logitcache.config.commands import CheckConfig
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
-from logitcache.models.ensemble import Ensemble
+from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import draws, open_cache
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Pairing, Views
 from logitcache.replay.plan import Window
+from logitcache.replay.train_data import TrainData
 from logitcache.runtime.devices import Compute
 from logitcache.targets import Targets
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.store import TargetStore
-from logitcache.training.sampler import TrainData
 
 # Each kind of target gives a view's distance: 0 if it is equal, near 1 for another picture.
 # These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.

@@ -22,7 +22,7 @@ from logitcache.cache.store import GAPS, HEAD, AnyShard, Store
 from logitcache.config.commands import CopyConfig
 from logitcache.errors import CacheError, ConfigError, counted, some
 from logitcache.remote.url import Location, Url
-from logitcache.stages.copy import card, private
+from logitcache.stages.copy import card, strip_paths
 
 SHARDS_AT_ONCE = 4
 
@@ -52,7 +52,7 @@ def copy(config: CopyConfig) -> CopyResult:
     epochs = _epochs(source, config.epochs)
     head = source.head()
     stored = Local.read(source.folder)
-    local = Local.read(output) if _holds_this_cache(output, source) else private.local(stored)
+    local = Local.read(output) if _holds_this_cache(output, source) else strip_paths.local(stored)
     if len(source.segments) > 1:
         # The epochs that the copy has must cover the images that were appended since.
         epochs = sorted({*epochs, *(epoch for epoch in source.complete_epochs() if epoch < local.finished)})
@@ -61,7 +61,7 @@ def copy(config: CopyConfig) -> CopyResult:
     leading = next(epoch for epoch in itertools.count() if epoch not in epochs)
     local = local.model_copy(update={"epochs": max(local.epochs, leading)})
     local.write(output)
-    private.manifest(source.manifest).write(output)
+    strip_paths.manifest(source.manifest).write(output)
     _copy_sample_lists(source, output)
     if head is not None:
         files.write_atomic(output / HEAD, head.tobytes())
@@ -124,7 +124,7 @@ def _copy_sample_lists(source: Store, output: Location) -> None:
         try:
             segments.read(there[f"{number:03}-{segment.digest}"], parent)
         except (KeyError, segments.DamagedList):
-            segments.write(output, number, parent, *private.sample_list(segment))
+            segments.write(output, number, parent, *strip_paths.sample_list(segment))
         parent = segment.digest
 
 

@@ -17,8 +17,8 @@ from logitcache.data.names import natural_order
 from logitcache.errors import ConfigError
 from logitcache.models import loading
 from logitcache.models.model import Teacher
+from logitcache.replay.subset import subset
 from logitcache.stages.demo import fashion
-from logitcache.stages.save import pilot
 
 FASHION_EPOCHS = (40, 5, 20)  # of the head, the cache and the student
 OWN_IMAGES, OWN_TEST_SHARE = 1200, 0.25
@@ -82,7 +82,7 @@ def built_in(config: DemoConfig) -> Case:
 
 
 def own(config: DemoConfig) -> Case:
-    listings = pilot.subset(sources.listings_of(config.data, [], config), OWN_IMAGES)
+    listings = subset(sources.listings_of(config.data, [], config), OWN_IMAGES)
     samples, roots = index(listings, config).samples, sources.roots_of(listings)
     if samples.is_tagged or config.lists_tags:
         raise ConfigError(

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import ClassVar
 
 from logitcache.config.commands import DistillConfig
-from logitcache.models.borrowing import leaves_untouched
+from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.report import shapes
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.stages.distill import caches, students
+from logitcache.stages.distill import caches, output_folders
 from logitcache.stages.distill.run_specs import RunSpecs
 from logitcache.targets.store import TargetStore
 from logitcache.training import defaults
 from logitcache.training.divergence import FailedRun
 from logitcache.training.fit import Job, fit_together
 from logitcache.training.outcome import TrainResult
-from logitcache.training.run_folder import RunFolder
+from logitcache.training.output.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DistillResult:
 def distill(config: DistillConfig) -> TrainResult | DistillResult:
     """Starts the run in `output`, or resumes it. Several students share one pass, each in a subfolder."""
     compute = Compute.set_up(config)
-    configs = students.one_config_each(config)
+    configs = output_folders.one_config_each(config)
     with ranks.joined(compute.device) as world, contextlib.ExitStack() as held:
         specs, jobs = RunSpecs(compute, world), []
         for path, own in configs.items():

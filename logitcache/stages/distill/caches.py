@@ -12,7 +12,7 @@ from logitcache.stages.distill.loss_weights import matches_embeddings_unasked
 from logitcache.stages.save import save
 from logitcache.targets.store import TargetStore
 from logitcache.training import methods
-from logitcache.training.output_lock import VIEWS
+from logitcache.training.output.lock import VIEWS
 
 
 def live_store(config: DistillConfig, output: Path) -> TargetStore:

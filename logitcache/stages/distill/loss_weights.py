@@ -9,7 +9,7 @@ from logitcache.config.commands import DistillConfig
 from logitcache.config.recipe import RandAugment
 from logitcache.replay import choices
 from logitcache.replay.pairing import Views
-from logitcache.training.sampler import TrainData
+from logitcache.replay.train_data import TrainData
 
 VIEWS_TRIED = 32768
 FEWEST_VIEWS = 20

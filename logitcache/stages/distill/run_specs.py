@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from logitcache import console
+from logitcache.cache import identity
 from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
@@ -22,24 +23,23 @@ from logitcache.data.locate import Located
 from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
 from logitcache.models import hooks, loading, sigmoids, students
-from logitcache.models.teachers import teachers_of
+from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Pairing, Views
 from logitcache.replay.plan import Window
+from logitcache.replay.train_data import TrainData
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
 from logitcache.stages.distill import caches, loss_weights, validation
 from logitcache.stages.distill.plain_targets import PlainTargets
-from logitcache.stages.save import identity
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
-from logitcache.training import defaults, holdout, methods, setup
-from logitcache.training.run_folder import RunFolder
-from logitcache.training.sampler import TrainData
-from logitcache.training.setup import RunSpec
-from logitcache.training.training_task import TargetSource
+from logitcache.training import assemble, defaults, methods, validation_images
+from logitcache.training.assemble import RunSpec
+from logitcache.training.output.run_folder import RunFolder
+from logitcache.training.step.student_loss import TargetSource
 
 STORED_EMBEDDINGS, LIVE_EMBEDDINGS = 4096, 256  # that a method is shown, to learn their mean from
 
@@ -122,9 +122,11 @@ def _run_spec(
     classifies = has_logits or bool(config.label_weight)
     judged = bool(manifest.topk) and classifies
     (held_out, withheld), share = inputs.held_out[fraction], None
-    if holdout.is_by_default(config, held_out, resumed):
+    if validation_images.is_by_default(config, held_out, resumed):
         can_agree = judged and config.eval_metric in ("top1", "map") and not config.restrict_classes
-        share = holdout.default_share(located.samples, inputs.loader.label_index, inputs.lost, can_agree, resumed)
+        share = validation_images.default_share(
+            located.samples, inputs.loader.label_index, inputs.lost, can_agree, resumed
+        )
     if share:
         held_out, withheld = (share.samples, located.roots), share.mask
         fraction = config.val_fraction if resumed else share.fraction
@@ -136,7 +138,7 @@ def _run_spec(
     facts, recipe, clip = located.samples.facts(), manifest.recipe, None
     if recipe.clip_seconds:
         clip = ClipInput(seconds=recipe.clip_seconds, sample_rate=recipe.decode_rate, frames=manifest.frames)
-    model = setup.new_student(
+    model = assemble.new_student(
         config.student, manifest.classes if classifies else [], config, facts, manifest.size, clip
     )
     model = sigmoids.as_student(model, manifest.multi_label)

@@ -17,19 +17,19 @@ from logitcache.data.locate import Located
 from logitcache.data.samples import Samples, in_share
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models.model import Model
-from logitcache.models.teachers import teachers_of
+from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
+from logitcache.replay.train_data import TrainData
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
+from logitcache.scoring import agreement
+from logitcache.scoring.agreement import Agreement, StoredViews
+from logitcache.scoring.inputs import Pictures
+from logitcache.scoring.top1 import image_hashes
 from logitcache.stages.distill.plain_targets import PlainTargets
 from logitcache.targets.store import TargetStore
-from logitcache.training import agreement
-from logitcache.training.agreement import Agreement, StoredViews
-from logitcache.training.holdout import is_by_default
-from logitcache.training.pictures import Pictures
-from logitcache.training.sampler import TrainData
-from logitcache.training.validation import image_hashes
+from logitcache.training.validation_images import is_by_default
 
 MAX_STORED_VIEWS = 10_000
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from logitcache import console, files
-from logitcache.cache import codec, inventory, writer
+from logitcache.cache import codec, identity, inventory, uploads, writer
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
@@ -20,9 +20,8 @@ from logitcache.data.index import MEMO
 from logitcache.data.locate import Located, locate
 from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, LogitcacheError, RemoteError, counted, some
-from logitcache.models.borrowing import leaves_untouched
-from logitcache.models.ensemble import Ensemble
-from logitcache.models.teachers import (
+from logitcache.models.teachers.borrowing import leaves_untouched
+from logitcache.models.teachers.cache_teachers import (
     Teachers,
     load_teachers,
     teacher_settings,
@@ -30,6 +29,7 @@ from logitcache.models.teachers import (
     teachers_to_remember,
     verify_teachers,
 )
+from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.remote.url import Location, Url, is_location
 from logitcache.replay import cache_data, open_cache, probes
 from logitcache.replay.order import require_shareable
@@ -37,16 +37,7 @@ from logitcache.report import tag_evidence
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.stages.save import (
-    create_cache,
-    from_embeddings,
-    identity,
-    sample_lists,
-    teacher_classes,
-    uploads,
-    views,
-    write_targets,
-)
+from logitcache.stages.save import create_cache, from_embeddings, sample_lists, teacher_classes, views, write_targets
 from logitcache.targets.store import TargetStore
 
 WORTH_KEEPING_SECONDS = 60
@@ -165,7 +156,6 @@ def _open(
         epochs = max(epochs, stored)
     _require_images(config, store, located, epochs)
     require_shareable(config.views_per_decode, manifest.recipe.block_epochs)
-    teacher_classes.refuse_old_order(manifest, teachers, located, compute.device)
     skipped: dict[str, str] = {}
     finished = local.finished
     if config.append:

@@ -15,20 +15,22 @@ from logitcache.data import sources, tags
 from logitcache.data.listing import Listing
 from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import class_map, classes, clips, ensemble, hooks, sigmoids, zero_shot
-from logitcache.models.teachers import Teachers
+from logitcache.models import clips, hooks, sigmoids
+from logitcache.models.classes import class_map, matching
+from logitcache.models.teachers import ensemble, zero_shot
+from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.remote.url import Location
 from logitcache.replay import open_cache, probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
+from logitcache.scoring import class_shares
 from logitcache.stages.save import pilot, teacher_classes, views
+from logitcache.stages.save.beats_chance import vet
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
-from logitcache.stages.save.teacher_check import vet
 from logitcache.stages.save.teacher_trial import Trial
 from logitcache.targets import Targets
 from logitcache.targets.kind import TargetSpec
 from logitcache.targets.store import TargetStore
-from logitcache.training import class_shares
 
 Config = TypeVar("Config", bound=SaveConfig)
 
@@ -41,7 +43,7 @@ def settle_embeddings(config: Config, teachers: Teachers, images: int) -> Config
     return config.model_copy(update={"embeddings": "fp16" if offered else None})
 
 
-def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) -> classes.ClassPlan:
+def class_plan(config: SaveConfig, listings: list[Listing], teachers: Teachers) -> matching.ClassPlan:
     """Plans the classes without running the teacher, so unnamed outputs get the first order that is possible."""
     names = _class_names(listings)
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
@@ -56,7 +58,7 @@ def _tagged(listings: list[Listing]) -> bool:
     return any(isinstance(label, tags.Tags) for listing in listings for label in set(listing.labels))
 
 
-def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagged: bool) -> classes.ClassPlan:
+def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagged: bool) -> matching.ClassPlan:
     """`names` are the data's classes, and `tagged` says whether its labels are multi-label."""
     if not config.embeddings and (headless := [model for model in teachers.models if model.headless]):
         if zero_shot.reads_text(headless[0]):
@@ -74,7 +76,7 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
     # Names that the user has spelt out are the classes, even where some of them have no folder.
     named = teachers.infos[0].prompts and "classes" not in config.model_fields_set
-    plan = classes.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
+    plan = matching.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
     return replace(plan, multi_label=multi_label)
@@ -110,7 +112,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
             class_shares.fit(model, found.samples, roots, config, compute)
         teachers = Teachers.of(teachers.models)
     ensemble.require_alone(teachers.models, bool(config.embeddings))
-    topk = pilot.fly(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
+    topk = pilot.run(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
     compute = trial.faithful(teachers.fastest(config, compute), compute, bool(config.embeddings))
     manifest = new_manifest(
         config,
@@ -137,7 +139,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     return teachers
 
 
-def new_manifest(config: SaveConfig, teachers: Teachers, plan: classes.ClassPlan, topk: int, **seen: Any) -> Manifest:
+def new_manifest(config: SaveConfig, teachers: Teachers, plan: matching.ClassPlan, topk: int, **seen: Any) -> Manifest:
     """`seen` are the fields that say which views the teacher sees."""
     known = 0 if teachers.models[0].headless else len(plan.classes) - len(plan.absent)
     topk = min(topk, known)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from logitcache import console
+from logitcache.cache import identity, segments, uploads
 from logitcache.cache import manifest as manifests
-from logitcache.cache import segments
 from logitcache.cache.codec import Columns
 from logitcache.cache.local import Local, RememberedModel, RememberedPath
 from logitcache.cache.manifest import Manifest
@@ -19,20 +19,26 @@ from logitcache.cache.writer import ShardWriter
 from logitcache.config.commands import SaveConfig
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError, ConfigError, counted
-from logitcache.models.ensemble import Ensemble
-from logitcache.models.teachers import Teachers, load_teachers, teacher_settings, teachers_of, teachers_to_remember
+from logitcache.models.teachers.cache_teachers import (
+    Teachers,
+    load_teachers,
+    teacher_settings,
+    teachers_of,
+    teachers_to_remember,
+)
+from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.remote.url import is_location
 from logitcache.replay import cache_data, open_cache, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
+from logitcache.scoring import class_shares
 from logitcache.stages.check.verify import TOLERANCES
-from logitcache.stages.save import create_cache, identity, pilot, same_backbone, teacher_classes, uploads
+from logitcache.stages.save import create_cache, pilot, same_backbone, teacher_classes
 from logitcache.stages.save.write_targets import Tally, hits
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
-from logitcache.training import class_shares
 
 # Storing an embedding rounds it as much as arithmetic of this precision would, and `check` must allow for that.
 ROUNDING = {"fp16": "fp16", "int8": "bf16"}

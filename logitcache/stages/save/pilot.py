@@ -14,12 +14,12 @@ from logitcache.data import sources
 from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.errors import ConfigError
-from logitcache.models import ensemble
-from logitcache.models.classes import ClassPlan
-from logitcache.models.teachers import Teachers
-from logitcache.replay import draws
+from logitcache.models.classes.matching import ClassPlan
+from logitcache.models.teachers import ensemble
+from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.replay.pairing import Pairing, Views
 from logitcache.replay.plan import Window
+from logitcache.replay.subset import subset
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
@@ -55,7 +55,7 @@ class Pilot:
     embedding_size: int
 
 
-def fly(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: ClassPlan, compute: Compute) -> Pilot:
+def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: ClassPlan, compute: Compute) -> Pilot:
     samples = index(subset(listings, VIEWS), config, hears=any(model.hears for model in teachers.models)).samples
     if not len(samples):
         raise ConfigError("None of the images tried can be decoded.")
@@ -122,15 +122,6 @@ def options(
 def recommend(choices: list[Option], plan: ClassPlan) -> int:
     many = len(plan.classes) - len(plan.absent) > FEW_CLASSES
     return min((each.topk for each in choices if many and (each.kl or 0) <= GOOD_KL), default=choices[-1].topk)
-
-
-def subset(listings: list[Listing], count: int) -> list[Listing]:
-    """That many files, drawn evenly from all."""
-    ends = np.cumsum([len(listing.keys) for listing in listings])
-    chosen = np.sort(draws.permute(np.arange(min(count, ends[-1])), int(ends[-1]), draws.hashed(0)))
-    origins = np.searchsorted(ends, chosen, "right")
-    starts = ends - [len(listing.keys) for listing in listings]
-    return [listing.take((chosen[origins == n] - starts[n]).tolist()) for n, listing in enumerate(listings)]
 
 
 def _option(dense: Tensor, records: Records, targets: Targets, size: float) -> Option:

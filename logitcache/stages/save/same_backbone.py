@@ -5,7 +5,7 @@ import torch
 
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
-from logitcache.models.ensemble import Ensemble
+from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import Window

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from logitcache.cache.identity import refuse_changes
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
@@ -12,12 +13,12 @@ from logitcache.data.listing import Listing, Root
 from logitcache.data.locate import Located
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
-from logitcache.models import class_order, classes, old_faults
-from logitcache.models.class_order import Orders
-from logitcache.models.teachers import Teachers
-from logitcache.stages.save.identity import refuse_changes
-from logitcache.training import order_check
-from logitcache.training.order_check import LabelledImages
+from logitcache.models import old_faults
+from logitcache.models.classes import class_order, matching
+from logitcache.models.classes.class_order import Orders
+from logitcache.models.teachers.cache_teachers import Teachers
+from logitcache.scoring import order_check
+from logitcache.scoring.order_check import LabelledImages
 
 
 def possible_orders(
@@ -68,7 +69,7 @@ def refuse_old_order(manifest: Manifest, teachers: Teachers, located: Located, d
     for model, outputs, info in zip(teachers.models, teachers.outputs, manifest.teachers):
         if info.projection or len(names) != outputs.count:
             continue
-        if classes.match(names, outputs, guess="never") == {name: [n] for n, name in enumerate(names)}:
+        if matching.match(names, outputs, guess="never") == {name: [n] for n, name in enumerate(names)}:
             continue
         orders = class_order.candidates(names, replace(outputs, names=None), own, None)
         if outputs.names and -1 not in class_order.positions(names, outputs.names):
@@ -91,7 +92,7 @@ def hold_to_class_map(config: SaveConfig, store: Store, teachers: Teachers) -> N
         return
     names = store.segments[0].samples.classes
     if not names:  # the map itself defines the classes
-        plan = classes.plan([], teachers.outputs, config.classes, config.class_map)
+        plan = matching.plan([], teachers.outputs, config.classes, config.class_map)
         refuse_changes(store.folder, {"class_map, classes": (manifest.classes, plan.classes)})
     elif manifest.class_source == "data":
         # Classes that the map leaves out keep the outputs that the labels proved.
@@ -99,9 +100,9 @@ def hold_to_class_map(config: SaveConfig, store: Store, teachers: Teachers) -> N
             replace(each, order=[manifest.classes[label] for label in info.projection or range(each.count)])
             for each, info in zip(teachers.outputs, manifest.teachers)
         ]
-        plan = classes.plan(manifest.classes, outputs, "data", config.class_map)
+        plan = matching.plan(manifest.classes, outputs, "data", config.class_map)
     else:
-        aliases = classes.label_index(names, teachers.outputs[0], config.class_map)
+        aliases = matching.label_index(names, teachers.outputs[0], config.class_map)
         pairs = {name: (manifest.aliases.get(canonical(name)), aliases.get(canonical(name))) for name in names}
         _refuse_moves(store, {f"class_map, '{name}'": pair for name, pair in pairs.items()})
         return

@@ -11,12 +11,12 @@ from logitcache.config.teacher import TeacherConfig
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
-from logitcache.models.classes import ClassPlan
-from logitcache.models.ensemble import Ensemble, examine
+from logitcache.models.classes.matching import ClassPlan
 from logitcache.models.model import Model
-from logitcache.models.teachers import Teachers
+from logitcache.models.teachers.cache_teachers import Teachers
+from logitcache.models.teachers.ensemble import Ensemble, examine
 from logitcache.runtime.devices import Compute
-from logitcache.stages.save.teacher_check import answers_on, logits_on
+from logitcache.stages.save.beats_chance import answers_on, logits_on
 
 ROUNDED_IMAGES = 8
 MAX_ROUNDING = 0.05  # of the probability that moves to other classes, and of an embedding's length

@@ -4,8 +4,9 @@ from logitcache import console
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.errors import ConfigError
-from logitcache.models import arithmetic, clips, exported
-from logitcache.models.teachers import Teachers
+from logitcache.models import arithmetic, clips
+from logitcache.models.formats import exported
+from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.runtime.devices import Compute
 from logitcache.stages.save.teacher_trial import Trial
 

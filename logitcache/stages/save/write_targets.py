@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from logitcache import console
+from logitcache.cache import uploads
 from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.shards import Cell
 from logitcache.cache.writer import ShardWriter
 from logitcache.config.commands import SaveConfig
 from logitcache.config.runtime import LoaderConfig
-from logitcache.models.ensemble import Ensemble, not_finite, require_backend
+from logitcache.models.teachers.ensemble import Ensemble, not_finite, require_backend
 from logitcache.replay import order, probes
 from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Views
@@ -31,7 +32,6 @@ from logitcache.runtime import memory, transfers
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.graphs import Graphed, Graphs, ImagesThenGraphs, Outputs
 from logitcache.runtime.memory import Ballast
-from logitcache.stages.save import uploads
 from logitcache.targets import Targets
 from logitcache.targets.store import TargetStore
 

@@ -18,6 +18,7 @@ from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models import clips, sigmoids, students
 from logitcache.replay.pairing import Pairing
+from logitcache.replay.train_data import TrainData
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import shapes
 from logitcache.runtime import ranks
@@ -25,12 +26,11 @@ from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.train.probe import probe
-from logitcache.training import defaults, methods, setup
+from logitcache.training import assemble, defaults, methods
 from logitcache.training.fit import fit
-from logitcache.training.holdout import default_share, is_by_default
 from logitcache.training.outcome import TrainResult
-from logitcache.training.run_folder import RunFolder, output_folder
-from logitcache.training.sampler import TrainData
+from logitcache.training.output.run_folder import RunFolder, output_folder
+from logitcache.training.validation_images import default_share, is_by_default
 
 _OLD_RULES = "listed as in 0.1.0"  # that version's checkpoints lack the key
 
@@ -51,7 +51,7 @@ def train(config: TrainConfig) -> TrainResult:
         return result
 
 
-def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.RunSpec:
+def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.RunSpec:
     if not config.label_weight and not config.extra_objectives:
         raise ConfigError("With label_weight=0 nothing would be learnt. Add -c simclr or -c moco.")
     old_rules = bool(folder.resumed and folder.resumed["identity"].get(_OLD_RULES, True)) and as_released.allows(config)
@@ -74,7 +74,7 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
     if old_rules:
         as_released.warn_of_held_out("run", samples, roots, [config.data])
     data = samples.facts()
-    model = setup.new_student(config.model, samples.classes if config.label_weight else [], config, data)
+    model = assemble.new_student(config.model, samples.classes if config.label_weight else [], config, data)
     multi_label = samples.is_tagged or config.lists_tags
     model = sigmoids.as_student(model, multi_label)
     recipe = config.resolve_recipe(data, model.size, clips=[model.clip])
@@ -87,7 +87,7 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> setup.Run
     )
     stated = samples.tags(labels) if multi_label else samples.labels(labels)
     epochs = config.epochs or defaults.epochs(data, students.is_pretrained(model))
-    return setup.RunSpec(
+    return assemble.RunSpec(
         command="train",
         student=config.model,
         model=model,

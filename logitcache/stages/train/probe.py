@@ -21,16 +21,20 @@ from logitcache.data.index import index
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
-from logitcache.models import card, classes, loading, students, weights
-from logitcache.models.backbones import Backbone, backbone_of
-from logitcache.models.borrowing import leaves_untouched
+from logitcache.models import loading, students, weights
+from logitcache.models.classes import matching
+from logitcache.models.formats import card
 from logitcache.models.model import Model
+from logitcache.models.teachers.borrowing import leaves_untouched
+from logitcache.models.teachers.probe_backbones import Backbone, backbone_of
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
-from logitcache.training import embedding, logistic, output_lock
+from logitcache.scoring import forward
+from logitcache.scoring.top1 import Scores, Validation
+from logitcache.training import logistic
 from logitcache.training.outcome import Shape, TrainResult
+from logitcache.training.output import lock
 from logitcache.training.tasks.classification import class_weights
-from logitcache.training.validation import Scores, Validation
 
 CONFUSIONS = 10  # reported
 _UNUSED = {
@@ -71,7 +75,7 @@ def probe(config: TrainConfig) -> ProbeResult:
         raise ConfigError("A probe needs a pretrained backbone. Leave out --no-pretrained.")
     compute = Compute.set_up(config)
     output = config.output or Path("runs", f"probe-{loading.short_name(config.model)}")
-    with ranks.joined(compute.device) as world, output_lock.claimed(output, world):
+    with ranks.joined(compute.device) as world, lock.claimed(output, world):
         return world.broadcast(_probe(config, output / "model", compute) if world.leads else None)
 
 
@@ -93,7 +97,7 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         console.say(f"{folder.parent} is complete.")
         return _result(folder, notes)
 
-    embeddings = embedding.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
+    embeddings = forward.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
     features, prior = backbone.features_and_prior(embeddings)
     tensors = (features, torch.from_numpy(labels), by_class[labels], prior)
     fit = logistic.fit(logistic.Problem(*(tensor.to(compute.device) for tensor in tensors)), config.seed)
@@ -151,7 +155,7 @@ def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Sample
 
 def _places(samples: Samples, names: list[str]) -> dict[str, int]:
     """Each class's output, by canonical name."""
-    found = classes.match(samples.classes, classes.Outputs("--class-names", len(names), names), guess="never")
+    found = matching.match(samples.classes, matching.Outputs("--class-names", len(names), names), guess="never")
     if strangers := [name for name in samples.classes if name not in found]:
         raise ConfigError(f"The data has classes that --class-names lacks: {some(strangers)}. Add them there.")
     own = {canonical(name): place for place, name in enumerate(names)}
@@ -192,10 +196,10 @@ def _finished(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
 def _score(model: Model, held_out: holdout.HeldOut, config: TrainConfig, compute: Compute) -> Scores:
     assert model.classes
     samples, roots = held_out
-    places = classes.label_index(samples.classes, classes.Outputs(model.name, len(model.classes), model.classes))
+    places = matching.label_index(samples.classes, matching.Outputs(model.name, len(model.classes), model.classes))
     validation = Validation(samples, roots, places, model, config.restrict_classes)
-    batch_size = embedding.batch_size(model, config, compute)
-    return validation.score(embedding.frozen(model, compute), compute.device, ranks.World(), batch_size)
+    batch_size = forward.batch_size(model, config, compute)
+    return validation.score(forward.frozen(model, compute), compute.device, ranks.World(), batch_size)
 
 
 def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:

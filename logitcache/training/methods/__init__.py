@@ -7,7 +7,7 @@ from typing import Any
 from logitcache import console, plugins
 from logitcache.errors import ConfigError, suggestion
 from logitcache.models.model import Model
-from logitcache.training.method import Method, Objective, Setup, Transform
+from logitcache.training.methods.parts.contract import Method, Objective, Setup, Transform
 
 
 class Unsuited(ConfigError):

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from logitcache.config.settings import Settings
 from logitcache.errors import ConfigError, suggestion
 from logitcache.models import hooks
-from logitcache.training.method import Losses, Method, Setup, StepContext
+from logitcache.training.methods.parts.contract import Losses, Method, Setup, StepContext
 
 
 class Auxiliary(Method):

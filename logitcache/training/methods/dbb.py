@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from logitcache.models.model import Model
-from logitcache.training import branches
-from logitcache.training.branches import Block
-from logitcache.training.method import Setup, Transform
+from logitcache.training.methods.parts import branches
+from logitcache.training.methods.parts.branches import Block
+from logitcache.training.methods.parts.contract import Setup, Transform
 
 
 class DiverseBranches(Transform):

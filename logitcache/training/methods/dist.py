@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from logitcache.config.settings import Settings
 from logitcache.targets.topk_softmax import soften
-from logitcache.training.method import LossInput, Objective
+from logitcache.training.methods.parts.contract import LossInput, Objective
 
 
 def _correlation(a: Tensor, b: Tensor, dim: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from logitcache.config.settings import Settings
 from logitcache.targets.topk_softmax import IMPOSSIBLE, soften
-from logitcache.training.method import LossInput, Objective
+from logitcache.training.methods.parts.contract import LossInput, Objective
 
 
 def _split(log_probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

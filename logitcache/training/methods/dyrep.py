@@ -16,11 +16,11 @@ from logitcache.config.settings import Settings
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
 from logitcache.replay import draws
-from logitcache.training import branches
-from logitcache.training.branches import Block
-from logitcache.training.calibration import calibrating
-from logitcache.training.method import Setup
-from logitcache.training.reshaping import CALIBRATION_BATCHES, Reshaper
+from logitcache.training.methods.parts import branches
+from logitcache.training.methods.parts.branches import Block
+from logitcache.training.methods.parts.calibration import calibrating
+from logitcache.training.methods.parts.contract import Setup
+from logitcache.training.methods.parts.reshaping import CALIBRATION_BATCHES, Reshaper
 
 GROWING_SHARE = 5 / 6  # of the run
 FIRST_SCALE = 0.01  # the weight of a new branch's last BatchNorm

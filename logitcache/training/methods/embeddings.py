@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from logitcache.config.settings import Settings
 from logitcache.models import hooks
-from logitcache.training.method import Losses, Method, Setup, StepContext
+from logitcache.training.methods.parts.contract import Losses, Method, Setup, StepContext
 
 LEAST_SPREAD = 0.1  # of the embeddings' size; a few images that are nearly the same understate it
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from logitcache.training.method import LossInput, Objective
+from logitcache.training.methods.parts.contract import LossInput, Objective
 
 
 class Hard(Objective):

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from logitcache.targets import topk_sigmoid
 from logitcache.targets.topk_softmax import soften
-from logitcache.training.method import LossInput, Objective
+from logitcache.training.methods.parts.contract import LossInput, Objective
 
 
 class KL(Objective):

@@ -10,8 +10,8 @@ from torch import nn
 from logitcache.config.fields import Count, Fraction
 from logitcache.config.settings import Settings
 from logitcache.models import hooks
-from logitcache.training import contrast
-from logitcache.training.method import Losses, Method, Setup, StepContext
+from logitcache.training.methods.parts import contrast
+from logitcache.training.methods.parts.contract import Losses, Method, Setup, StepContext
 
 
 class MoCo(Method):

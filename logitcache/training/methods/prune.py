@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from logitcache import console
 from logitcache.config.settings import Settings
 from logitcache.errors import ConfigError
-from logitcache.models import tracing
-from logitcache.models.channels import Channels, sized_for
 from logitcache.models.model import Model
+from logitcache.models.narrowing import tracing
+from logitcache.models.narrowing.channels import Channels, sized_for
 from logitcache.replay import draws
 from logitcache.runtime.devices import restore_strides, without_thin_strides
-from logitcache.training import budget
-from logitcache.training.calibration import calibrating
-from logitcache.training.method import Losses, Setup, StepContext
-from logitcache.training.reshaping import CALIBRATION_BATCHES, Reshaper, RunFacts
-from logitcache.training.width_chain import GROUPS, WidthChain, group_ends
+from logitcache.training.methods.parts import budget
+from logitcache.training.methods.parts.calibration import calibrating
+from logitcache.training.methods.parts.contract import Losses, Setup, StepContext
+from logitcache.training.methods.parts.reshaping import CALIBRATION_BATCHES, Reshaper, RunFacts
+from logitcache.training.methods.parts.width_chain import GROUPS, WidthChain, group_ends
 
 NARROW_PASSES = 3  # the narrowest widths, and two random choices
 WARM_SHARE = 0.5  # of the search, before the chain starts to learn

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from logitcache.errors import ConfigError, missing_extra
-from logitcache.models import layers
-from logitcache.models.layers import Range
+from logitcache.models import int8_layers
+from logitcache.models.int8_layers import Range
 from logitcache.models.model import Model
-from logitcache.training.method import Setup, Transform
+from logitcache.training.methods.parts.contract import Setup, Transform
 
 MOMENTUM = 0.05  # of the moving average over each step's lowest and highest value
 
@@ -27,7 +27,7 @@ MOMENTUM = 0.05  # of the moving average over each step's lowest and highest val
 class RoundedWeights(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         """The gradient passes straight through."""
-        steps = layers.weight_steps(weight)
+        steps = int8_layers.weight_steps(weight)
         return weight + ((weight / steps).round() * steps - weight).detach()
 
 
@@ -86,8 +86,8 @@ class QuantisationAware(Transform):
                 "file has. Use `export --int8` alone, or another student."
             )
         module = copy.deepcopy(model.module)
-        graph = layers.trace(module, model.front()(model.blank(2)))
-        found = {layer.name: layer for layer in layers.find(graph, module)}
+        graph = int8_layers.trace(module, model.front()(model.blank(2)))
+        found = {layer.name: layer for layer in int8_layers.find(graph, module)}
         if not found:
             raise ConfigError(f"{model.name} has no convolution or linear layer that could run in int8.")
         for layer in found.values():
@@ -111,17 +111,17 @@ class QuantisationAware(Transform):
             ranges[name] = layer.int8_input.range(), layer.int8_output.range()
         module = copy.deepcopy(self._plain.module).to(next(model.module.parameters()).device)
         module.load_state_dict({key: state[key] for key in module.state_dict()})
-        return replace(model, module=module, notes={**model.notes, layers.RANGES: ranges})
+        return replace(model, module=module, notes={**model.notes, int8_layers.RANGES: ranges})
 
 
-def _hook_into(module: nn.Module, found: layers.Layer) -> None:
+def _hook_into(module: nn.Module, found: int8_layers.Layer) -> None:
     """The hooks are bound methods, so a deep copy of the student calls its own quantisers."""
     layer = module.get_submodule(found.name)
     parametrize.register_parametrization(layer, "weight", RoundedWeights())
     layer.int8_input = given = RoundedValues()
     layer.int8_output = made = RoundedValues(found.bounds)
     layer.register_forward_pre_hook(given.before)
-    last = module.get_submodule(layers.module_of(found.norm)) if found.norm else layer
+    last = module.get_submodule(int8_layers.module_of(found.norm)) if found.norm else layer
     if isinstance(last, BatchNormAct2d):  # it holds the activation too
         last.act.register_forward_pre_hook(made.before)
     else:

@@ -12,7 +12,7 @@ from logitcache.config.settings import Settings
 from logitcache.errors import ConfigError
 from logitcache.models import hooks
 from logitcache.models.model import Model
-from logitcache.training.method import Losses, Method, Setup, StepContext
+from logitcache.training.methods.parts.contract import Losses, Method, Setup, StepContext
 
 _PROJECTIONS = (("qkv",), ("query", "key", "value"), ("q_proj", "k_proj", "v_proj"))
 

@@ -18,13 +18,14 @@ from logitcache import console
 from logitcache.config.settings import Settings
 from logitcache.config.training import StepConfig
 from logitcache.errors import ConfigError
-from logitcache.models import loading, pruned
-from logitcache.models.channels import Channels
+from logitcache.models import loading
 from logitcache.models.model import Model
+from logitcache.models.narrowing import pruned
+from logitcache.models.narrowing.channels import Channels
 from logitcache.replay import draws
 from logitcache.runtime.devices import without_thin_strides
 from logitcache.training import methods
-from logitcache.training.method import Losses, Setup, StepContext, Transform
+from logitcache.training.methods.parts.contract import Losses, Setup, StepContext, Transform
 
 STEPS = 16  # random widths are sixteenths
 MOSTLY_WHOLE = 0.5  # of the MACs: a network that cannot get below it is refused

@@ -10,9 +10,9 @@ from logitcache.config.training import LossConfig, ValidationConfig
 from logitcache.data.holdout import HeldOut
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
+from logitcache.replay.train_data import TrainData
+from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
-from logitcache.training.sampler import TrainData
-from logitcache.training.validation import Validation
 
 
 class Task(nn.Module, ABC):

@@ -11,13 +11,14 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
-from logitcache.models import classes, hooks
+from logitcache.models import hooks
+from logitcache.models.classes import matching
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
+from logitcache.replay.train_data import TrainData
+from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
-from logitcache.training.sampler import TrainData
 from logitcache.training.tasks import Task
-from logitcache.training.validation import Validation
 
 
 class Classification(Task):
@@ -74,8 +75,8 @@ class Classification(Task):
 def validation_index(samples: Samples, model: Model, data: TrainData) -> dict[str, int]:
     """The student's output for each canonical class name of the validation images."""
     assert model.classes
-    outputs = classes.Outputs(model.name, len(model.classes), model.classes)
-    return classes.label_index(samples.classes, outputs, aliases=data.loader.label_index)
+    outputs = matching.Outputs(model.name, len(model.classes), model.classes)
+    return matching.label_index(samples.classes, outputs, aliases=data.loader.label_index)
 
 
 def class_weights(setting: Any, labels: np.ndarray, index: dict[str, int], classes: int) -> Tensor:

@@ -8,11 +8,11 @@ from logitcache.config.training import LossConfig, ValidationConfig
 from logitcache.data.holdout import HeldOut
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
+from logitcache.replay.train_data import TrainData
+from logitcache.scoring.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
-from logitcache.training.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
-from logitcache.training.sampler import TrainData
 from logitcache.training.tasks import Task
-from logitcache.training.validation import Validation
 
 
 class Features(Task):

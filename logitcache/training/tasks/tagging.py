@@ -11,13 +11,13 @@ from logitcache.data.holdout import HeldOut
 from logitcache.models import hooks
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
+from logitcache.replay.train_data import TrainData
+from logitcache.scoring.tagged import TagValidation
+from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.topk_sigmoid import chosen, overlap
-from logitcache.training.sampler import TrainData
-from logitcache.training.tag_validation import TagValidation
 from logitcache.training.tasks import Task
 from logitcache.training.tasks.classification import class_weights, validation_index
-from logitcache.training.validation import Validation
 
 
 class Tagging(Task):

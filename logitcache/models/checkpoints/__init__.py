@@ -1,0 +1,1 @@
+"""ARCHITECTURE@FILE: finds a network's weights and settings in anybody's checkpoint."""

@@ -1,0 +1,80 @@
+"""The README.md of a model folder."""
+
+from typing import Any
+
+from logitcache.models.model import Model
+from logitcache.models.narrowing import pruned
+
+
+def text(model: Model, notes: dict[str, Any]) -> str:
+    assert model.classes is not None
+    scores = notes["scores"]
+    facts = {
+        "architecture": model.architecture or type(model.module).__name__,
+        "size": f"{notes['parameters']:,} parameters, {notes['macs']:,} MACs",
+        "input": f"{len(model.mean)}×{model.size[0]}×{model.size[1]}, mean {model.mean}, std {model.std}",
+        "teacher": " + ".join(notes.get("teachers", [])) or "none",
+        "data": f"{notes['data']}: {notes['images']:,} images",
+        "outputs": "features; scored by nearest neighbours" if model.headless else f"{len(model.classes):,} classes",
+        "recipe": ", ".join(f"{key}={value}" for key, value in notes["recipe"].items()),
+        "accuracy": "not measured: the run had no validation data",
+    }
+    if model.clip:
+        each = f"{model.clip.describe(model.size)}; the network takes"
+        facts["input"] = f"{each} {facts['input']}. `logitcache export` writes both steps into one file"
+        facts["data"] = facts["data"].removesuffix("images") + "files"
+    if model.multi_label:
+        facts["outputs"] = f"{len(model.classes):,} logits, one for each tag's own sigmoid"
+    if scores and "map" in scores:
+        facts["accuracy"] = (
+            f"mAP {scores['map']:.2f}, F1 {scores['f1']:.2f} at epoch {notes['epoch']}, on the validation images that "
+            "also chose that epoch and the thresholds in logitcache.json"
+        )
+    elif scores:
+        facts["accuracy"] = (
+            f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
+            f"{notes['epoch']}, on the validation images that also chose that epoch"
+        )
+    elif "agreement" in notes and model.multi_label:
+        facts["accuracy"] = (
+            f"not measured; it shares {notes['agreement']:.2f}% of its tags with the teacher on the unlabelled "
+            f"validation images, which also chose epoch {notes['epoch']}"
+        )
+    elif "agreement" in notes:
+        facts["accuracy"] = (
+            f"not measured; it gives the teacher's top class for {notes['agreement']:.2f}% of the unlabelled "
+            f"validation images, which also chose epoch {notes['epoch']}"
+        )
+    if notes["epoch"] == 0 and "probe" not in notes:
+        facts["recipe"] = "a linear head on the frozen network, which further training did not beat"
+    if found := notes.get("probe"):
+        facts["architecture"] = f"a linear head on the frozen {notes['backbone']}"
+        facts["recipe"] = f"logistic regression, penalty {found['penalty']:g}, temperature {found['temperature']:.3g}"
+        measured = {"cross-validated": found["cross_validated_top1"], "on validation images": scores and scores["top1"]}
+        figures = [f"top-1 {top1:.2f} {how}" for how, top1 in measured.items() if top1 is not None]
+        facts["accuracy"] = ", ".join(figures) or "not measured"
+    lines = "".join(f"- **{name}**: {value}\n" for name, value in facts.items())
+    usage = '\n```python\nmodel = timm.create_model("local-dir:THIS_FOLDER", pretrained=True).eval()\n```\n'
+    if not model.architecture:
+        usage = ""
+    if is_pruned := pruned.KEY in model.arguments:
+        usage = _pruning(model)
+    task = "image-feature-extraction" if model.headless else "image-classification"
+    if model.clip:
+        task = "feature-extraction" if model.headless else f"{'audio' if model.hears else 'video'}-classification"
+    library = "logitcache" if is_pruned or (found and not model.architecture) else "timm"
+    header = f"---\nlibrary_name: {library}\npipeline_tag: {task}\n---\n"
+    return f"{header}# Model from `logitcache {notes['command']}`\n\n{lines}{usage}"
+
+
+def _pruning(model: Model) -> str:
+    """How to load a pruned model, and its widths."""
+    spec = "THIS_FOLDER" if model.architecture else "py:MODULE:FACTORY@THIS_FOLDER"
+    widths = pruned.widths(model.arguments[pruned.KEY])
+    rows = "".join(f"| `{layer}` | {before} | {after} |\n" for layer, (before, after) in widths.items())
+    return (
+        f"\ntimm alone cannot build this pruned model. Every `logitcache` command takes `{spec}`. In Python:\n"
+        f'\n```python\nimport logitcache\n\nmodel = logitcache.load_model("{spec}")\n```\n'
+        "\n## Widths\n\nThese are output channels. Layers that are not listed have kept all of theirs.\n"
+        f"\n| layer | before | after |\n|---|---|---|\n{rows}"
+    )

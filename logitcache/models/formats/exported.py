@@ -1,0 +1,102 @@
+"""What an exported file states about its model, and such a file as a model again."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcache import files
+from logitcache.config.fields import parse_size
+from logitcache.errors import ConfigError, first_line
+from logitcache.models import sigmoids
+from logitcache.models.classes.matching import Outputs
+from logitcache.models.formats import runtimes, timm_models
+from logitcache.models.model import Model
+
+REQUIRED = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # version 0.1.0 wrote only these
+
+
+def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
+    """Returns what `as_model` reads, as values that JSON can hold."""
+    traits = {"unnamed": outputs.names is None and not model.headless, "multi_label": model.multi_label}
+    traits |= {"regression": model.regression, "single_label": sigmoids.learnt_a_softmax(model)}
+    return {
+        "classes": outputs.named(),
+        "size": model.size,
+        "interpolation": model.interpolation,
+        "crop_pct": model.crop_pct,
+        "crop_mode": model.crop_mode,
+        "aliases": model.notes.get("aliases", {}),
+        "pixel_range": model.notes.get("pixel_range"),
+        "thresholds": model.notes.get("thresholds"),
+        "traits": [trait for trait, holds in traits.items() if holds],
+        "val_fraction": model.notes.get("val_fraction"),
+    } | ({"clip": model.clip.model_dump() | {"whole": True}} if model.clip else {})
+
+
+class Network(nn.Module):
+    """An exported file as a module. It takes pixels from 0 to 255, or waveforms."""
+
+    def __init__(self, data: bytes, runtime: runtimes.Runtime) -> None:
+        super().__init__()
+        self.data = data
+        self.runtime = runtime
+        self.register_buffer("checksum", torch.tensor(list(files.checksum(data).encode())))  # stands for its weights
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        inputs = pixels if pixels.ndim == 2 else pixels.round().to(torch.uint8)
+        return torch.from_numpy(self.runtime(inputs.cpu().contiguous().numpy())).to(pixels.device)
+
+
+def runtime_of(file: Model) -> runtimes.Runtime:
+    assert isinstance(file.module, Network)
+    return file.module.runtime
+
+
+def bytes_of(file: Model) -> bytes:
+    assert isinstance(file.module, Network)
+    return file.module.data
+
+
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() in runtimes.BY_SUFFIX
+
+
+def read(path: Path) -> Model:
+    kind = runtimes.BY_SUFFIX[path.suffix.lower()]
+    kind.require()
+    try:
+        data = path.read_bytes()
+        runtime = kind(data, torch.get_num_threads())
+    except Exception as error:  # the runtimes' exceptions have no common base
+        raise ConfigError(f"Cannot load {path}: {first_line(error)}.") from error
+    return as_model(Network(data, runtime), str(path))
+
+
+def as_model(network: Network, name: str) -> Model:
+    said = network.runtime.metadata
+    if not set(REQUIRED) <= set(said):
+        raise ConfigError(f"{name} does not state its classes and resizing. Make it with `logitcache export`.")
+    traits = said.get("traits", [])
+    return Model(
+        network,
+        name,
+        parse_size(said["size"]),
+        mean=(0.0,) * 3,
+        std=(1 / 255,) * 3,
+        classes=None if "unnamed" in traits else said["classes"],
+        interpolation=said["interpolation"],
+        crop_pct=said["crop_pct"],
+        crop_mode=said["crop_mode"],
+        notes={
+            "aliases": said["aliases"],
+            "pixel_range": said.get("pixel_range"),
+            "thresholds": said.get("thresholds"),
+        },
+        headless=not said["classes"],
+        multi_label="multi_label" in traits,
+        clip=timm_models.clip_in(said, name),
+        single_label="single_label" in traits,
+        regression="regression" in traits,
+    )

@@ -1,0 +1,137 @@
+"""Image classifiers and backbones in the format of Hugging Face transformers."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
+from logitcache.models import sigmoids
+from logitcache.models.formats import hugging_face_clips
+from logitcache.models.formats.image_processor import Preprocessing
+from logitcache.models.model import Model, OldFault
+
+
+class Network(nn.Module):
+    """Gives the logits of a classifier, or the pooled embedding of a backbone."""
+
+    channel_order: Tensor | None
+
+    def __init__(self, network: Any, classifies: bool, bgr: bool = False) -> None:
+        super().__init__()
+        self.network = network
+        self._classifies = classifies
+        # As a buffer, the order is part of the weights' fingerprint.
+        self.register_buffer("channel_order", torch.tensor([2, 1, 0]) if bgr else None)
+        resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if resizes else {}
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.channel_order is not None:
+            images = images.index_select(1, self.channel_order)
+        outputs = self.network(pixel_values=images, **self._options)
+        if self._classifies:
+            return outputs.logits
+        if (pooled := getattr(outputs, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        tokens = getattr(outputs, "last_hidden_state", None)
+        if tokens is None or tokens.ndim != 3:
+            raise ConfigError(f"A {type(self.network).__name__} gives neither a pooled output nor tokens.")
+        has_class_token = hasattr(getattr(self.network, "embeddings", None), "cls_token")
+        return tokens[:, 0] if has_class_token else tokens.mean(1)
+
+
+def load(source: str, revision: str | None, name: str) -> Model:
+    """Loads from a folder or a hub name. Code that comes with a model is never run."""
+    try:
+        import transformers
+    except ImportError:
+        raise missing_extra("transformers", f"{name}, a transformers model,") from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, **options)
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise LogitcacheError(f"transformers cannot load {name}: {_first_line(error)}") from error
+    if hugging_face_clips.takes_clips(transformers, config):
+        return hugging_face_clips.load(transformers, config, source, options, name)
+    network, classifies = _network(transformers, config, source, options, name)
+    config = network.config
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise ConfigError(
+            f"{name} has no image processor that transformers can load: {_first_line(error)} "
+            "Put its preprocessor_config.json beside the model, with the processor's save_pretrained()."
+        ) from error
+    inputs = Preprocessing(processor, getattr(getattr(config, "vision_config", config), "num_channels", 3), name)
+    names = [str(config.id2label[n]) for n in range(config.num_labels)] if classifies else []
+    model = Model(
+        Network(network.float(), classifies, inputs.bgr),
+        name,
+        inputs.size,
+        inputs.mean,
+        inputs.std,
+        classes=names if names and names[0] != "LABEL_0" else None,
+        interpolation=inputs.interpolation,
+        crop_pct=inputs.crop_pct,
+        crop_mode=inputs.crop_mode,
+        whole_image=inputs.whole_image if inputs.fixed_size else None,
+        headless=not classifies,
+        **(sigmoids.stated_by(config) if classifies else {}),
+    )
+    return replace(model, old_faults=(_processor_fault(model, processor, inputs.bgr),))
+
+
+def _network(transformers: Any, config: Any, source: str, options: dict[str, Any], name: str) -> tuple[Any, bool]:
+    """Returns the network, and whether it is a classifier."""
+
+    def build(maker: Any) -> tuple[Any, list[str]]:
+        network, report = maker.from_pretrained(source, output_loading_info=True, **options)
+        return network, sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+
+    try:
+        if config.architectures:
+            classifies = any("Classification" in kind for kind in config.architectures)
+        else:  # then the weights decide, below
+            classifies = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        network, missing = build(transformers.AutoModelForImageClassification if classifies else transformers.AutoModel)
+        if classifies and missing and not config.architectures:
+            classifies = False
+            network, missing = build(transformers.AutoModel)
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        raise LogitcacheError(f"transformers cannot load {name}: {_first_line(error)}") from error
+    if random := [key for key in missing if classifies or not key.startswith("pooler.")]:
+        raise ConfigError(f"{name} has no weights for {some(random, 3)}, which would stay random.")
+    if classifies:
+        return network, True
+    network = getattr(network, "vision_model", network)  # the image tower of CLIP and its kin
+    # ViT's pooler is a layer that published backbones leave untrained or out. Their embedding is the class token.
+    if missing or hasattr(getattr(network, "pooler", None), "dense"):
+        network.pooler = None
+    if hasattr(network.config, "mask_ratio"):  # a masked autoencoder would hide patches at random
+        network.config.mask_ratio = 0.0
+    return network, False
+
+
+def _processor_fault(model: Model, processor: Any, bgr: bool) -> OldFault:
+    """Version 0.1.0 applied the mean and std in the processor's file, and nothing else of what the processor does."""
+    network: Any = model.module
+    readings: list[Any] = [((0.0,) * 3, (1.0,) * 3)]  # where the file turned normalising off
+    mean, std = getattr(processor, "image_mean", None), getattr(processor, "image_std", None)
+    if isinstance(mean, list | tuple) and isinstance(std, list | tuple):
+        readings.append((tuple(map(float, mean)), tuple(map(float, std))))
+
+    def as_handled(now: Model) -> list[Model]:
+        module = Network(network.network, not model.headless)
+        return [replace(now, module=module, mean=mean, std=std) for mean, std in [*readings, (now.mean, now.std)]]
+
+    step = "swapping red and blue" if bgr else "scaling the pixels"
+    return OldFault(f"it did not follow the teacher's image processor in {step}", as_handled)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,0 +1,50 @@
+"""Writes a trained model as a folder in timm's format. Plain timm loads it, unless it is pruned."""
+
+import copy
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.models._hub import save_for_hf
+from torch import Tensor
+
+from logitcache import files
+from logitcache.models.formats import card
+from logitcache.models.loading import NOTES
+from logitcache.models.model import Model
+from logitcache.models.narrowing import pruned
+
+
+def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str, Any]) -> None:
+    assert model.classes is not None
+    module: Any = copy.deepcopy(model.module).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    module.load_state_dict(state)
+    own = getattr(module, "pretrained_cfg", {}) if model.architecture else {}
+    module.pretrained_cfg = {
+        **{key: own[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in own},
+        "architecture": model.architecture or type(module).__name__,
+        "num_classes": len(model.classes),
+        "input_size": (len(model.mean), *model.size),
+        "mean": model.mean,
+        "std": model.std,
+        "interpolation": model.interpolation,
+        "crop_pct": model.crop_pct,
+        "crop_mode": model.crop_mode,
+    }
+    module.num_classes, module.num_features = len(model.classes), getattr(module, "num_features", 0)
+    arguments = {key: value for key, value in model.arguments.items() if key not in ("drop_path_rate", pruned.KEY)}
+    with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
+        config = {"label_names": model.classes, **pruned.stated(model.arguments)}
+        if model.clip:
+            config["clip"] = model.clip.model_dump()
+        save_for_hf(module, scratch, config, model_args=arguments, safe_serialization=True)
+        for name in ("config.json", "model.safetensors"):
+            with files.atomic(folder / name) as target:
+                shutil.copyfile(Path(scratch, name), target)
+    if model.multi_label:
+        notes = notes | {"task": "multilabel", "thresholds": (notes["scores"] or {}).get("thresholds")}
+    files.write_atomic(folder / NOTES, json.dumps(notes, indent=2).encode())
+    files.write_atomic(folder / "README.md", card.text(model, notes).encode(errors="backslashreplace"))

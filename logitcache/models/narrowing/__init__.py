@@ -1,0 +1,1 @@
+"""Gives a convolutional network fewer channels."""

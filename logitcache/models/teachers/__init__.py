@@ -1,0 +1,1 @@
+"""Makes teachers, runs them, and proves that they are a cache's."""

@@ -1,0 +1,264 @@
+"""Runs one teacher, or the mean of several, on views."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from logitcache.cache.manifest import TeacherInfo
+from logitcache.config.teacher import TeacherConfig
+from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models import activations, arithmetic, fronts, hooks, weights
+from logitcache.models.classes import imagenet
+from logitcache.models.classes.matching import Outputs
+from logitcache.models.formats import onnx
+from logitcache.models.model import Model
+from logitcache.models.teachers import fuse_bn
+from logitcache.runtime.devices import Compute, cpu_kernels
+from logitcache.targets.kind import TeacherOutput
+from logitcache.targets.topk_sigmoid import mean_log_odds
+from logitcache.targets.topk_softmax import unit_head
+
+# Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
+CPU_PIXELS = 4 * 224 * 224
+CPU_SMALL_BATCH = 64  # for small views, where re-reading the weights costs more than the activations
+MAX_FILLED_BATCH = 32
+ACCELERATOR_PIXELS = 256 * 224 * 224
+
+
+def micro_batch(size: tuple[int, int], device: torch.device, pictures: int = 1) -> int:
+    """For views that are each this many pictures."""
+    pixels = CPU_PIXELS * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_PIXELS
+    count = max(pixels // math.prod(size), CPU_SMALL_BATCH if max(size) <= 112 else 1)
+    return max(1, count // pictures)
+
+
+def scoring_batch(model: Model, device: torch.device) -> int:
+    """For whole samples, which may be several clips each."""
+    return micro_batch(model.size, device, model.frames * model.scored_clips if model.clip else 1)
+
+
+def require_backend(backend: str, compute: Compute, *models: Model) -> None:
+    if backend == "onnx":
+        if any(model.clip for model in models):
+            raise ConfigError("backend=onnx is for images. For clips, export the teacher and give that file.")
+        if compute.device.type != "cpu" or compute.precision != "fp32":
+            raise ConfigError("backend=onnx runs in fp32 on the CPU. Use backend=compile here.")
+        onnx.require()
+
+
+def require_alone(models: Sequence[Model], embeds: bool) -> None:
+    if len(models) > 1 and (embeds or any(model.headless for model in models)):
+        raise ConfigError("Embeddings of different teachers have no mean. Give one --teacher.")
+
+
+def not_finite(name: str, precision: str) -> LogitcacheError:
+    cause = (
+        "fp16 may overflow: use --set precision=bf16 or fp32"
+        if precision == "fp16"
+        else "Its weights or its std are broken"
+    )
+    return LogitcacheError(f"The teacher {name} gave outputs that are not finite. {cause}. None of them was stored.")
+
+
+def examine(model: Model, *, lone_logit: bool = False) -> tuple[Outputs, TeacherInfo]:
+    """Returns a model's classes and identity. One that gives probabilities is changed to give logits.
+
+    One logit is changed to those of two classes, unless a `lone_logit` is to stay.
+    """
+    logits = activations.to_logits(model)
+    if not logits.isfinite().all():
+        raise not_finite(model.name, "fp32")
+    is_binary = len(logits) == 1 and not model.headless
+    if model.classes and not model.headless and len(model.classes) not in (len(logits), 2 if is_binary else 0):
+        raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
+    if is_binary and not lone_logit:
+        activations.to_two_classes(model)
+        logits = nn.functional.pad(logits, (1, 0))
+    info = identify(model, logits)
+    if model.headless:
+        return Outputs(model.name, 0, None), info
+    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits)), binary=model.binary), info
+
+
+def identify(model: Model, logits: Tensor) -> TeacherInfo:
+    """Returns what a cache knows a teacher by, given its outputs for its example."""
+    return TeacherInfo(
+        name=model.name,
+        weights=weights.fingerprint(model.module),
+        size=model.size,
+        mean=model.mean,
+        std=model.std,
+        projection=None,
+        clip=model.clip,
+        response=(logits - logits.mean())[:64].tolist(),
+    )
+
+
+def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.ndarray | None:
+    """The rows that shape the tail, if one linear layer makes the logits."""
+    seen: list[tuple[Any, Tensor]] = []
+    layers = [m for m in model.module.modules() if isinstance(m, nn.Linear | nn.Conv2d)][-4:]
+    handles = [layer.register_forward_hook(lambda m, _, out: seen.append((m, out.float().cpu()))) for layer in layers]
+    try:
+        logits = model.try_on(model.example())
+    finally:
+        for handle in handles:
+            handle.remove()
+    if not seen or not torch.equal(fronts.pooled(seen[-1][1].flatten(1), 1), logits):
+        return None
+    rows = seen[-1][0].weight.detach().cpu().float().flatten(1)
+    labels = torch.tensor(projection or range(classes))
+    kept = labels >= 0
+    merged = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels[kept], rows[kept])
+    counts = torch.bincount(labels[kept], minlength=classes)
+    return unit_head(merged / counts.clamp(min=1)[:, None], counts > 0)
+
+
+class _Member:
+    def __init__(
+        self,
+        model: Model,
+        projection: list[int] | None,
+        classes: int,
+        embeds: bool,
+        settings: TeacherConfig,
+        compute: Compute,
+        multi_label: bool,
+    ) -> None:
+        self.multi_label = multi_label
+        self.compute, self.classes, self.headless = compute, classes, model.headless
+        self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device, model.frames)
+        self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
+        model = replace(model, module=fuse_bn.folded(model))
+        self.model = hooks.with_features(model) if embeds and not model.headless else model
+        self._autocast = compute.autocast
+        self.fills_batches = (compute.device.type, compute.precision) == ("cpu", "bf16")
+        if self.fills_batches and not settings.micro_batch:  # a power of two, which the usual batches fill
+            self.micro_batch = min(1 << (self.micro_batch - 1).bit_length(), max(1, MAX_FILLED_BATCH // model.frames))
+        if self.fills_batches and (cast := arithmetic.in_bf16(self.model)):
+            self.model, self._autocast = cast, contextlib.nullcontext
+        network = self.model.network().eval()
+        self.run: Callable[[Tensor], Tensor]
+        if settings.backend == "onnx":
+            require_backend(settings.backend, compute, model)
+            share = settings.micro_batch or max(1, CPU_PIXELS // 2 // math.prod(model.size))
+            self.run, self.micro_batch = onnx.runner(onnx.convert(network.cpu(), model.size), share), 1 << 20
+        else:
+            self.run = compute.place(network)
+            if settings.backend == "compile":
+                self.run = torch.compile(self.run, options={"freezing": True})
+        self.labels = self.kept = None
+        if projection:
+            labels = torch.tensor(projection, device=compute.device)
+            self.kept = torch.nonzero(labels >= 0)[:, 0]
+            self.labels = labels[self.kept]
+
+    def __call__(self, images: Tensor, layers: Sequence[str]) -> tuple[TeacherOutput, list[hooks.Seen]]:
+        parts, seen = [], []
+        for part in images.split(self.micro_batch):
+            count = len(part)
+            # A short batch may get other kernels, and bf16 makes much of their rounding. `check` needs the same bits.
+            if self.fills_batches and count < self.micro_batch and not layers:
+                part = torch.cat([part, part[-1:].expand(self.micro_batch - count, *part.shape[1:])])
+            with self._autocast(), hooks.watching(self.model.module, layers) as inner:
+                parts.append(self.run(part)[:count].float())
+            seen.append(inner)
+        return self._split(torch.cat(parts)), seen
+
+    def on_embeddings(self, embeddings: Tensor) -> TeacherOutput:
+        """Runs the classifier alone. `hooks.with_features` has made it append its input to the logits."""
+        (name,) = hooks.classifiers(self.model.module)
+        layer = self.model.module.get_submodule(name)
+        inputs = embeddings[..., None, None] if isinstance(layer, nn.Conv2d) else embeddings
+        return self._split(nn.functional.pad(layer(inputs).flatten(1), (int(self.model.binary), 0)))
+
+    def _split(self, outputs: Tensor) -> TeacherOutput:
+        # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
+        outputs = outputs + 0 * outputs.sum(1, keepdim=True)
+        logits, embeddings = outputs.tensor_split([outputs.shape[1] - self.embedding_size], 1)
+        output = TeacherOutput(embeddings=embeddings if self.embedding_size else None)
+        if self.headless:
+            return output
+        if self.multi_label:
+            return output._replace(log_odds=self._likeliest(logits))
+        return output._replace(log_probs=self._projected(logits))
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        """For each class, the largest of the outputs that stand for it."""
+        if self.labels is None or self.kept is None:
+            return logits
+        peak = logits.new_full((len(logits), self.classes), -torch.inf)
+        peak.scatter_reduce_(1, self.labels.expand(len(logits), -1), logits[:, self.kept], "amax")
+        return peak + 0 * logits[:, :1]  # which keeps a NaN, as amax need not
+
+    def _projected(self, logits: Tensor) -> Tensor:
+        if self.labels is None or self.kept is None:
+            return logits.log_softmax(1)
+        # Outputs that stand for one class add their probabilities.
+        peak, labels = self._likeliest(logits), self.labels.expand(len(logits), -1)
+        total = torch.zeros_like(peak).scatter_add_(1, labels, (logits[:, self.kept] - peak.gather(1, labels)).exp())
+        return (peak + total.log()).log_softmax(1)
+
+
+class Ensemble:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        projections: Sequence[list[int] | None],
+        classes: int,
+        embeds: bool,
+        settings: TeacherConfig,
+        compute: Compute,
+        multi_label: bool = False,
+    ) -> None:
+        require_alone(models, embeds)
+        self.models, self.compute = models, compute
+        self.name = " + ".join(model.name for model in models)
+        self.specs = tuple(dict.fromkeys(model.spec for model in models))
+        self.multi_label = multi_label
+        self._members = [
+            _Member(model, p, classes, embeds, settings, compute, multi_label) for model, p in zip(models, projections)
+        ]
+        self.embedding_size = self._members[0].embedding_size
+        self.kernels = ""
+        """For bf16 on a CPU: teachers with the same value give the same bits for the same view."""
+        if self._members[0].fills_batches:
+            batches = " + ".join(str(member.micro_batch) for member in self._members)
+            self.kernels = f"{cpu_kernels()}, backend {settings.backend}, micro_batch {batches}"
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Tensor], layers: Sequence[str] = ()) -> TeacherOutput:
+        """Takes one batch for each of `specs`. `layers` are those of a lone teacher whose outputs are wanted."""
+        placed = {spec: part.to(self.compute.device, non_blocking=True) for spec, part in zip(self.specs, images)}
+        answers, seen = zip(*(member(placed[member.model.spec], layers) for member in self._members))
+        if len(answers) > 1 and self.multi_label:
+            return TeacherOutput(log_odds=mean_log_odds(torch.stack([answer.log_odds for answer in answers]), 0))
+        if len(answers) > 1:
+            return TeacherOutput(
+                torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers))
+            )
+        return answers[0]._replace(layers={name: torch.cat([part[name][1] for part in seen[0]]) for name in layers})
+
+    @torch.no_grad()
+    def on_embeddings(self, embeddings: Tensor) -> TeacherOutput:
+        """What a lone teacher that embeds says about views with these embeddings, in float32 on the CPU."""
+        answer = self._members[0].on_embeddings(embeddings.to(self.compute.device))
+        assert answer.logits is not None
+        if answer.logits.isnan().any():
+            raise not_finite(self.name, "fp32")
+        if self.multi_label:
+            return TeacherOutput(embeddings=embeddings.cpu(), log_odds=answer.logits.cpu())
+        return TeacherOutput(answer.logits.cpu(), embeddings.cpu())
+
+    def finite(self, images: Sequence[Tensor]) -> TeacherOutput:
+        """The same, but it waits for the device to make sure."""
+        answer = self(images)
+        if any(part is not None and part.isnan().any() for part in (answer.logits, answer.embeddings)):
+            raise not_finite(self.name, self.compute.precision)
+        return answer

@@ -1,0 +1,116 @@
+"""The backbones that a probe can sit on: what its regression sees, and how the result becomes a model folder."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitcache.config.prompts import Prompts
+from logitcache.config.training import StudentConfig
+from logitcache.errors import ConfigError
+from logitcache.models import hooks, loading
+from logitcache.models.formats import hugging_face, probe_folder
+from logitcache.models.formats import timm_folder as timm_folder
+from logitcache.models.heads import CosineHead, HeadedBackbone
+from logitcache.models.model import Model
+from logitcache.models.teachers import zero_shot
+
+
+class Backbone(ABC):
+    model: Model  # headless
+    classes: list[str]
+
+    @abstractmethod
+    def features_and_prior(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """What the linear layer sees, and the logits that it gives before any label is used."""
+
+    @abstractmethod
+    def with_head(self, weight: Tensor, bias: Tensor, temperature: float) -> Model:
+        """The classifier whose logits are (prior + features @ weight.T + bias) / temperature."""
+
+    @abstractmethod
+    def write(self, model: Model, folder: Path, notes: dict[str, Any]) -> None: ...
+
+
+class TimmBackbone(Backbone):
+    """The head is timm's own last layer, so that plain timm loads the probe. Its features are not normalised."""
+
+    def __init__(self, model: Model, classes: list[str]) -> None:
+        module: Any = model.module
+        module.reset_classifier(len(classes))
+        self.classes = classes
+        self._whole = replace(model, classes=classes, headless=False)
+        self._set_head(torch.zeros(len(classes), hooks.feature_size(self._whole)), torch.zeros(len(classes)))
+        self.model = hooks.features_alone(self._whole)
+
+    def features_and_prior(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        return embeddings, torch.zeros(len(embeddings), len(self.classes))
+
+    def with_head(self, weight: Tensor, bias: Tensor, temperature: float) -> Model:
+        self._set_head(weight / temperature, bias / temperature)
+        return self._whole
+
+    @torch.no_grad()
+    def _set_head(self, weight: Tensor, bias: Tensor) -> None:
+        for name in hooks.classifiers(self._whole.module):
+            layer: Any = self._whole.module.get_submodule(name)
+            if getattr(layer, "bias", None) is None or layer.weight.numel() != weight.numel():
+                raise ConfigError(f"{self._whole.name} does not end in a plain linear layer, so it takes no probe.")
+            layer.weight.copy_(weight.view_as(layer.weight))
+            layer.bias.copy_(bias)
+
+    def write(self, model: Model, folder: Path, notes: dict[str, Any]) -> None:
+        timm_folder.write(model, model.module.state_dict(), folder, notes)
+
+
+class TransformersBackbone(Backbone):
+    def __init__(self, model: Model, classes: list[str], prompts: Prompts | None, device: torch.device) -> None:
+        self.classes = classes
+        self.model = hooks.features_alone(model)
+        if isinstance(module := zero_shot.classifier(model, prompts, device).module, HeadedBackbone):
+            self._head = module.head
+        else:
+            self._head = CosineHead(torch.zeros(len(classes), self.model.output_count()), torch.zeros(len(classes)))
+
+    @torch.no_grad()
+    def features_and_prior(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        return self._head.unit(embeddings), self._head(embeddings)
+
+    def with_head(self, weight: Tensor, bias: Tensor, temperature: float) -> Model:
+        prior = self._head.linear
+        projection = getattr(self._head.projection, "weight", None)
+        head = CosineHead((prior.weight + weight) / temperature, (prior.bias + bias) / temperature, projection)
+        module = HeadedBackbone(self.model.module, head).eval()
+        return replace(self.model, module=module, classes=self.classes, headless=False)
+
+    def write(self, model: Model, folder: Path, notes: dict[str, Any]) -> None:
+        probe_folder.write(model, zero_shot.from_pretrained("AutoImageProcessor", self.model), folder)
+
+
+def backbone_of(
+    spec: Any, config: StudentConfig, classes: list[str], prompts: Prompts | None, device: torch.device
+) -> Backbone:
+    path = loading.split_path(os.fspath(spec))[1] if isinstance(spec, str | os.PathLike) else None
+    if path and (path / probe_folder.HEAD).is_file():  # an earlier probe lends its backbone
+        spec, config = path / probe_folder.BACKBONE, config.model_copy(update={"img_size": _size(path, config)})
+    model = loading.resized(loading.load(spec, config.model_kwargs), config.img_size)
+    model = replace(model, whole_image=None, multi_label=False, old_faults=(), notes={})
+    if not prompts:  # the whole photo is squashed in: a centre crop loses what a few labels cannot make up for
+        model = replace(model, crop_pct=1.0, crop_mode="squash")
+    if isinstance(model.module, hugging_face.Network):
+        if config.model_kwargs:
+            raise ConfigError(f"model_kwargs are for timm's constructor, and {model.name} is a transformers model.")
+        return TransformersBackbone(model, classes, prompts, device)
+    if prompts:
+        raise zero_shot.takes_no_names(model.name)
+    if not model.architecture:
+        raise ConfigError(f"A probe needs a timm or transformers backbone, which it can save. {model.name} is neither.")
+    return TimmBackbone(model, classes)
+
+
+def _size(probe: Path, config: StudentConfig) -> tuple[int, int]:
+    return config.img_size or loading.load(probe).size

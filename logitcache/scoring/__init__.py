@@ -1,0 +1,1 @@
+"""Runs a frozen model on whole images, and judges its answers."""

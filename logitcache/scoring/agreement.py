@@ -1,0 +1,107 @@
+"""Validation with no labels: how often a student's top class is the teacher's, on images that it does not train on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcache import files
+from logitcache.data.samples import Samples
+from logitcache.models.teachers.ensemble import Ensemble
+from logitcache.replay import order
+from logitcache.replay.pairing import Views
+from logitcache.replay.plan import ViewSpec, Window
+from logitcache.replay.view_loader import ViewLoader
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.runtime.ranks import World
+from logitcache.scoring.chance import Standing
+from logitcache.scoring.inputs import Pictures
+from logitcache.scoring.top1 import image_hashes
+from logitcache.targets.topk_sigmoid import TopKSigmoid, chosen, overlap
+
+TEACHER_BATCH = 32
+
+
+class Inputs(Protocol):
+    def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
+        """This rank's positions and uint8 inputs."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    samples: Samples
+    inputs: Inputs
+    answers: Tensor  # the teacher's top class for each input, or its tags as bool [inputs, classes]
+    neighbours = None
+
+    def digest(self) -> str:
+        return files.checksum(self.samples.digest().encode())
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"validation_images": image_hashes(self.samples)}
+        return state | {"teacher_answers": self.answers} if isinstance(self.inputs, Pictures) else state
+
+    def standing(self, scores: dict[str, Any]) -> Standing:
+        """Chance is to give the teacher's answers, but to the wrong images."""
+        if self.answers.ndim == 2:
+            shares = self.answers.double().mean(0)
+            chance = shares.square().sum() / (2 * shares - shares.square()).sum().clamp(min=1e-9)
+        else:
+            chance = (self.answers.unique(return_counts=True)[1] / len(self.answers)).square().sum()
+        return Standing("agreement with the teacher", scores["agreement"] / 100, float(chance), len(self.samples))
+
+    @torch.no_grad()
+    def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> float:
+        """In percent. Of tags, it is those that both give out of those that either gives."""
+        answers, sums = self.answers.to(device), torch.zeros(2, device=device)
+        for part, images in self.inputs.share(world, batch_size, "validating", device):
+            theirs = answers[part.start : part.stop]
+            own = answers_of(network(images), multi_label=theirs.ndim == 2)
+            pair = overlap(own, theirs) if theirs.ndim == 2 else (own == theirs, own >= 0)
+            sums += torch.stack(pair).sum(1)
+        agreeing, total = world.sum(sums.tolist())
+        return float(100 * agreeing / total)
+
+
+def answers_of(logits: Tensor, multi_label: bool) -> Tensor:
+    return chosen(logits) if multi_label else logits.argmax(1)
+
+
+def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -> Tensor:
+    """Its top class or its tags for each whole image."""
+    by_spec = {model.spec: model for model in teacher.models}
+    streams = [
+        Pictures(samples, roots, by_spec[spec]).share(world, TEACHER_BATCH, "teacher", teacher.compute.device)
+        for spec in teacher.specs
+    ]
+    mine = []
+    for parts in zip(*streams):
+        logits = teacher.finite([images for _, images in parts]).logits
+        assert logits is not None
+        mine.append(answers_of(logits, teacher.multi_label).cpu())
+    return torch.cat([part for answers in world.gather(mine) for part in answers])
+
+
+@dataclass(frozen=True)
+class StoredViews:
+    """Views whose targets a cache holds. They serve where the teacher itself is not at hand."""
+
+    loader: ViewLoader
+    views: Views
+    spec: ViewSpec
+
+    def answers(self) -> Tensor:
+        facts = self.loader.facts(self.views, self.loader.mixed(self.views))
+        if sigmoids := self.loader.targets and self.loader.targets.find(TopKSigmoid):
+            return chosen(sigmoids.log_odds({name: torch.from_numpy(values) for name, values in facts.items()}))
+        return torch.from_numpy(facts["indices"][:, 0].astype(np.int64))
+
+    def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
+        mine = range(len(self.views))[order.share(len(self.views), world.rank, world.size)]
+        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+        windows = (Window([self.views[part.start : part.stop]], (self.spec,)) for part in parts)
+        for part, batch in zip(parts, self.loader.batches(windows, WorkerOptions())):
+            yield part, batch.images.to(device)

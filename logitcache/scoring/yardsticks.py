@@ -1,0 +1,139 @@
+"""How good a model is on some images: by their labels, or by how often it agrees with the teacher."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitcache import console
+from logitcache.cache.local import Local
+from logitcache.config.shipping import CompareConfig, ScoringConfig
+from logitcache.data.names import canonical
+from logitcache.errors import ConfigError, LogitcacheError, some
+from logitcache.models import sigmoids
+from logitcache.models.model import Model
+from logitcache.models.teachers import cache_teachers, ensemble
+from logitcache.replay import open_cache
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.ranks import World
+from logitcache.scoring import agreement, forward, order_check
+from logitcache.scoring.agreement import Agreement, Inputs, StoredViews
+from logitcache.scoring.image_finder import ImageFinder, Images
+from logitcache.scoring.inputs import Pictures
+from logitcache.scoring.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.scoring.tagged import TagScores, TagValidation
+from logitcache.scoring.top1 import Validation
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    top1: float
+    map: float | None  # of a multi-label model
+    images: int  # that were scored
+
+    @property
+    def percent(self) -> float:
+        return self.top1 if self.map is None else self.map
+
+
+def accuracy(model: Model, images: Images, config: ScoringConfig, compute: Compute, batch: int | None) -> Accuracy:
+    """Scores as `eval` does. For a headless model, the images vote on each other."""
+    samples, roots = images.samples, images.roots
+    model = replace(model)  # examining it may change its outputs, which its file must keep
+    outputs, _ = ensemble.examine(model)
+    validation: Validation
+    if model.headless:
+        validation = (TagNeighbours if samples.is_tagged else Neighbours)(
+            samples, roots, samples, roots, model, NEIGHBOURS
+        )
+    else:
+        labels = order_check.label_index(model, outputs, samples, images.listings, config.class_map, compute.device)
+        kind = TagValidation if sigmoids.decide(config.task, [model], samples.is_tagged) else Validation
+        validation = kind(samples, roots, labels, replace(model, classes=outputs.named()), False)
+    size = batch or ensemble.scoring_batch(model, compute.device)
+    scores = validation.score(forward.frozen(model, compute), compute.device, World(), size)
+    return Accuracy(scores.top1, scores.map if isinstance(scores, TagScores) else None, len(validation.samples))
+
+
+@dataclass(frozen=True)
+class TeacherAnswers:
+    images: Images
+    classes: list[str]
+    answers: Tensor  # the teacher's top class for each input, or its tags as bool [inputs, classes]
+    inputs_of: Callable[[Model], Inputs]
+
+    def agreement(self, model: Model, compute: Compute, batch: int | None) -> float:
+        """In percent. Classes are matched by name."""
+        own = {canonical(name): n for n, name in enumerate(ensemble.examine(model)[0].named())}
+        places = torch.tensor([own.get(canonical(name), -1) for name in self.classes])
+        if (places < 0).all():
+            raise ConfigError(
+                f"{model.name} has none of the teacher's classes ({some(self.classes, 3)}), so they cannot agree. "
+                "Give labelled --data, or the --cache that it was distilled from."
+            )
+        if self.answers.ndim == 2:
+            answers = torch.zeros(len(self.answers), len(own), dtype=torch.bool)
+            answers[:, places[places >= 0]] = self.answers[:, places >= 0]
+        else:
+            answers = places[self.answers]
+        measure = Agreement(self.images.samples, self.inputs_of(model), answers)
+        size = batch or ensemble.scoring_batch(model, compute.device)
+        return measure.score(forward.frozen(model, compute), compute.device, World(), size)
+
+
+def ask_teacher(images: Images, finder: ImageFinder, config: CompareConfig, compute: Compute) -> TeacherAnswers:
+    """Runs the cache's teacher, or with no cache `--teacher`, once for all models."""
+    store = finder.store
+    if store is None and not config.teacher:
+        raise ConfigError(
+            f"The {images.description} have no labels, so models are ranked by agreement with the teacher. "
+            "Give the --cache that remembers it, or --teacher."
+        )
+    if store is None:
+        found = cache_teachers.load_teachers(config, Path(), Local(), [None], topk=1)
+        classes = found.outputs[0].named()
+        if any(outputs.named() != classes for outputs in found.outputs):
+            raise ConfigError("These teachers have different classes. Give the --cache that matches them up.")
+        multi_label = sigmoids.decide(config.task, found.models, tagged=False)
+        unprojected: list[list[int] | None] = [None] * len(found.models)
+        teacher = ensemble.Ensemble(found.models, unprojected, len(classes), False, config, compute, multi_label)
+    else:
+        classes = store.manifest.classes if store.manifest.topk else []
+        try:
+            found = cache_teachers.teachers_of(store.manifest, config, store.folder, Local.read(store.folder))
+        except LogitcacheError as error:
+            if config.teacher or not classes or not (stored := _stored_answers(images, finder)):
+                raise
+            console.say(f"Agreement is measured on stored, augmented views, since the teacher is not at hand. {error}")
+            return stored
+        teacher = found.ensemble(store.manifest, config, compute)
+    if not classes:
+        raise ConfigError(f"The teacher {teacher.name} has no classes to agree on. Give labelled --data.")
+    answers = agreement.ask_teacher(teacher, images.samples, images.roots, World())
+    return TeacherAnswers(images, classes, answers, lambda model: Pictures(images.samples, images.roots, model))
+
+
+def _stored_answers(images: Images, finder: ImageFinder) -> TeacherAnswers | None:
+    """Takes a view of each of the images that the cache holds, if it shows more of that image than of its partner."""
+    assert finder.store
+    loader = open_cache.view_loader(finder.store, finder.located)
+    positions = np.flatnonzero(np.isin(loader.samples.rows["hash"], images.samples.rows["hash"]))
+    epochs = finder.store.complete_epochs()
+    if not len(positions) or not epochs:
+        return None
+    views = loader.pairing.views_of(epochs[0], positions)
+    views = views[
+        (loader.mixed(views).mixes.ratio >= 0.5) & ~loader.showing(views, ~finder.present()) & loader.stored(views)
+    ]
+    if not len(views):
+        return None
+
+    def inputs_of(model: Model) -> StoredViews:
+        return StoredViews(loader, views, loader.spec(model.size, model.clip))
+
+    answers = StoredViews(loader, views, loader.spec()).answers()
+    shown = replace(images, description=f"stored views of {images.description}")
+    return TeacherAnswers(shown, finder.store.manifest.classes, answers, inputs_of)

@@ -1,0 +1,1 @@
+"""Which views make up each step."""

@@ -1,0 +1,1 @@
+"""The contract of the methods, and the parts that they share."""

@@ -1,0 +1,1 @@
+"""One training step: the student's losses, and the change of its weights."""

@@ -1,0 +1,1 @@
+"""How ranks share what they learn."""
