@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import fixed
 import torch
 from loading import Row, paths_in, sampler_on
 from models import steps_of

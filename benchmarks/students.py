@@ -45,8 +45,8 @@ def clothing_names(work: Work, photos: Path) -> Path:
     return names
 
 
-def save(work: Work, pile: str, clothing: Path, grocery: Path) -> tuple[Path, Path, float]:
-    """Returns the unlabelled photos, the test photos and the CPU seconds of `save`."""
+def save(work: Work, pile: str, clothing: Path, grocery: Path) -> tuple[Path, Path, float, float]:
+    """Returns the unlabelled photos, the test photos, the teacher's top-1 on those, and the CPU seconds of `save`."""
     size = ["--img-size", TEACHER_SIZE]
     if pile == "grocery":
         photos, test, names = grocery / "train", grocery / "test", work.folder / "grocery.json"
@@ -64,7 +64,9 @@ def save(work: Work, pile: str, clothing: Path, grocery: Path) -> tuple[Path, Pa
         teacher = [SIGLIP, "--class-names", names, *size]
     saved = work.command(f"save-{pile}", "save", "--teacher", *teacher, "--unlabelled", photos, "--cache", pile)
     assert work.command(f"check-{pile}", "check", "--cache", pile)["ok"]
-    return photos, test, saved["cpu"]
+    scored = f"teacher-{test.name}"  # a plain cache of the test photos, which is quicker than `eval` in fp32
+    top1 = work.command(scored, "save", "--teacher", *teacher, "--data", test, "--cache", scored)["teacher_top1"]
+    return photos, test, top1, saved["cpu"]
 
 
 def by_script(work: Work, pile: str, photos: Path, test: Path, run: str, loop: bool) -> dict[str, float]:
@@ -89,8 +91,8 @@ def main() -> None:
     keep_freed_memory()
     print("| photos | student | px | floor | plain loop | `distill` | CPU s |\n|---|---|--:|--:|--:|--:|--:|")
     for pile in given.piles:
-        photos, test, seconds = save(work, pile, given.clothing.absolute(), given.grocery.absolute())
-        print(f"| {pile} | `save` | {TEACHER_SIZE} | | | | {seconds:.0f} |", flush=True)
+        photos, test, taught, seconds = save(work, pile, given.clothing.absolute(), given.grocery.absolute())
+        print(f"| {pile} | the teacher | {TEACHER_SIZE} | | | {taught:.1f} | {seconds:.0f} |", flush=True)
         for student, size in (each.split(":") for each in given.students):
             run = f"{pile}-{student}-{size}"
             ours = work.command(

@@ -24,5 +24,11 @@ def test_the_loader_benchmark_gets_its_batches(project, benchmark_module):
 
 
 def test_a_step_dispatches_few_operators_outside_its_graphs(project, benchmark_module):
-    settings = {"student": "test_resnet", "pretrained": False, "batch_size": 8, "model_ema_decay": 0.9, "drop_path_ramp": True}
+    settings = {
+        "student": "test_resnet",
+        "pretrained": False,
+        "batch_size": 8,
+        "model_ema_decay": 0.9,
+        "drop_path_ramp": True,
+    }
     assert 3 < benchmark_module("host").operators_per_step(Path("cache"), Path("run"), 1, **settings) < 30
