@@ -67,13 +67,6 @@ def keys(settings):
         )
 
 
-def objective_keys(objective):
-    """The temperature and then `objective_kwargs`, each with its number."""
-    yield "(temperature: 0)"
-    for number, (key, field) in enumerate(objective.Config.model_fields.items(), 1):
-        yield f"({key}: {number} = {field.default!r})"
-
-
 def members(thing):
     if inspect.isfunction(thing):
         yield from parameters(thing)
@@ -102,7 +95,7 @@ def surface():
         found[f"keys of {name}"] = keys(COMMANDS[name])
     for seam, key in {"objectives": "objective", "extras": "extra_objectives", "transforms": "transform"}.items():
         for name, method in methods.available(key).items():
-            found[f"{seam}: {name}"] = objective_keys(method) if seam == "objectives" else keys(method.Config)
+            found[f"{seam}: {name}"] = keys(method.Config)
     return {name: sorted(entries) for name, entries in sorted(found.items())}
 
 

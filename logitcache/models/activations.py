@@ -1,7 +1,6 @@
 """Recognises a network that ends in a softmax or a sigmoid, where logits are expected."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from logitcache import console
-from logitcache.models.model import Model, OldFault
+from logitcache.models.model import Model
 
 
 class AsLogits(nn.Module):
@@ -71,12 +70,9 @@ def to_logits(model: Model) -> Tensor:
     if activation is None:
         return outputs
     console.say(f"{model.name} ends in a {activation}, which is undone to get its logits.")
-    network = model.module
-    fault = OldFault("it applied a softmax to the teacher's probabilities", lambda now: [replace(now, module=network)])
-    model.module = AsLogits(network, activation)
+    model.module = AsLogits(model.module, activation)
     model.multi_label = model.multi_label or activation == "sigmoid"
     model.single_label = activation == "softmax"
-    model.old_faults = (*model.old_faults, fault)
     return model.try_on(model.example())[0]
 
 

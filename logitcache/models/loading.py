@@ -49,11 +49,11 @@ def short_name(spec: Any) -> str:
 
 
 def load(
-    spec: Any, arguments: dict[str, Any] | None = None, *, pretrained: bool = True, for_old_cache: bool = False
+    spec: Any, arguments: dict[str, Any] | None = None, *, pretrained: bool = True, fingerprint: str | None = None
 ) -> Model:
     """Loads a MODEL with its trained weights. Only a bare timm name can get fresh ones, without `pretrained`.
 
-    With `for_old_cache`, a file that holds several models gives the one that version 0.1.0 took.
+    A file that holds several models gives the one whose weights have this `fingerprint`, if there is one.
     """
     arguments = dict(arguments or {})
     if isinstance(spec, Teacher | nn.Module):
@@ -77,7 +77,7 @@ def load(
     if not name:
         return _from_folder(path, spec, arguments)
     architecture, _, choice = name.partition("#")
-    source = from_checkpoint.Source(spec, architecture, path, choice or None, for_old_cache)
+    source = from_checkpoint.Source(spec, architecture, path, choice or None, fingerprint)
     folder = path.parent if path.name in weights_file.NAMES_IN_A_FOLDER else path
     if not name.startswith("py:"):
         model = from_checkpoint.timm_architecture(source, arguments, _folder_config(folder))

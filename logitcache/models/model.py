@@ -47,14 +47,6 @@ class Teacher:
     """The module takes clips of this many frames instead, as [B, frames, channels, H, W]."""
 
 
-@dataclass(frozen=True)
-class OldFault:
-    """Something that version 0.1.0 got wrong about a model, by which the caches that it saved are recognised."""
-
-    description: str
-    as_handled: Callable[["Model"], list["Model"]]  # from the model as it is now to what 0.1.0 may have run
-
-
 @dataclass
 class Model:
     module: nn.Module
@@ -79,7 +71,6 @@ class Model:
     whole_image: Callable[[Image.Image], np.ndarray] | None = None  # its own resizing and cropping, if it has any
     doubt: str | None = None  # why its mean and std may be wrong
     unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order
-    old_faults: tuple[OldFault, ...] = ()
     clip: ClipInput | None = None  # how it takes sound or video
     any_length: bool = False  # the length in `clip` is a default, and not one that it was trained on
     scored_clips: int = 4  # of a longer file

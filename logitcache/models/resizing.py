@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from logitcache.models.model import Model, OldFault
+from logitcache.models.model import Model
 
 
 def resized(model: Model, size: tuple[int, int] | None, *, in_place: bool = False) -> Model:
@@ -19,17 +19,7 @@ def resized(model: Model, size: tuple[int, int] | None, *, in_place: bool = Fals
     windows = _swin_windows(module)
     options = {"window_size": windows} if windows else {}
     module.set_input_size(img_size=size, **options)
-    model = replace(model, module=module, arguments={**model.arguments, "img_size": list(size), **options})
-    if not windows:
-        return model
-
-    def with_scaled_windows(now: Model) -> list[Model]:
-        scaled = copy.deepcopy(original)
-        scaled.set_input_size(img_size=size)
-        return [replace(now, module=scaled)]
-
-    fault = OldFault("it changed the Swin teacher's windows along with its input size", with_scaled_windows)
-    return replace(model, old_faults=(*model.old_faults, fault))
+    return replace(model, module=module, arguments={**model.arguments, "img_size": list(size), **options})
 
 
 def _swin_windows(module: Any) -> list[list[int]]:

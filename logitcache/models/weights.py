@@ -33,10 +33,14 @@ def load_strictly(module: nn.Module, state: State, origin: str) -> None:
 
 def fingerprint(module: nn.Module) -> str:
     """Returns a hash that is the same for the same values, whatever the file, device or memory layout."""
-    state = xxhash.xxh3_64()
-    for name, tensor in module.state_dict().items():
+    return fingerprint_of(module.state_dict())
+
+
+def fingerprint_of(state: State) -> str:
+    digest = xxhash.xxh3_64()
+    for name, tensor in state.items():
         if isinstance(tensor, Tensor) and not is_counter(name):
-            state.update(f"{name}{tuple(tensor.shape)}".encode())
+            digest.update(f"{name}{tuple(tensor.shape)}".encode())
             values = tensor.detach().cpu().to(torch.float32 if tensor.is_floating_point() else torch.int64)
-            state.update(values.contiguous().reshape(-1).numpy().data)
-    return state.hexdigest()
+            digest.update(values.contiguous().reshape(-1).numpy().data)
+    return digest.hexdigest()

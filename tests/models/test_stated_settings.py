@@ -47,11 +47,6 @@ def test_the_settings_of_timms_training_script():
     assert (model.crop_pct, model.interpolation) == (0.7, "bilinear")
     assert not agree(loading.load(f"test_resnet@{file}", {"global_pool": "avg"}).module, module)
 
-    plain = network()
-    plain.load_state_dict(module.state_dict())
-    (as_released,) = model.old_faults[-1].as_handled(model)
-    assert agree(as_released.module, plain)
-
 
 def test_the_crop_of_torchvisions_training_script():
     arguments = argparse.Namespace(val_crop_size=160, val_resize_size=200)

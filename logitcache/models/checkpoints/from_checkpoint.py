@@ -15,7 +15,7 @@ from logitcache.models.checkpoints import stated_settings, weights_file
 from logitcache.models.checkpoints.weight_search import Found, Search
 from logitcache.models.checkpoints.weights_file import Checkpoint
 from logitcache.models.formats import factories, timm_models
-from logitcache.models.model import Model, OldFault, Teacher
+from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
 
 
@@ -27,10 +27,10 @@ class Source:
     architecture: str
     path: Path
     choice: str | None
-    for_old_cache: bool
+    fingerprint: str | None  # of the model to take, if the file holds it
 
     def find(self, search: Search) -> Found:
-        return search.run(self.architecture, self.choice, for_old_cache=self.for_old_cache)
+        return search.run(self.architecture, self.choice, self.fingerprint)
 
 
 def timm_architecture(source: Source, arguments: dict[str, Any], config: dict[str, Any] | None) -> Model:
@@ -41,8 +41,7 @@ def timm_architecture(source: Source, arguments: dict[str, Any], config: dict[st
     stated = {key: value for key, value in stated.items() if key not in arguments}
     if architecture != named or stated:
         console.say(f"Building {architecture}{f' with {stated}' if stated else ''}, as {source.path} states.")
-    given = arguments
-    arguments = pruned.stated(config) | stated | given
+    arguments = pruned.stated(config) | stated | arguments
     module: Any = timm_models.create(architecture, arguments)
     head = _layers(module, "classifier")
     found = source.find(Search(file, module, head, timm_models.key_converter(module)))
@@ -60,10 +59,7 @@ def timm_architecture(source: Source, arguments: dict[str, Any], config: dict[st
         module = timm_models.create(architecture, arguments)
     weights.load_strictly(module, found.state, str(source.path))
     model = timm_models.as_model(module, source.spec, arguments)
-    model = _as_its_folder_states(model, config) if config else _as_stated(model, file, found, module.num_classes)
-    if architecture != named or stated:
-        model.old_faults += (_ignored_build(named, shape | given, module),)
-    return model
+    return _as_its_folder_states(model, config) if config else _as_stated(model, file, found, module.num_classes)
 
 
 def _stated_build(file: Checkpoint, named: str, config: dict[str, Any] | None) -> tuple[str, dict[str, Any]]:
@@ -92,18 +88,6 @@ def _stated_build(file: Checkpoint, named: str, config: dict[str, Any] | None) -
     tagged = "." not in named and same[0] in timm.list_pretrained(f"{named}.*")
     kept = {key: value for key, value in arguments.items() if not timm_models.changes_weights(str(key))}
     return same[0] if tagged else named, kept
-
-
-def _ignored_build(architecture: str, arguments: dict[str, Any], trained: nn.Module) -> OldFault:
-    def as_handled(now: Model) -> list[Model]:
-        plain = timm_models.as_model(timm_models.create(architecture, arguments), now.name, arguments)
-        try:
-            weights.load_strictly(plain.module, trained.state_dict(), now.name)
-        except ConfigError:  # then version 0.1.0 refused the file
-            return []
-        return [replace(now, module=plain.module, mean=plain.mean, std=plain.std)]
-
-    return OldFault("it ignored the architecture's settings that are stated with the teacher's weights", as_handled)
 
 
 def _layers(module: Any, role: str) -> list[str]:
@@ -147,8 +131,7 @@ def output_rows(module: nn.Module) -> int:
 
 def _as_its_folder_states(model: Model, config: dict[str, Any]) -> Model:
     stated = timm_models.described(model.module, model.name, config)
-    faults = (_ignored_normalization(model),)
-    return replace(stated, architecture=model.architecture, arguments=model.arguments, old_faults=faults)
+    return replace(stated, architecture=model.architecture, arguments=model.arguments)
 
 
 def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Model:
@@ -174,14 +157,7 @@ def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Mo
     if bgr:
         _take_rgb(model)
         mean, std = mean[::-1], std[::-1]
-    return replace(model, mean=mean, std=std, doubt=doubt, old_faults=(_ignored_normalization(model),))
-
-
-def _ignored_normalization(default: Model) -> OldFault:
-    return OldFault(
-        "it ignored the mean and std that are stated with the teacher's weights",
-        lambda now: [replace(now, mean=default.mean, std=default.std)],
-    )
+    return replace(model, mean=mean, std=std, doubt=doubt)
 
 
 def _take_rgb(model: Model) -> None:

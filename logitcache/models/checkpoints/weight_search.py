@@ -12,7 +12,7 @@ from logitcache import console
 from logitcache.errors import ConfigError, some
 from logitcache.models.checkpoints import stated_settings
 from logitcache.models.checkpoints.weights_file import Checkpoint
-from logitcache.models.weights import State, is_counter
+from logitcache.models.weights import State, fingerprint_of, is_counter
 
 # Tensors that trainers, losses and profilers leave among a model's own.
 _BYSTANDER = re.compile(r"n_averaged|(criterion|loss\w*)\..*|(.*\.)?total_(ops|params)")
@@ -21,9 +21,6 @@ _AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])", re.I)
 _POOLING = re.compile(r"pool|(?<![a-z])gem(?![a-z])", re.I)
 _BOOKKEEPING = re.compile(r"criteri|loss|metric|acc|class_weight|step|epoch|decay|init|queue", re.I)
 _HEAD = re.compile(r"head|fc|classif|linear|logit|out", re.I)
-# Version 0.1.0 took the first of these keys that a file had, and its caches must find the same model again.
-_OLD_KEYS = ["exported", "state_dict_ema", "model_ema", "ema_state_dict", "ema"]
-_OLD_KEYS += ["state_dict", "model_state_dict", "model", "module"]
 
 
 @dataclass(frozen=True)
@@ -53,14 +50,9 @@ class Search:
         self._required = self._required or set(self._own)  # a network that is nothing but its classifier
         self._tensors = [each for each in checkpoint.tensors() if not _OPTIMIZER.fullmatch(each[0])]
 
-    def run(self, architecture: str, choice: str | None, *, for_old_cache: bool = False) -> Found:
-        """`choice` is the key that the user gave to pick one of several models."""
+    def run(self, architecture: str, choice: str | None, fingerprint: str | None = None) -> Found:
+        """Of several models, the user's `choice` of a key picks one, or else the `fingerprint` of a cache's teacher."""
         candidates = self._candidates()
-        if for_old_cache and choice is None:
-            prefix = ""
-            while key := next((key for key in _OLD_KEYS if self._checkpoint.sections.get(f"{prefix}{key}.")), None):
-                prefix += f"{key}."
-            choice = prefix.rstrip(".") or None
         if choice is not None:
             offered = _short_names([found.prefix for found in candidates if not found.missing])
             candidates = [found for found in candidates if f".{choice}." in f".{found.prefix}."]
@@ -70,7 +62,9 @@ class Search:
         whole = _distinct([found for found in candidates if not found.missing])
         if not whole:  # loading the nearest will name what it lacks
             return min(candidates, key=lambda found: found.missing)
-        whole = self._preferred(whole)
+        same = [found for found in whole if fingerprint and self._fingerprint(found) == fingerprint]
+        chosen = choice is not None or bool(same)
+        whole = same[:1] or self._preferred(whole)
         if len(whole) > 1:
             names = _short_names([found.prefix for found in whole])
             raise ConfigError(
@@ -78,16 +72,19 @@ class Search:
                 f"Choose one, as in {architecture}#{names[0]}@{self._checkpoint.path}"
             )
         other_models = set().union(*(found.sources for found in candidates if not found.missing))
-        found = self._with_head(whole[0], other_models, architecture, chosen=choice is not None)
+        found = self._with_head(whole[0], other_models, architecture, chosen=chosen)
         known = other_models | found.sources
         left = [name for _, name, tensor in self._tensors if tensor.ndim > 1 and name not in known]
         if left and not self._is_a_runs_own:
             console.say(f"Leaving out weights in {self._checkpoint.path} that lie beside the model: {some(left, 3)}.")
         if not self._is_a_runs_own:
-            self._doubt_small_layers(found, known, architecture, chosen=choice is not None or for_old_cache)
+            self._warn_of_small_layers(found, known, architecture, chosen=chosen)
         return found
 
-    def _doubt_small_layers(self, found: Found, known: set[str], architecture: str, *, chosen: bool) -> None:
+    def _fingerprint(self, found: Found) -> str:
+        return fingerprint_of({key: found.state[key] for key in self._own if key in found.state})
+
+    def _warn_of_small_layers(self, found: Found, known: set[str], architecture: str, *, chosen: bool) -> None:
         """A learned pooling or a temperature in the network's own state_dict has changed its outputs."""
         sections = {section for section, name, _ in self._tensors if name in found.sources}
         beside = {name: tensor for section, name, tensor in self._tensors if section in sections and name not in known}

@@ -1,7 +1,6 @@
 """Image classifiers and backbones in the format of Hugging Face transformers."""
 
 import inspect
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
 from logitcache.models import sigmoids
 from logitcache.models.formats import hugging_face_clips
 from logitcache.models.formats.image_processor import Preprocessing
-from logitcache.models.model import Model, OldFault
+from logitcache.models.model import Model
 
 
 class Network(nn.Module):
@@ -69,7 +68,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
         ) from error
     inputs = Preprocessing(processor, getattr(getattr(config, "vision_config", config), "num_channels", 3), name)
     names = [str(config.id2label[n]) for n in range(config.num_labels)] if classifies else []
-    model = Model(
+    return Model(
         Network(network.float(), classifies, inputs.bgr),
         name,
         inputs.size,
@@ -83,7 +82,6 @@ def load(source: str, revision: str | None, name: str) -> Model:
         headless=not classifies,
         **(sigmoids.stated_by(config) if classifies else {}),
     )
-    return replace(model, old_faults=(_processor_fault(model, processor, inputs.bgr),))
 
 
 def _network(transformers: Any, config: Any, source: str, options: dict[str, Any], name: str) -> tuple[Any, bool]:
@@ -115,22 +113,6 @@ def _network(transformers: Any, config: Any, source: str, options: dict[str, Any
     if hasattr(network.config, "mask_ratio"):  # a masked autoencoder would hide patches at random
         network.config.mask_ratio = 0.0
     return network, False
-
-
-def _processor_fault(model: Model, processor: Any, bgr: bool) -> OldFault:
-    """Version 0.1.0 applied the mean and std in the processor's file, and nothing else of what the processor does."""
-    network: Any = model.module
-    readings: list[Any] = [((0.0,) * 3, (1.0,) * 3)]  # where the file turned normalising off
-    mean, std = getattr(processor, "image_mean", None), getattr(processor, "image_std", None)
-    if isinstance(mean, list | tuple) and isinstance(std, list | tuple):
-        readings.append((tuple(map(float, mean)), tuple(map(float, std))))
-
-    def as_handled(now: Model) -> list[Model]:
-        module = Network(network.network, not model.headless)
-        return [replace(now, module=module, mean=mean, std=std) for mean, std in [*readings, (now.mean, now.std)]]
-
-    step = "swapping red and blue" if bgr else "scaling the pixels"
-    return OldFault(f"it did not follow the teacher's image processor in {step}", as_handled)
 
 
 def _first_line(error: Exception) -> str:

@@ -12,7 +12,7 @@ from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import arithmetic, clips, hooks, loading, old_faults
+from logitcache.models import arithmetic, clips, hooks, loading
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import timm_models
 from logitcache.models.model import Model, WrongSize
@@ -78,7 +78,6 @@ def load_teachers(
     sizes: list[tuple[int, int] | None],
     topk: int | str,
     saved: Sequence[TeacherInfo] = (),
-    for_old_cache: bool = False,
     cache: Manifest | None = None,
 ) -> Teachers:
     """`sizes` has an entry for each teacher, or one for all. With a `topk` of 0 the teachers lose their heads.
@@ -91,17 +90,16 @@ def load_teachers(
     if refused := [key for key in arguments if timm_models.changes_weights(key)]:
         raise ConfigError(f"Leave {refused[0]} out of teacher_kwargs: the teacher's weights and head must be its own.")
 
-    def as_configured(model: Model) -> Model:
-        model = model if topk else hooks.features_alone(model)
-        return replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std)
-
-    loaded = _for_data([loading.load(spec, arguments, for_old_cache=for_old_cache) for spec in specs], config, cache)
+    fingerprints = {n: info.weights for n, info in enumerate(saved)}
+    loaded = [loading.load(spec, arguments, fingerprint=fingerprints.get(n)) for n, spec in enumerate(specs)]
+    loaded = _for_data(loaded, config, cache)
     models = []
     for own, size in zip(loaded, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
         model = clips.resized(own, size)
-        if model.doubt and not for_old_cache and not (chosen.teacher_mean and chosen.teacher_std):
+        if model.doubt and not (chosen.teacher_mean and chosen.teacher_std):
             raise ConfigError(f"{model.doubt} Give the right ones as teacher_mean and teacher_std.")
-        models.append(old_faults.through(model, as_configured))
+        model = model if topk else hooks.features_alone(model)
+        models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
     teachers = Teachers.of(_with_zero_shot_heads(models, config, saved))
     for model, own, resized in zip(teachers.models, loaded, models):
         if not cache and not model.headless and model.size != own.size:
@@ -167,9 +165,7 @@ def teachers_to_remember(config: TeacherConfig, folder: Location, local: Local) 
 def teachers_of(manifest: Manifest, config: TeacherConfig, folder: Location, local: Local) -> Teachers:
     try:
         sizes: list[tuple[int, int] | None] = [info.size for info in manifest.teachers]
-        teachers = load_teachers(
-            config, folder, local, sizes, manifest.topk, manifest.teachers, old_faults.is_old(manifest), manifest
-        )
+        teachers = load_teachers(config, folder, local, sizes, manifest.topk, manifest.teachers, manifest)
     except WrongSize as error:
         raise _different(manifest, f"this one cannot take its views ({error})") from error
     verify_teachers(manifest, teachers)
@@ -181,7 +177,6 @@ def verify_teachers(manifest: Manifest, teachers: Teachers) -> None:
         raise _different(manifest, f"it has {len(manifest.teachers)} teacher(s), and {len(teachers.infos)} were given")
     if teachers.models[0].headless == bool(manifest.topk):
         raise _different(manifest, "one of the two is headless")
-    old_faults.refuse(manifest, teachers.models, teachers.infos)
     for saved, now in zip(manifest.teachers, teachers.infos):
         if saved.prompts != now.prompts:
             both = saved.prompts and now.prompts and saved.prompts.difference(now.prompts)

@@ -80,15 +80,7 @@ def examine(model: Model, *, lone_logit: bool = False) -> tuple[Outputs, Teacher
     if is_binary and not lone_logit:
         activations.to_two_classes(model)
         logits = nn.functional.pad(logits, (1, 0))
-    info = identify(model, logits)
-    if model.headless:
-        return Outputs(model.name, 0, None), info
-    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits)), binary=model.binary), info
-
-
-def identify(model: Model, logits: Tensor) -> TeacherInfo:
-    """Returns what a cache knows a teacher by, given its outputs for its example."""
-    return TeacherInfo(
+    info = TeacherInfo(
         name=model.name,
         weights=weights.fingerprint(model.module),
         size=model.size,
@@ -98,6 +90,9 @@ def identify(model: Model, logits: Tensor) -> TeacherInfo:
         clip=model.clip,
         response=(logits - logits.mean())[:64].tolist(),
     )
+    if model.headless:
+        return Outputs(model.name, 0, None), info
+    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits)), binary=model.binary), info
 
 
 def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.ndarray | None:

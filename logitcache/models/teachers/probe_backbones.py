@@ -98,7 +98,7 @@ def backbone_of(
     if path and (path / probe_folder.HEAD).is_file():  # an earlier probe lends its backbone
         spec, config = path / probe_folder.BACKBONE, config.model_copy(update={"img_size": _size(path, config)})
     model = loading.resized(loading.load(spec, config.model_kwargs), config.img_size)
-    model = replace(model, whole_image=None, multi_label=False, old_faults=(), notes={})
+    model = replace(model, whole_image=None, multi_label=False, notes={})
     if not prompts:  # the whole photo is squashed in: a centre crop loses what a few labels cannot make up for
         model = replace(model, crop_pct=1.0, crop_mode="squash")
     if isinstance(model.module, hugging_face.Network):

@@ -107,7 +107,7 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
             head.linear.weight.copy_(_class_embeddings(whole, tower, prompts, device) * whole.logit_scale.exp().cpu())
             head.linear.bias.fill_(float(getattr(whole, "logit_bias", 0)))
     by_softmax = whole.config.model_type == "clip"  # SigLIP was trained with a sigmoid for each pair
-    return replace(tower, module=module, classes=prompts.names, headless=False, single_label=by_softmax, old_faults=())
+    return replace(tower, module=module, classes=prompts.names, headless=False, single_label=by_softmax)
 
 
 def _class_embeddings(whole: Any, tower: Model, prompts: Prompts, device: torch.device) -> Tensor:

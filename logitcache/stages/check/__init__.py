@@ -23,7 +23,6 @@ from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.check import verify
-from logitcache.stages.save.teacher_classes import refuse_old_order
 from logitcache.targets.store import TargetStore
 
 
@@ -133,8 +132,6 @@ def _check(config: CheckConfig, store: TargetStore, findings: _Findings, compute
     if not config.no_teacher:
         try:
             teachers = teachers_of(store.manifest, config, store.folder, local)
-            if located:
-                refuse_old_order(store.manifest, teachers, located, compute.device)
             teacher = teachers.ensemble(store.manifest, config, compute)
             result.unverified += verify.other_kernels(store, teacher)
         except CacheError as error:

@@ -6,14 +6,11 @@ from dataclasses import replace
 import torch
 
 from logitcache.cache.identity import refuse_changes
-from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
 from logitcache.data.listing import Listing, Root
-from logitcache.data.locate import Located
 from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
-from logitcache.models import old_faults
 from logitcache.models.classes import class_order, matching
 from logitcache.models.classes.class_order import Orders
 from logitcache.models.teachers.cache_teachers import Teachers
@@ -56,33 +53,6 @@ def settle(
         for model, each, own in zip(teachers.models, teachers.outputs, orders)
     ]
     return replace(teachers, outputs=outputs)
-
-
-def refuse_old_order(manifest: Manifest, teachers: Teachers, located: Located, device: torch.device) -> None:
-    """Version 0.1.0 took unnamed outputs in timm's order. Raises an error if the labels prove another."""
-    if not old_faults.is_old(manifest) or not manifest.topk:
-        return
-    names = manifest.classes if manifest.class_source == "data" else list(manifest.aliases)
-    if manifest.class_source != "data" and list(manifest.aliases.values()) != list(range(len(manifest.classes))):
-        return
-    own = [listing.class_order for listing in located.unknown]
-    for model, outputs, info in zip(teachers.models, teachers.outputs, manifest.teachers):
-        if info.projection or len(names) != outputs.count:
-            continue
-        if matching.match(names, outputs, guess="never") == {name: [n] for n, name in enumerate(names)}:
-            continue
-        orders = class_order.candidates(names, replace(outputs, names=None), own, None)
-        if outputs.names and -1 not in class_order.positions(names, outputs.names):
-            orders["the order that its checkpoint states"] = outputs.names
-        images = LabelledImages.of(located.samples, located.roots, names, device)
-        images.labels[located.lost] = -1
-        evidence = images.evidence(model, orders)
-        best = evidence.best(orders)
-        if evidence.misplaced(orders[best]):
-            best = "another order"
-        elif not evidence.beats(orders[best], names):
-            continue
-        raise old_faults.error(f"it took the teacher's outputs in timm's order, but the labels show {best}")
 
 
 def hold_to_class_map(config: SaveConfig, store: Store, teachers: Teachers) -> None:
