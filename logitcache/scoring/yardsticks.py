@@ -23,9 +23,10 @@ from logitcache.scoring import agreement, forward, order_check
 from logitcache.scoring.agreement import Agreement, Inputs, StoredViews
 from logitcache.scoring.image_finder import ImageFinder, Images
 from logitcache.scoring.inputs import Pictures
-from logitcache.scoring.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.scoring.neighbours import Neighbours, TagNeighbours
 from logitcache.scoring.tagged import TagScores, TagValidation
 from logitcache.scoring.top1 import Validation
+from logitcache.scoring.voters import NEIGHBOURS
 
 
 @dataclass(frozen=True)

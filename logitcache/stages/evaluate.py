@@ -7,9 +7,7 @@ from logitcache.config.commands import EvalConfig
 from logitcache.config.data import for_tags
 from logitcache.config.prompts import prompts_of
 from logitcache.data import sources
-from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
-from logitcache.data.listing import PixelRange
 from logitcache.errors import ConfigError
 from logitcache.models import clips, hooks, loading, sigmoids
 from logitcache.models.teachers import ensemble, zero_shot
@@ -18,9 +16,10 @@ from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.scoring import class_shares, order_check
-from logitcache.scoring.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.scoring.neighbours import Neighbours, TagNeighbours
 from logitcache.scoring.tagged import TagValidation
 from logitcache.scoring.top1 import Validation
+from logitcache.scoring.voters import NEIGHBOURS, other_images
 from logitcache.text import write_rows
 
 
@@ -68,10 +67,10 @@ def evaluate(config: EvalConfig) -> EvalResult:
         validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
-            voters = _voters(config, found.has_validation, pixel_range, model.hears) or (
-                everything.take(~held) if held.any() else samples,
-                roots,
-            )
+            voters = other_images(config, model, found.has_validation and not config.val_fraction)
+            if voters and config.reference is not None and not voters[0].classes:
+                raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
+            voters = voters or (everything.take(~held) if held.any() else samples, roots)
             tagged = samples.is_tagged or voters[0].is_tagged or config.lists_tags
             validation = (TagNeighbours if tagged else Neighbours)(
                 samples, roots, *voters, model, config.neighbours or NEIGHBOURS
@@ -100,16 +99,3 @@ def evaluate(config: EvalConfig) -> EvalResult:
             if world.leads:
                 write_rows(config.predictions, header, rows)
     return EvalResult(**asdict(scores), images=len(validation.samples), neighbours=validation.neighbours)
-
-
-def _voters(config: EvalConfig, is_split: bool, pixel_range: PixelRange | None, hears: bool) -> HeldOut | None:
-    """The reference images, or the training part of split data."""
-    if config.reference is None and (config.val_fraction or not is_split):
-        return None
-    own = config.reference is None
-    found = sources.find(config.data if own else config.reference, config, quiet=own)
-    listings = sources.with_pixel_range(found.listings, pixel_range)
-    voters = index(listings, config, hears=hears).samples
-    if config.reference is not None and not voters.classes:
-        raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
-    return voters, sources.roots_of(listings)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from logitcache import console
 from logitcache.config.commands import PredictConfig
@@ -27,13 +27,14 @@ from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.remote.url import is_location
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import class_shares, forward, neighbours
+from logitcache.scoring import class_shares, forward, voters
+from logitcache.scoring.top1 import image_hashes
 from logitcache.text import write_rows
 
 KEPT_BESIDE_A_FILE = 10_000  # predictions
 
 # From the model's outputs for some images, and those images' content hashes, to probabilities.
-Classify = Callable[[Tensor, np.ndarray], Tensor]
+Classify = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -71,26 +72,27 @@ def predict(config: PredictConfig) -> PredictResult:
     model, config = clips.for_data(loading.load(config.model), config)
     listings, is_split = _listings(config)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
-    listings = _in_range(listings, config, model)
+    listings = sources.with_pixel_range(listings, config.pixel_range or model.notes.get("pixel_range"))
     found, roots = index(listings, config, hears=model.hears), sources.roots_of(listings)
     if not len(found.samples):
         raise LogitcacheError(f"No {NOUNS[config.modality]} in {sources.name_of(config.data)} can be decoded.")
     if model.headless or config.neighbours or config.reference is not None:
         model = hooks.features_alone(model)
-        voters = _voters(config, model, (found.samples, roots), is_split)
-        model = replace(model, multi_label=voters[0].is_tagged or config.lists_tags, notes={})
-        names, classify = _by_neighbours(model, voters, config, compute)
+        images = voters.other_images(config, model, is_split) or (found.samples, roots)
+        model = replace(model, multi_label=images[0].is_tagged or config.lists_tags, notes={})
+        names, classify = _by_neighbours(model, images, config, compute)
     else:
         names = ensemble.examine(model)[0].named()
         model = replace(model, multi_label=sigmoids.decide(config.task, [model], found.samples.is_tagged))
         classify = _by_head(model)
         class_shares.fit(model, found.samples, roots, config, compute)
     samples, topk = _in_order(found.samples), min(config.topk, len(names))
+    hashes = image_hashes(samples)
     thresholds = _thresholds(model, names) if model.multi_label else None
 
     def stream() -> Iterator[Prediction]:
         for part, outputs in forward.batches_of_outputs(model, samples, roots, config, compute, "predicting"):
-            probabilities = classify(outputs, samples.rows["hash"][part.start : part.stop])
+            probabilities = classify(outputs, hashes[part.start : part.stop])
             # A stable sort breaks ties as `eval` does.
             ranked, order = probabilities.sort(descending=True, stable=True)
             for row, (own, places) in enumerate(zip(ranked[:, :topk].tolist(), order[:, :topk].tolist())):
@@ -125,10 +127,6 @@ def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     return found.listings, found.has_validation
 
 
-def _in_range(listings: list[Listing], config: PredictConfig, model: Model) -> list[Listing]:
-    return sources.with_pixel_range(listings, config.pixel_range or model.notes.get("pixel_range"))
-
-
 def _in_order(samples: Samples) -> Samples:
     places = list(zip(samples.rows["origin"].tolist(), samples.rows["offset"].clip(min=-1).tolist(), samples.keys))
     return samples.take(np.array(sorted(range(len(places)), key=places.__getitem__)))
@@ -146,15 +144,12 @@ def _thresholds(model: Model, names: list[str]) -> Tensor:
     return torch.full((len(names),), 0.5) if stated is None else stated
 
 
-def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -> HeldOut:
-    """The reference images, the training part of split data, or else the labelled ones among the images themselves."""
-    samples, roots = own
-    if config.reference is not None or is_split:
-        data = config.data if config.reference is None else config.reference
-        listings = _in_range(sources.find(data, config, quiet=config.reference is None).listings, config, model)
-        samples, roots = index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
-    labelled = np.flatnonzero(samples.rows["label"] >= 0)
-    if len(labelled) < 2:
+def _by_neighbours(
+    model: Model, images: HeldOut, config: PredictConfig, compute: Compute
+) -> tuple[list[str], Classify]:
+    """The labelled ones among `images` vote."""
+    samples, roots = voters.labelled(images[0]), images[1]
+    if len(samples) < 2:
         if zero_shot.reads_text(model):
             raise ConfigError(zero_shot.ask_for_names(model))
         raise ConfigError(
@@ -163,25 +158,11 @@ def _voters(config: PredictConfig, model: Model, own: HeldOut, is_split: bool) -
         )
     if zero_shot.reads_text(model):
         console.say(zero_shot.ask_for_names(model))
-    return samples.take(labelled[: neighbours.MAX_VOTERS]), roots
-
-
-def _by_neighbours(
-    model: Model, voters: HeldOut, config: PredictConfig, compute: Compute
-) -> tuple[list[str], Classify]:
-    samples, roots = voters
-    count = min(config.neighbours or neighbours.NEIGHBOURS, len(samples))
+    count = min(config.neighbours or voters.NEIGHBOURS, len(samples))
     console.say(f"Predicting by a vote of the {count} nearest among {len(samples):,} labelled images.")
     features = forward.outputs_on(model, samples, roots, config, compute, "embedding")
-    bank, labels = nn.functional.normalize(features, dim=1), neighbours.labels_of(samples, model.multi_label)
-
-    def classify(outputs: Tensor, hashes: np.ndarray) -> Tensor:
-        itself = torch.from_numpy(hashes[:, None] == samples.rows["hash"])
-        cosines = (nn.functional.normalize(outputs, dim=1) @ bank.T).masked_fill(itself, -torch.inf)
-        votes = neighbours.votes(cosines, labels, count, len(samples.classes))
-        return votes if model.multi_label else nn.functional.normalize(votes, p=1, dim=1)
-
-    return samples.classes, classify
+    vote = voters.TagVote if model.multi_label else voters.Vote
+    return samples.classes, vote(samples, features, count).probabilities
 
 
 def _write(path: Path, predictions: Iterator[Prediction], topk: int, with_tags: bool) -> list[Prediction]:

@@ -174,9 +174,8 @@ def _completeness(store: TargetStore, local: Local, findings: _Findings) -> None
         )
 
 
-def _shards(store: TargetStore, findings: _Findings, world: World, part: tuple[int, int], with_seeds: bool) -> None:
-    """Reads every record, and takes the damaged shards out of `store`. Drifted draws are no fault of a shard."""
-    for path in store.strays if world.leads else ():
+def _strays(store: TargetStore, findings: _Findings) -> None:
+    for path in store.strays:
         lost_list = int(path.name[1:].partition("-")[0]) >= len(store.segments)
         reason = (
             "its sample list is missing. Run `logitcache save --append`; if this stays, delete the shard"
@@ -185,6 +184,12 @@ def _shards(store: TargetStore, findings: _Findings, world: World, part: tuple[i
         )
         error = CacheError(f"The shard {path} cannot be used: {reason}.", "samples" if lost_list else "damaged_shard")
         findings.add(error, None if lost_list else path)
+
+
+def _shards(store: TargetStore, findings: _Findings, world: World, part: tuple[int, int], with_seeds: bool) -> None:
+    """Reads every record, and takes the damaged shards out of `store`. Drifted draws are no fault of a shard."""
+    if world.leads:
+        _strays(store, findings)
     mine = [(cell, shard) for cell, shards in store.shards.items() for shard in shards][part[0] :: part[1]]
     pairing, damaged = open_cache.pairing_of(store) if with_seeds else None, []
     with console.Progress("reading", sum(cell.end - cell.start for cell, _ in mine)) as progress:

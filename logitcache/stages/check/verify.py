@@ -25,16 +25,7 @@ from logitcache.runtime.devices import Compute
 from logitcache.targets import Targets
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.store import TargetStore
-
-# Each kind of target gives a view's distance: 0 if it is equal, near 1 for another picture.
-# These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.
-TOLERANCES = {
-    "fp32": (0.002, 0.01),
-    "tf32": (0.02, 0.2),
-    "fp16": (0.02, 0.2),
-    "bf16": (0.12, 0.75),
-    "rounding": (0.12, 0.75),
-}
+from logitcache.targets.tolerances import TOLERANCES, tolerance, writers_of
 
 
 @dataclass
@@ -117,26 +108,9 @@ def _chosen(store: TargetStore, count: int | None) -> Iterator[Views]:
     yield Views(np.array([cell.epoch for cell in cells])[which], last_rows[which] + picks - ends[which])
 
 
-def _writers(store: TargetStore) -> list[dict[str, Any]]:
-    return [writer for shards in store.shards.values() for writer in shards[0].verify()["writers"]]
-
-
-def tolerance(store: TargetStore, teacher: Ensemble, pixels: str | None) -> tuple[float, float]:
-    """Arithmetic that is the very same on both sides adds no difference, however coarse it is."""
-    now = {"precision": teacher.compute.precision, "device": teacher.compute.device.type, "pixels": pixels}
-    writers = _writers(store)
-    if teacher.kernels and all(writer.get("kernels") == teacher.kernels for writer in writers):
-        kinds = {"fp32", *(writer.get("stored", "fp32") for writer in writers)}
-    else:
-        kinds = {writer["precision"] for writer in (*writers, now)}
-    kinds |= {"tf32" for writer in (*writers, now) if writer["device"] != "cpu"}
-    kinds |= {"rounding" for writer in (*writers, now) if writer["pixels"] != "identical"}
-    return max(TOLERANCES[kind] for kind in kinds)
-
-
 def other_kernels(store: TargetStore, teacher: Ensemble) -> list[str]:
     """Says so if the limits would be tighter on the machine that saved the cache."""
-    saved = {writer.get("kernels", "") for writer in _writers(store)}
+    saved = {writer.get("kernels", "") for writer in writers_of(store)}
     if saved <= {""} or saved == {teacher.kernels}:
         return []
     if len(saved) > 1:
@@ -155,7 +129,7 @@ def rerun(
     data = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
     specs, size = teacher.specs if teacher else (loader.spec(),), config.batch_size or 32
     if teacher:
-        comparison.tolerance = tolerance(store, teacher, pixels)
+        comparison.tolerance = tolerance(store, teacher.compute, teacher.kernels, pixels)
     count = None if config.all and teacher else config.views
 
     def windows() -> Iterator[Window]:

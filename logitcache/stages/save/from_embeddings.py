@@ -34,11 +34,11 @@ from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import class_shares
-from logitcache.stages.check.verify import TOLERANCES
 from logitcache.stages.save import create_cache, pilot, same_backbone, teacher_classes
 from logitcache.stages.save.write_targets import Tally, hits
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
+from logitcache.targets.tolerances import TOLERANCES
 
 # Storing an embedding rounds it as much as arithmetic of this precision would, and `check` must allow for that.
 ROUNDING = {"fp16": "fp16", "int8": "bf16"}

@@ -10,9 +10,9 @@ from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import Window
 from logitcache.runtime.processes import WorkerOptions
-from logitcache.stages.check import verify
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
+from logitcache.targets.tolerances import tolerance
 
 VIEWS = 4
 
@@ -56,7 +56,7 @@ def prove(source: TargetStore, located: Located, teacher: Ensemble) -> None:
     output, kind = teacher.finite([batch.images]), source.layout.find(Embeddings)
     assert kind and output.embeddings is not None and output.logits is not None
     distance = float(kind.distance(batch.records, output).views.mean())
-    limit = verify.tolerance(source, teacher, probes.verify(source.manifest).word)[0]
+    limit = tolerance(source, teacher.compute, teacher.kernels, probes.verify(source.manifest).word)[0]
     if not distance <= limit:
         reason = f"on {len(views)} stored views its embeddings differ by {distance:.1%} (allowed: {limit:.1%})"
         raise _other_backbone(source, teacher, reason)

@@ -9,8 +9,9 @@ from logitcache.data.holdout import HeldOut
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.train_data import TrainData
-from logitcache.scoring.neighbours import NEIGHBOURS, Neighbours, TagNeighbours
+from logitcache.scoring.neighbours import Neighbours, TagNeighbours
 from logitcache.scoring.top1 import Validation
+from logitcache.scoring.voters import NEIGHBOURS
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training.tasks import Task
 
