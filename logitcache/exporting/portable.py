@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
-from logitcache.models import fronts, int8_layers, macs
+from logitcache.models import fronts, macs
 from logitcache.models.formats import exported, hugging_face_clips, onnx
 from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
@@ -59,8 +59,8 @@ class Portable:
     @property
     def learnt_ranges(self) -> Ranges | None:
         """Those of a model that was trained with `-c qat`, by the names that its layers have in `network`."""
-        stored = self.model.notes.get(int8_layers.RANGES)
-        return stored and {f"model.{name}": ranges for name, ranges in stored.items()}
+        stored = self.model.notes.get("int8_ranges")
+        return {f"model.{name}": ranges for name, ranges in stored.items()} if stored else None
 
     def convert(self, kind: Format, ranges: Ranges | None = None, inputs: Tensor | None = None) -> tuple[Model, float]:
         """Returns the file as a model, and how far its outputs for `inputs` are from torch's.
@@ -71,7 +71,7 @@ class Portable:
         if ranges:
             network = self.graph.module(ranges, kind.activations, kind.takes_rounded_weights)
         metadata = self._metadata | {"precision": "int8" if ranges else "float"}
-        output = "embeddings" if self.model.headless else "logits"
+        output = self.model.output.name
         name = "waveform" if self.model.hears else "frames" if self.model.clip else onnx.INPUT
         data, runtime = kind.make(Job(network, self.examples, name, output, metadata, bool(ranges)))
 

@@ -12,6 +12,9 @@ from logitcache.exporting.formats import Format
 from logitcache.exporting.portable import Portable
 from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    Softmax,
+)
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import yardsticks
 from logitcache.scoring.forward import frozen
@@ -67,8 +70,8 @@ class Yardstick:
             return Comparison(found.images, loss, found.top1, self._float.top1, None, found.map, self._float.map)
         outputs, expected = self._outputs(file), self._float_outputs
         agreement = 100 * float((outputs.argmax(1) == expected.argmax(1)).float().mean())
-        loss = estimated_loss(file, outputs, expected)
-        return Comparison(len(outputs), loss, agreement=None if file.headless or file.multi_label else agreement)
+        loss = file.output.estimated_loss(outputs, expected)
+        return Comparison(len(outputs), loss, agreement=agreement if isinstance(file.output, Softmax) else None)
 
     def _accuracy(self, model: Model) -> yardsticks.Accuracy:
         return yardsticks.accuracy(model, self._images, self._config, self._compute, None)
@@ -76,20 +79,6 @@ class Yardstick:
     def _outputs(self, model: Model) -> Tensor:
         outputs = torch.cat(list(map(frozen(model, self._compute), self._images.batches(model, BATCH))))
         return nn.functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs  # one logit means two classes
-
-
-def estimated_loss(model: Model, outputs: Tensor, expected: Tensor) -> float:
-    """Returns the points of accuracy that `outputs` lose, if the float model's probabilities are the truth.
-
-    A swap of two classes that were nearly tied therefore costs next to nothing. Embeddings lose their cosine.
-    """
-    if model.headless:
-        return 100 * float(1 - nn.functional.cosine_similarity(outputs, expected).mean())
-    if model.multi_label:
-        chances, swapped = expected.sigmoid(), (outputs > 0) != (expected > 0)
-        return 100 * float(((2 * chances - 1).abs() * swapped).sum() / chances.sum())
-    chances = expected.softmax(1)
-    return 100 * float((chances.amax(1) - chances.gather(1, outputs.argmax(1, keepdim=True))[:, 0]).mean())
 
 
 @dataclass(frozen=True)

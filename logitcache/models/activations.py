@@ -9,6 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from logitcache import console
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    SIGMOIDS,
+    SOFTMAX,
+    TRAINED_SOFTMAX,
+)
 
 
 class AsLogits(nn.Module):
@@ -71,15 +76,20 @@ def to_logits(model: Model) -> Tensor:
         return outputs
     console.say(f"{model.name} ends in a {activation}, which is undone to get its logits.")
     model.module = AsLogits(model.module, activation)
-    model.multi_label = model.multi_label or activation == "sigmoid"
-    model.single_label = activation == "softmax"
+    if not model.output.multi_label:
+        model.output = SIGMOIDS if activation == "sigmoid" else TRAINED_SOFTMAX
     return model.try_on(model.example())[0]
+
+
+def has_one_logit(model: Model) -> bool:
+    """Whether `to_two_classes` has changed it."""
+    return isinstance(model.module, TwoClasses)
 
 
 def to_two_classes(model: Model) -> None:
     """Makes a model with one logit a classifier of two classes. A lone name is that of the class it says yes to."""
     model.module = TwoClasses(model.module).eval()
-    model.binary = True
-    model.multi_label = False
+    if model.output == SIGMOIDS:
+        model.output = SOFTMAX
     if model.classes and len(model.classes) == 1:
         model.classes = [f"not {model.classes[0]}", model.classes[0]]

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    FEATURES,
+)
 
 Seen = dict[str, tuple[Tensor, Tensor]]  # by a layer's name: its input and its output
 
@@ -105,7 +108,7 @@ def features_alone(model: Model) -> Model:
     """The model itself if it is headless, else a headless copy."""
     if model.headless:
         return model
-    return replace(model, module=_Last(with_features(model).module, feature_size(model)), classes=None, headless=True)
+    return replace(model, module=_Last(with_features(model).module, feature_size(model)), classes=None, output=FEATURES)
 
 
 def _hidden(model: Model) -> ConfigError:

@@ -11,7 +11,6 @@ from logitcache.errors import LogitcacheError, first_line
 aten = torch.ops.aten
 WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 LEVELS = 127  # of a weight, on either side of zero
-RANGES = "int8_ranges"  # the entry of a model's notes that holds the `Ranges` which `-c qat` has learnt
 
 Range = tuple[float, float]
 Ranges = dict[str, tuple[Range, Range]]  # by a layer's name: the values that its input and its output may take

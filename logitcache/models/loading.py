@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import huggingface_hub
 import timm
@@ -19,9 +19,11 @@ from logitcache.models.formats import exported, factories, hugging_face, probe_f
 from logitcache.models.formats.timm_models import create as create
 from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
+from logitcache.models.notes import NOTES, ModelNotes
+from logitcache.models.output_kinds import (
+    SIGMOIDS,
+)
 from logitcache.models.resizing import resized as resized
-
-NOTES = "logitcache.json"
 
 
 def split_path(spec: str) -> tuple[str, Path | None]:
@@ -104,8 +106,12 @@ def _folder_config(path: Path) -> dict[str, Any] | None:
 
 
 def _with_notes(model: Model, folder: Path) -> Model:
-    notes = _json(folder / NOTES) if (folder / NOTES).is_file() else {}
-    return replace(model, notes=notes, multi_label=model.multi_label or notes.get("task") == "multilabel")
+    notes = read_notes(folder)
+    return replace(model.read_as(SIGMOIDS) if notes.get("task") == SIGMOIDS.task else model, notes=notes)
+
+
+def read_notes(folder: Path) -> ModelNotes:
+    return cast(ModelNotes, _json(folder / NOTES) if (folder / NOTES).is_file() else {})
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -151,7 +157,7 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     if config.get("architecture") == probe_folder.ARCHITECTURE:
         _takes_no_arguments(spec, arguments)
         model = timm_models.described(probe_folder.read(folder, spec), spec, config)
-        return replace(model, notes=_json(folder / NOTES))
+        return _with_notes(model, folder)
     if not timm.is_model(str(config.get("architecture"))):
         raise ConfigError(
             f"{folder} holds a '{config.get('architecture')}', which timm does not know. "

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,13 @@ from torch import Tensor, nn
 from logitcache.config.clips import ClipInput
 from logitcache.errors import ConfigError
 from logitcache.models import fronts
+from logitcache.models.notes import ModelNotes
+from logitcache.models.output_kinds import (
+    FEATURES,
+    SOFTMAX,
+    ClassScores,
+    OutputKind,
+)
 from logitcache.replay import clip_probes, operations, probes
 from logitcache.replay.plan import ViewSpec
 
@@ -61,15 +68,11 @@ class Model:
     crop_mode: str = "center"
     architecture: str | None = None  # timm's name for it
     arguments: dict[str, Any] = field(default_factory=dict)  # for timm's constructor
-    notes: dict[str, Any] = field(default_factory=dict)  # what `train` or `distill` wrote beside the weights
+    notes: ModelNotes = field(default_factory=lambda: ModelNotes())
     trained: bool = True
-    headless: bool = False  # its outputs are features
-    multi_label: bool = False  # each output stands alone, so a softmax over them means nothing
-    single_label: bool = False  # it is known to have been trained with a softmax
-    regression: bool = False  # it states that its outputs are measurements
-    binary: bool = False  # it has one logit, before which a zero has been put
+    output: OutputKind = SOFTMAX
     whole_image: Callable[[Image.Image], np.ndarray] | None = None  # its own resizing and cropping, if it has any
-    doubt: str | None = None  # why its mean and std may be wrong
+    normalization_conflict: str | None = None  # why its mean and std may be wrong
     unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order
     clip: ClipInput | None = None  # how it takes sound or video
     any_length: bool = False  # the length in `clip` is a default, and not one that it was trained on
@@ -79,6 +82,10 @@ class Model:
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
             raise ConfigError(f"{self.name} needs a mean and a positive std for each of one or three channels.")
+
+    @property
+    def headless(self) -> bool:
+        return self.output == FEATURES
 
     @property
     def hears(self) -> bool:
@@ -97,8 +104,17 @@ class Model:
         return (self.clip and self.clip.frames) or 1
 
     @property
+    def scored_views(self) -> int:
+        """How many views stand for a whole sample."""
+        return self.scored_clips if self.clip else 1
+
+    @property
     def spec(self) -> ViewSpec:
         return ViewSpec.of(self.size, self.clip)
+
+    def read_as(self, kind: ClassScores) -> "Model":
+        """With its logits read in this way. Features stay features."""
+        return replace(self, output=self.output.read_as(kind))
 
     def describe_input(self) -> str:
         return self.clip.describe(self.size) if self.clip else "x".join(map(str, self.size))

@@ -19,6 +19,10 @@ from logitcache.models.classes import imagenet
 from logitcache.models.formats import exported, factories, hugging_face, hugging_face_clips
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
+from logitcache.models.output_kinds import (
+    FEATURES,
+    SOFTMAX,
+)
 
 
 def build(
@@ -78,7 +82,8 @@ def build(
             pruned.narrow(fresh, model.arguments.get(pruned.KEY, {}), model.name)
             model.unnamed_head = _carry_over(model, fresh, classes)
             model = replace(model, module=fresh)
-    model = replace(model, size=size, classes=classes, notes={}, headless=not classes)
+    output = SOFTMAX if model.headless else model.output
+    model = replace(model, size=size, classes=classes, notes={}, output=output if classes else FEATURES)
     outputs = model.try_on(model.blank())[0]
     if not (count := len(outputs)):
         raise ConfigError(f"{model.name} has no outputs. Given num_classes=0, it must return its pooled features.")

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from logitcache import files
 from logitcache.data.samples import Samples
+from logitcache.models.output_kinds import (
+    ClassScores,
+)
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import order
 from logitcache.replay.pairing import Views
@@ -20,7 +23,7 @@ from logitcache.runtime.ranks import World
 from logitcache.scoring.chance import Standing
 from logitcache.scoring.inputs import Pictures
 from logitcache.scoring.top1 import image_hashes
-from logitcache.targets.topk_sigmoid import TopKSigmoid, chosen, overlap
+from logitcache.targets.topk_sigmoid import TopKSigmoid, chosen
 
 TEACHER_BATCH = 32
 
@@ -34,7 +37,8 @@ class Inputs(Protocol):
 class Agreement:
     samples: Samples
     inputs: Inputs
-    answers: Tensor  # the teacher's top class for each input, or its tags as bool [inputs, classes]
+    answers: Tensor  # the teacher's, for each input
+    kind: ClassScores
     neighbours = None
 
     def digest(self) -> str:
@@ -45,29 +49,18 @@ class Agreement:
         return state | {"teacher_answers": self.answers} if isinstance(self.inputs, Pictures) else state
 
     def standing(self, scores: dict[str, Any]) -> Standing:
-        """Chance is to give the teacher's answers, but to the wrong images."""
-        if self.answers.ndim == 2:
-            shares = self.answers.double().mean(0)
-            chance = shares.square().sum() / (2 * shares - shares.square()).sum().clamp(min=1e-9)
-        else:
-            chance = (self.answers.unique(return_counts=True)[1] / len(self.answers)).square().sum()
-        return Standing("agreement with the teacher", scores["agreement"] / 100, float(chance), len(self.samples))
+        chance = self.kind.chance_agreement(self.answers)
+        return Standing("agreement with the teacher", scores["agreement"] / 100, chance, len(self.samples))
 
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> float:
         """In percent. Of tags, it is those that both give out of those that either gives."""
         answers, sums = self.answers.to(device), torch.zeros(2, device=device)
         for part, images in self.inputs.share(world, batch_size, "validating", device):
-            theirs = answers[part.start : part.stop]
-            own = answers_of(network(images), multi_label=theirs.ndim == 2)
-            pair = overlap(own, theirs) if theirs.ndim == 2 else (own == theirs, own >= 0)
-            sums += torch.stack(pair).sum(1)
+            own = self.kind.answers(network(images))
+            sums += torch.stack(self.kind.agreeing(own, answers[part.start : part.stop])).sum(1)
         agreeing, total = world.sum(sums.tolist())
         return float(100 * agreeing / total)
-
-
-def answers_of(logits: Tensor, multi_label: bool) -> Tensor:
-    return chosen(logits) if multi_label else logits.argmax(1)
 
 
 def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -> Tensor:
@@ -81,7 +74,7 @@ def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -
     for parts in zip(*streams):
         logits = teacher.finite([images for _, images in parts]).logits
         assert logits is not None
-        mine.append(answers_of(logits, teacher.multi_label).cpu())
+        mine.append(teacher.kind.answers(logits).cpu())
     return torch.cat([part for answers in world.gather(mine) for part in answers])
 
 

@@ -11,6 +11,9 @@ from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    OutputKind,
+)
 from logitcache.models.teachers.zero_shot import ZeroShot
 from logitcache.runtime.devices import Compute
 from logitcache.scoring.forward import outputs_on
@@ -30,14 +33,14 @@ def sample_size(classes: int) -> int:
 def fit(model: Model, samples: Samples, roots: Sequence[Root], config: RuntimeConfig, compute: Compute) -> None:
     """Does nothing for a model with no shares. The samples are in order of their hashes, so the first are random."""
     if shares := wanted(model):
-        refuse_for_tags(model, model.multi_label)
+        refuse_for_tags(model, model.output)
         chosen = samples.take(np.arange(min(len(samples), sample_size(len(shares)))))
         _require_enough(len(chosen), shares)
         fit_to_logits(model, outputs_on(model, chosen, roots, config, compute, "fitting the shares"))
 
 
-def refuse_for_tags(model: Model, multi_label: bool) -> None:
-    if multi_label and wanted(model):
+def refuse_for_tags(model: Model, kind: OutputKind) -> None:
+    if kind.multi_label and wanted(model):
         raise ConfigError("class_shares divides the images among the classes, which tags do not. Leave it out.")
 
 

@@ -162,7 +162,7 @@ class ImageFinder:
     def _given(self) -> tuple[Images, bool]:
         """The images of `--data` that `eval` would read, and whether they are the validation part of split data."""
         config = self._config
-        tags = [name for model in self._models if model.multi_label for name in model.classes or ()]
+        tags = [name for model in self._models if model.output.multi_label for name in model.classes or ()]
         found = sources.find(
             config.data, for_tags(config, tags) if tags else config, validation=not config.val_fraction
         )

@@ -40,7 +40,7 @@ class Pictures:
         self._model = model
         self._kept = list[Tensor]()
         self._stacked = clip_inputs.stacked if model.clip else _stacked
-        self._bytes = view_bytes((model.spec,)) * (model.scored_clips if model.clip else 1)
+        self._bytes = view_bytes((model.spec,)) * model.scored_views
         self._transform = model.image_transform()
         self._kept_for: tuple[int, ...] = ()
 

@@ -13,20 +13,20 @@ from logitcache.cache.local import Local
 from logitcache.config.shipping import CompareConfig, ScoringConfig
 from logitcache.data.names import canonical
 from logitcache.errors import ConfigError, LogitcacheError, some
-from logitcache.models import sigmoids
+from logitcache.models import output_kinds, sigmoids
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    ClassScores,
+)
 from logitcache.models.teachers import cache_teachers, ensemble
 from logitcache.replay import open_cache
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
-from logitcache.scoring import agreement, forward, order_check
+from logitcache.scoring import agreement, forward, order_check, scorers
 from logitcache.scoring.agreement import Agreement, Inputs, StoredViews
 from logitcache.scoring.image_finder import ImageFinder, Images
 from logitcache.scoring.inputs import Pictures
-from logitcache.scoring.neighbours import Neighbours, TagNeighbours
-from logitcache.scoring.tagged import TagScores, TagValidation
-from logitcache.scoring.top1 import Validation
-from logitcache.scoring.voters import NEIGHBOURS
+from logitcache.scoring.tagged import TagScores
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,15 @@ class Accuracy:
 
 def accuracy(model: Model, images: Images, config: ScoringConfig, compute: Compute, batch: int | None) -> Accuracy:
     """Scores as `eval` does. For a headless model, the images vote on each other."""
-    samples, roots = images.samples, images.roots
+    samples, roots = images.samples, tuple(images.roots)
     model = replace(model)  # examining it may change its outputs, which its file must keep
     outputs, _ = ensemble.examine(model)
-    validation: Validation
     if model.headless:
-        validation = (TagNeighbours if samples.is_tagged else Neighbours)(
-            samples, roots, samples, roots, model, NEIGHBOURS
-        )
+        validation = scorers.by_neighbours(model, (samples, roots), (samples, roots))
     else:
         labels = order_check.label_index(model, outputs, samples, images.listings, config.class_map, compute.device)
-        kind = TagValidation if sigmoids.decide(config.task, [model], samples.is_tagged) else Validation
-        validation = kind(samples, roots, labels, replace(model, classes=outputs.named()), False)
+        model = model.read_as(sigmoids.decide(config.task, [model], samples.is_tagged))
+        validation = scorers.by_head(replace(model, classes=outputs.named()), (samples, roots), labels)
     size = batch or ensemble.scoring_batch(model, compute.device)
     scores = validation.score(forward.frozen(model, compute), compute.device, World(), size)
     return Accuracy(scores.top1, scores.map if isinstance(scores, TagScores) else None, len(validation.samples))
@@ -63,7 +60,8 @@ def accuracy(model: Model, images: Images, config: ScoringConfig, compute: Compu
 class TeacherAnswers:
     images: Images
     classes: list[str]
-    answers: Tensor  # the teacher's top class for each input, or its tags as bool [inputs, classes]
+    answers: Tensor  # for each input
+    kind: ClassScores
     inputs_of: Callable[[Model], Inputs]
 
     def agreement(self, model: Model, compute: Compute, batch: int | None) -> float:
@@ -75,12 +73,8 @@ class TeacherAnswers:
                 f"{model.name} has none of the teacher's classes ({some(self.classes, 3)}), so they cannot agree. "
                 "Give labelled --data, or the --cache that it was distilled from."
             )
-        if self.answers.ndim == 2:
-            answers = torch.zeros(len(self.answers), len(own), dtype=torch.bool)
-            answers[:, places[places >= 0]] = self.answers[:, places >= 0]
-        else:
-            answers = places[self.answers]
-        measure = Agreement(self.images.samples, self.inputs_of(model), answers)
+        answers = self.kind.renumbered(self.answers, places, len(own))
+        measure = Agreement(self.images.samples, self.inputs_of(model), answers, self.kind)
         size = batch or ensemble.scoring_batch(model, compute.device)
         return measure.score(forward.frozen(model, compute), compute.device, World(), size)
 
@@ -98,9 +92,9 @@ def ask_teacher(images: Images, finder: ImageFinder, config: CompareConfig, comp
         classes = found.outputs[0].named()
         if any(outputs.named() != classes for outputs in found.outputs):
             raise ConfigError("These teachers have different classes. Give the --cache that matches them up.")
-        multi_label = sigmoids.decide(config.task, found.models, tagged=False)
+        kind = sigmoids.decide(config.task, found.models, tagged=False)
         unprojected: list[list[int] | None] = [None] * len(found.models)
-        teacher = ensemble.Ensemble(found.models, unprojected, len(classes), False, config, compute, multi_label)
+        teacher = ensemble.Ensemble(found.models, unprojected, len(classes), False, config, compute, kind)
     else:
         classes = store.manifest.classes if store.manifest.topk else []
         try:
@@ -114,7 +108,9 @@ def ask_teacher(images: Images, finder: ImageFinder, config: CompareConfig, comp
     if not classes:
         raise ConfigError(f"The teacher {teacher.name} has no classes to agree on. Give labelled --data.")
     answers = agreement.ask_teacher(teacher, images.samples, images.roots, World())
-    return TeacherAnswers(images, classes, answers, lambda model: Pictures(images.samples, images.roots, model))
+    return TeacherAnswers(
+        images, classes, answers, teacher.kind, lambda model: Pictures(images.samples, images.roots, model)
+    )
 
 
 def _stored_answers(images: Images, finder: ImageFinder) -> TeacherAnswers | None:
@@ -137,4 +133,5 @@ def _stored_answers(images: Images, finder: ImageFinder) -> TeacherAnswers | Non
 
     answers = StoredViews(loader, views, loader.spec()).answers()
     shown = replace(images, description=f"stored views of {images.description}")
-    return TeacherAnswers(shown, finder.store.manifest.classes, answers, inputs_of)
+    manifest = finder.store.manifest
+    return TeacherAnswers(shown, manifest.classes, answers, output_kinds.of_labels(manifest.multi_label), inputs_of)

@@ -15,11 +15,9 @@ from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import class_shares, order_check
-from logitcache.scoring.neighbours import Neighbours, TagNeighbours
+from logitcache.scoring import class_shares, order_check, scorers
 from logitcache.scoring.tagged import TagValidation
-from logitcache.scoring.top1 import Validation
-from logitcache.scoring.voters import NEIGHBOURS, other_images
+from logitcache.scoring.voters import other_images
 from logitcache.text import write_rows
 
 
@@ -51,7 +49,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     with ranks.joined(compute.device) as world:
         model, config = clips.for_data(loading.load(config.model), config)
-        settings = for_tags(config, model.classes) if model.multi_label else config
+        settings = for_tags(config, model.classes) if model.output.multi_label else config
         found = sources.find(config.data, settings, validation=not config.val_fraction)
         sources.require_images(found.listings, config.data)
         sources.warn_of_unused(config, found.listings, [config.data, config.reference])
@@ -64,25 +62,20 @@ def evaluate(config: EvalConfig) -> EvalResult:
         everything, roots = index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
         held = everything.held_out(config.val_fraction)
         samples = everything.take(held) if config.val_fraction else everything
-        validation: Validation
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
             voters = other_images(config, model, found.has_validation and not config.val_fraction)
             if voters and config.reference is not None and not voters[0].classes:
                 raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
             voters = voters or (everything.take(~held) if held.any() else samples, roots)
-            tagged = samples.is_tagged or voters[0].is_tagged or config.lists_tags
-            validation = (TagNeighbours if tagged else Neighbours)(
-                samples, roots, *voters, model, config.neighbours or NEIGHBOURS
-            )
+            tagged = voters[0].is_tagged or config.lists_tags
+            validation = scorers.by_neighbours(model, (samples, roots), voters, config.neighbours, tagged)
         else:
-            model = replace(model, multi_label=sigmoids.decide(config.task, [model], samples.is_tagged))
+            model = model.read_as(sigmoids.decide(config.task, [model], samples.is_tagged))
             class_shares.fit(model, samples, roots, config, compute)
             labels = order_check.label_index(model, outputs, samples, listings, config.class_map, compute.device)
             model = replace(model, classes=outputs.named())
-            validation = (TagValidation if model.multi_label else Validation)(
-                samples, roots, labels, model, config.restrict_classes
-            )
+            validation = scorers.by_head(model, (samples, roots), labels, config.restrict_classes)
         if isinstance(validation, TagValidation) and validation.stated_thresholds is None:
             console.say(
                 f"{model.name} has no thresholds, so they are chosen on these images. That flatters F1, not mAP."

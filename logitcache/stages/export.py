@@ -1,6 +1,6 @@
 """`export`: a model as one file for another runtime, in float or int8, proved against torch."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from logitcache import console, files
 from logitcache.config.runtime import RuntimeConfig
@@ -9,7 +9,7 @@ from logitcache.errors import ConfigError
 from logitcache.exporting import formats, quantising
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.quantising import Yardstick
-from logitcache.models import clips, loading
+from logitcache.models import clips, loading, output_kinds
 from logitcache.models.formats import exported
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.runtime.devices import Compute
@@ -51,7 +51,9 @@ def export(config: ExportConfig) -> ExportResult:
     kind.require()
     compute = Compute.set_up(RuntimeConfig(device="cpu", threads=config.threads))
     model, config = clips.for_data(loading.load(config.model), config)
-    portable = Portable(replace(model, multi_label=config.lists_tags) if config.task else model)
+    if config.task:
+        model = model.read_as(output_kinds.of_labels(config.lists_tags))
+    portable = Portable(model)
     finder = ImageFinder(config, [config.model], [portable.model])
     float_layers: list[str] = []
     if config.int8:

@@ -19,9 +19,12 @@ from logitcache.data.samples import Samples
 from logitcache.data.source import NOUNS, modality_of
 from logitcache.data.tags import Tags
 from logitcache.errors import ConfigError, LogitcacheError
-from logitcache.models import clips, hooks, loading, sigmoids
+from logitcache.models import clips, hooks, loading, output_kinds, sigmoids
 from logitcache.models.classes import imagenet
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    ClassScores,
+)
 from logitcache.models.teachers import ensemble, zero_shot
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.remote.url import is_location
@@ -79,16 +82,17 @@ def predict(config: PredictConfig) -> PredictResult:
     if model.headless or config.neighbours or config.reference is not None:
         model = hooks.features_alone(model)
         images = voters.other_images(config, model, is_split) or (found.samples, roots)
-        model = replace(model, multi_label=images[0].is_tagged or config.lists_tags, notes={})
-        names, classify = _by_neighbours(model, images, config, compute)
+        model = replace(model, notes={})  # its thresholds are its own head's
+        kind = output_kinds.of_labels(images[0].is_tagged or config.lists_tags)
+        names, classify = _by_neighbours(model, images, kind, config, compute)
     else:
         names = ensemble.examine(model)[0].named()
-        model = replace(model, multi_label=sigmoids.decide(config.task, [model], found.samples.is_tagged))
-        classify = _by_head(model)
-        class_shares.fit(model, found.samples, roots, config, compute)
+        kind = sigmoids.decide(config.task, [model], found.samples.is_tagged)
+        classify = _by_head(kind)
+        class_shares.fit(model.read_as(kind), found.samples, roots, config, compute)
     samples, topk = _in_order(found.samples), min(config.topk, len(names))
     hashes = image_hashes(samples)
-    thresholds = _thresholds(model, names) if model.multi_label else None
+    thresholds = _thresholds(model, names) if kind.multi_label else None
 
     def stream() -> Iterator[Prediction]:
         for part, outputs in forward.batches_of_outputs(model, samples, roots, config, compute, "predicting"):
@@ -101,7 +105,7 @@ def predict(config: PredictConfig) -> PredictResult:
                     tags = [names[place] for place in order[row][ranked[row] >= thresholds[order[row]]].tolist()]
                 yield Prediction(samples.keys[part[row]], [names[place] for place in places], own, tags)
 
-    predictions = _write(config.output, stream(), topk, model.multi_label) if config.output else list(stream())
+    predictions = _write(config.output, stream(), topk, kind.multi_label) if config.output else list(stream())
     predicted = {name for prediction in predictions for name in prediction.classes}
     return PredictResult(
         predictions=predictions,
@@ -132,9 +136,8 @@ def _in_order(samples: Samples) -> Samples:
     return samples.take(np.array(sorted(range(len(places)), key=places.__getitem__)))
 
 
-def _by_head(model: Model) -> Classify:
-    # In float32, a sure class and its threshold could both round to 1.
-    return lambda logits, _: logits.double().sigmoid() if model.multi_label else logits.softmax(1)
+def _by_head(kind: ClassScores) -> Classify:
+    return lambda logits, _: kind.probabilities(logits)
 
 
 def _thresholds(model: Model, names: list[str]) -> Tensor:
@@ -145,7 +148,7 @@ def _thresholds(model: Model, names: list[str]) -> Tensor:
 
 
 def _by_neighbours(
-    model: Model, images: HeldOut, config: PredictConfig, compute: Compute
+    model: Model, images: HeldOut, kind: ClassScores, config: PredictConfig, compute: Compute
 ) -> tuple[list[str], Classify]:
     """The labelled ones among `images` vote."""
     samples, roots = voters.labelled(images[0]), images[1]
@@ -161,7 +164,7 @@ def _by_neighbours(
     count = min(config.neighbours or voters.NEIGHBOURS, len(samples))
     console.say(f"Predicting by a vote of the {count} nearest among {len(samples):,} labelled images.")
     features = forward.outputs_on(model, samples, roots, config, compute, "embedding")
-    vote = voters.TagVote if model.multi_label else voters.Vote
+    vote = voters.TagVote if kind.multi_label else voters.Vote
     return samples.classes, vote(samples, features, count).probabilities
 
 

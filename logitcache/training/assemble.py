@@ -18,6 +18,7 @@ from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, counted
 from logitcache.models import arithmetic, loading, students, weights
 from logitcache.models.model import Model
+from logitcache.models.notes import ModelNotes
 from logitcache.remote.url import is_location
 from logitcache.replay.stream import ViewStream
 from logitcache.replay.train_data import TrainData
@@ -60,7 +61,7 @@ class RunSpec:
     source: TargetSource = field(default_factory=TargetSource)
     by_agreement: validation_images.AgreementMaker | None = None  # validates on images with no labels
     lost_images_allowed: bool = False
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: ModelNotes = field(default_factory=lambda: ModelNotes())
     holds_out: str | None = None  # the kind of `holdout.Share`, if that is what `held_out` is
     choices: dict[str, Any] = field(default_factory=dict)  # the stage's values for keys that were not given
 
@@ -138,7 +139,7 @@ def prepare(
     own |= {"precision": compute.precision, "crop_mode": spec.model.crop_mode}
 
     def begin() -> None:
-        notes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
+        notes: ModelNotes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
         notes |= {"parameters": parameters, "macs": macs, "val_fraction": spec.val_fraction, "images": spec.data.count}
         notes |= {"unasked": own["unasked"], "holds_out": spec.holds_out}
         # A new run with these settings is to choose its share as this one did.
@@ -229,8 +230,7 @@ def _run(
     validation = validation_images.validation_for(
         spec.held_out, spec.by_agreement, task, model, spec.data, config, folder.resumed
     )
-    usual_metric = "map" if model.multi_label else "top1"
-    if isinstance(validation, Agreement) and (config.eval_metric != usual_metric or config.restrict_classes):
+    if isinstance(validation, Agreement) and (config.eval_metric != model.output.metric or config.restrict_classes):
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 
     given = None if model.architecture else weights.fingerprint(model.module)

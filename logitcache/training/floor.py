@@ -61,7 +61,7 @@ def fit_head(
 
     def loss_on(chosen: Tensor) -> Loss:
         own = batch.map(lambda tensor: tensor[chosen])
-        teacher = task.as_teacher(taught[chosen]) if source.objective else TeacherOutput()
+        teacher = model.output.as_teacher(taught[chosen]) if source.objective else TeacherOutput()
         weights = source.weight * task.view_weights(own, teacher)
 
         def loss(outputs: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def warn(config: TrainerConfig, student: Any, run: Run, render: str) -> None:
         (not task.task.learns_from_outputs, ["class_weights", "restrict_classes"], "the student has no classes"),
         (task.objective is None, ["objective", "objective_kwargs", "temperature", "tail"], _NO_LOGITS),
         (getattr(config, "objective", None) == "hard", ["temperature"], "objective=hard takes the top class"),
-        (run.student.multi_label, ["tail"], "the tail of sigmoids is always flat"),
+        (run.student.output.multi_label, ["tail"], "the tail of sigmoids is always flat"),
         (live, ["tail"], "a live teacher gives every class"),
         (not teacher_runs, list(TeacherConfig.model_fields), "the targets come from the cache, unless --live is given"),
         (not validated, ["eval_metric", "keep_best", "restrict_classes"], "there are no validation images"),

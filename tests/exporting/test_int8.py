@@ -12,7 +12,7 @@ from torch import nn
 import logitcache
 from logitcache.exporting.formats import BY_SUFFIX, Job
 from logitcache.exporting.int8 import Int8Graph
-from logitcache.exporting.quantising import Comparison, estimated_loss
+from logitcache.exporting.quantising import Comparison
 from logitcache.models import loading
 
 onnx = pytest.importorskip("onnx")
@@ -86,8 +86,10 @@ def test_with_no_labels_the_loss_is_estimated(project):
 def test_only_a_swap_of_classes_that_were_far_apart_counts_as_a_loss():
     model = loading.load(colour_net())
     expected = torch.tensor([[0.5, 0.49, 0.01], [0.9, 0.06, 0.04]]).log()
-    assert estimated_loss(model, expected[:, [1, 0, 2]], expected) == pytest.approx(100 * (0.01 + 0.84) / 2, abs=1e-3)
-    assert estimated_loss(model, 2 * expected, expected) == 0
+    assert model.output.estimated_loss(expected[:, [1, 0, 2]], expected) == pytest.approx(
+        100 * (0.01 + 0.84) / 2, abs=1e-3
+    )
+    assert model.output.estimated_loss(2 * expected, expected) == 0
 
 
 @pytest.mark.parametrize(("images", "lost", "within"), [(12, 1, True), (12, 2, False), (500, 5, True), (500, 6, False)])

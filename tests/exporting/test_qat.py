@@ -10,7 +10,7 @@ import torch
 from support import STUDENT, assert_same_weights, cli, distill, log_lines, plain_timm, views
 
 from logitcache.exporting.portable import Portable
-from logitcache.models import int8_layers, loading
+from logitcache.models import loading
 from logitcache.models.model import Normalize
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import Setup
@@ -19,7 +19,7 @@ pytest.importorskip("torchao")
 
 
 def ranges_of(run):
-    return json.loads(Path(run, "model/logitcache.json").read_text())[int8_layers.RANGES]
+    return json.loads(Path(run, "model/logitcache.json").read_text())["int8_ranges"]
 
 
 @pytest.mark.slow

@@ -110,6 +110,6 @@ def test_small_layers_beside_the_network(capsys):
 
 def test_a_pickled_module_that_ends_in_a_sigmoid_is_multi_label():
     module = network()
-    assert not loaded(module).multi_label
+    assert not loaded(module).output.multi_label
     module.fc = nn.Sequential(module.fc, nn.Sigmoid())
-    assert loaded(module).multi_label
+    assert loaded(module).output.multi_label

@@ -323,7 +323,7 @@ def test_a_transformers_config_says_what_its_outputs_are(student, stated, words)
 def test_a_model_of_audiosets_classes_is_multi_label_though_it_does_not_say_so():
     transformers = pytest.importorskip("transformers")
     config = transformers.ASTConfig(id2label={0: "Speech", **{n: str(n) for n in range(1, 527)}})
-    assert sigmoids.stated_by(config)["multi_label"] and not sigmoids.stated_by(transformers.ASTConfig())["multi_label"]
+    assert sigmoids.stated_by(config).multi_label and not sigmoids.stated_by(transformers.ASTConfig()).multi_label
 
 
 @pytest.mark.slow

@@ -6,6 +6,9 @@ import torch
 from torch import nn
 
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    SIGMOIDS,
+)
 from logitcache.replay.batch import Batch
 from logitcache.scoring import average_precision
 from logitcache.targets import Targets
@@ -61,7 +64,7 @@ def test_a_cache_of_all_classes_has_no_rest():
 @pytest.mark.parametrize("name", ["kl", "soft_ce", "hard"])
 def test_objectives_sum_a_loss_of_two_outcomes_over_the_classes(name):
     student, teacher = logits(0), logits(1).index_fill(1, torch.tensor([3]), -torch.inf)
-    model = Model(nn.Identity(), "student", (8, 8), (0,), (1,), multi_label=True)
+    model = Model(nn.Identity(), "student", (8, 8), (0,), (1,), output=SIGMOIDS)
     objective = methods.create("objective", name, {}, Setup(model, temperature=3))
     p, q = (teacher.double() / 3).sigmoid(), (student.double() / 3).sigmoid()
     if name == "hard":

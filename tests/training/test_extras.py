@@ -15,6 +15,9 @@ from torch import cosine_similarity
 import logitcache
 from logitcache.models import hooks
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    FEATURES,
+)
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import Setup
@@ -30,7 +33,7 @@ def made(name, **arguments):
     torch.manual_seed(0)
     module = timm.create_model("resnet10t", num_classes=0, **TINY)
     objective = methods.create(
-        "extra_objectives", name, arguments, Setup(wrapped(module, headless=True), embedding_size=10)
+        "extra_objectives", name, arguments, Setup(wrapped(module, output=FEATURES), embedding_size=10)
     )
     images, twins = torch.randn(2, 6, 3, 32, 32)
     context = SimpleNamespace(

@@ -10,7 +10,7 @@ from torch import nn
 
 from logitcache import console
 from logitcache.errors import ConfigError, some
-from logitcache.models import hooks, weights
+from logitcache.models import hooks, output_kinds, weights
 from logitcache.models.checkpoints import stated_settings, weights_file
 from logitcache.models.checkpoints.weight_search import Found, Search
 from logitcache.models.checkpoints.weights_file import Checkpoint
@@ -140,7 +140,7 @@ def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Mo
         model = replace(model, classes=names)
     model = replace(model, **stated_settings.resizing(file))
     if classes and not isinstance(list(model.module.modules())[-1], nn.Sigmoid):
-        model.multi_label = stated_settings.ends_in_sigmoid(file, found.sources)
+        model = model.read_as(output_kinds.of_labels(stated_settings.ends_in_sigmoid(file, found.sources)))
     side = stated_settings.input_size(file)
     if side and side not in model.size and not file.has("identity", "serial"):
         console.warn(f"{file.path} states an input size of {side}. It gets {model.size[0]} unless you give --img-size.")
@@ -149,15 +149,15 @@ def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Mo
         console.say(f"{file.path} does not state its preprocessing. The default is mean {model.mean}, std {model.std}.")
         return model
     (mean, std, bgr), where = next(iter(stated.items()))
-    doubt = None
+    conflict = None
     if len(stated) > 1:
-        doubt = f"{file.path} states different means and stds, in {some(list(stated.values()))}."
-        console.warn(doubt)
+        conflict = f"{file.path} states different means and stds, in {some(list(stated.values()))}."
+        console.warn(conflict)
     console.say(f"Using mean {mean} and std {std}{' on BGR images' if bgr else ''}, from '{where}' in {file.path}.")
     if bgr:
         _take_rgb(model)
         mean, std = mean[::-1], std[::-1]
-    return replace(model, mean=mean, std=std, doubt=doubt)
+    return replace(model, mean=mean, std=std, normalization_conflict=conflict)
 
 
 def _take_rgb(model: Model) -> None:

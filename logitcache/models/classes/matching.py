@@ -9,6 +9,10 @@ from logitcache import console
 from logitcache.data.names import canonical, natural_order
 from logitcache.errors import ConfigError, some
 from logitcache.models.classes import class_map, imagenet
+from logitcache.models.output_kinds import (
+    SOFTMAX,
+    ClassScores,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class ClassPlan:
     aliases: dict[str, int]
     absent: list[int]
     projections: list[list[int] | None]  # per teacher, as in the manifest
-    multi_label: bool = False
+    output: ClassScores = SOFTMAX
 
 
 class _Finder:

@@ -1,12 +1,12 @@
 """The README.md of a model folder."""
 
-from typing import Any
-
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
+from logitcache.models.notes import ModelNotes
+from logitcache.models.output_kinds import ClassScores
 
 
-def text(model: Model, notes: dict[str, Any]) -> str:
+def text(model: Model, notes: ModelNotes) -> str:
     assert model.classes is not None
     scores = notes["scores"]
     facts = {
@@ -15,7 +15,7 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         "input": f"{len(model.mean)}×{model.size[0]}×{model.size[1]}, mean {model.mean}, std {model.std}",
         "teacher": " + ".join(notes.get("teachers", [])) or "none",
         "data": f"{notes['data']}: {notes['images']:,} images",
-        "outputs": "features; scored by nearest neighbours" if model.headless else f"{len(model.classes):,} classes",
+        "outputs": model.output.describe(len(model.classes)),
         "recipe": ", ".join(f"{key}={value}" for key, value in notes["recipe"].items()),
         "accuracy": "not measured: the run had no validation data",
     }
@@ -23,8 +23,6 @@ def text(model: Model, notes: dict[str, Any]) -> str:
         each = f"{model.clip.describe(model.size)}; the network takes"
         facts["input"] = f"{each} {facts['input']}. `logitcache export` writes both steps into one file"
         facts["data"] = facts["data"].removesuffix("images") + "files"
-    if model.multi_label:
-        facts["outputs"] = f"{len(model.classes):,} logits, one for each tag's own sigmoid"
     if scores and "map" in scores:
         facts["accuracy"] = (
             f"mAP {scores['map']:.2f}, F1 {scores['f1']:.2f} at epoch {notes['epoch']}, on the validation images that "
@@ -35,14 +33,10 @@ def text(model: Model, notes: dict[str, Any]) -> str:
             f"top-1 {scores['top1']:.2f}, top-5 {scores['top5']:.2f}, balanced {scores['balanced']:.2f} at epoch "
             f"{notes['epoch']}, on the validation images that also chose that epoch"
         )
-    elif "agreement" in notes and model.multi_label:
-        facts["accuracy"] = (
-            f"not measured; it shares {notes['agreement']:.2f}% of its tags with the teacher on the unlabelled "
-            f"validation images, which also chose epoch {notes['epoch']}"
-        )
     elif "agreement" in notes:
+        assert isinstance(model.output, ClassScores)
         facts["accuracy"] = (
-            f"not measured; it gives the teacher's top class for {notes['agreement']:.2f}% of the unlabelled "
+            f"not measured; {model.output.agreement_text.format(notes['agreement'])} the unlabelled "
             f"validation images, which also chose epoch {notes['epoch']}"
         )
     if notes["epoch"] == 0 and "probe" not in notes:

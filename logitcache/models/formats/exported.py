@@ -13,14 +13,22 @@ from logitcache.models import sigmoids
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import runtimes, timm_models
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    FEATURES,
+    REGRESSION,
+    SIGMOIDS,
+    SOFTMAX,
+    TRAINED_SOFTMAX,
+)
 
 REQUIRED = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # version 0.1.0 wrote only these
+_TRAITS = {"regression": REGRESSION, "multi_label": SIGMOIDS, "single_label": TRAINED_SOFTMAX}
 
 
 def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
     """Returns what `as_model` reads, as values that JSON can hold."""
-    traits = {"unnamed": outputs.names is None and not model.headless, "multi_label": model.multi_label}
-    traits |= {"regression": model.regression, "single_label": sigmoids.learnt_a_softmax(model)}
+    traits = {"unnamed": outputs.names is None and not model.headless, "multi_label": model.output.multi_label}
+    traits |= {"regression": model.output == REGRESSION, "single_label": sigmoids.learnt_a_softmax(model)}
     return {
         "classes": outputs.named(),
         "size": model.size,
@@ -79,6 +87,7 @@ def as_model(network: Network, name: str) -> Model:
     if not set(REQUIRED) <= set(said):
         raise ConfigError(f"{name} does not state its classes and resizing. Make it with `logitcache export`.")
     traits = said.get("traits", [])
+    stated = next((kind for trait, kind in _TRAITS.items() if trait in traits), SOFTMAX)
     return Model(
         network,
         name,
@@ -94,9 +103,6 @@ def as_model(network: Network, name: str) -> Model:
             "pixel_range": said.get("pixel_range"),
             "thresholds": said.get("thresholds"),
         },
-        headless=not said["classes"],
-        multi_label="multi_label" in traits,
+        output=stated if said["classes"] else FEATURES,
         clip=timm_models.clip_in(said, name),
-        single_label="single_label" in traits,
-        regression="regression" in traits,
     )

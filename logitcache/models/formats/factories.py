@@ -16,6 +16,10 @@ from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError
 from logitcache.models.formats import timm_models
 from logitcache.models.model import Model, Teacher
+from logitcache.models.output_kinds import (
+    FEATURES,
+    SOFTMAX,
+)
 
 
 def call(spec: str, arguments: dict[str, Any], stand_in_classes: int | None = None) -> Teacher | nn.Module:
@@ -49,7 +53,17 @@ def as_model(given: Teacher | nn.Module, name: str, *, quiet: bool = False) -> M
             raise ConfigError(f"Bad size for a Teacher: {error}.") from error
         mean = tuple(map(float, given.mean))
         std = tuple(map(float, given.std))
-        model = Model(given.module, name, size, mean, std, classes, "bilinear", 1.0, headless=given.headless)
+        model = Model(
+            given.module,
+            name,
+            size,
+            mean,
+            std,
+            classes,
+            "bilinear",
+            1.0,
+            output=FEATURES if given.headless else SOFTMAX,
+        )
         return replace(model, clip=_clip_of(given), any_length=True)
     if not quiet and not hasattr(given, "pretrained_cfg"):
         console.say(f"{name} gets ImageNet's mean and std. Wrap it in a logitcache.Teacher to state others.")

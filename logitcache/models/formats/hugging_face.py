@@ -11,6 +11,9 @@ from logitcache.models import sigmoids
 from logitcache.models.formats import hugging_face_clips
 from logitcache.models.formats.image_processor import Preprocessing
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    FEATURES,
+)
 
 
 class Network(nn.Module):
@@ -79,8 +82,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
         crop_pct=inputs.crop_pct,
         crop_mode=inputs.crop_mode,
         whole_image=inputs.whole_image if inputs.fixed_size else None,
-        headless=not classifies,
-        **(sigmoids.stated_by(config) if classifies else {}),
+        output=sigmoids.stated_by(config) if classifies else FEATURES,
     )
 
 

@@ -84,7 +84,7 @@ def load(transformers: Any, config: Any, source: str, options: dict[str, Any], n
     names = [str(config.id2label[n]) for n in range(config.num_labels)]
     about: dict[str, Any] = {
         "classes": None if names[0] == "LABEL_0" else names,
-        **sigmoids.stated_by(config),
+        "output": sigmoids.stated_by(config),
         "any_length": True,
     }
     if hears:

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from logitcache import files
 from logitcache.models.formats import card
-from logitcache.models.loading import NOTES
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
+from logitcache.models.notes import NOTES, ModelNotes
 
 
-def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str, Any]) -> None:
+def write(model: Model, state: dict[str, Tensor], folder: Path, notes: ModelNotes) -> None:
     assert model.classes is not None
     module: Any = copy.deepcopy(model.module).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     module.load_state_dict(state)
@@ -44,7 +44,7 @@ def write(model: Model, state: dict[str, Tensor], folder: Path, notes: dict[str,
         for name in ("config.json", "model.safetensors"):
             with files.atomic(folder / name) as target:
                 shutil.copyfile(Path(scratch, name), target)
-    if model.multi_label:
-        notes = notes | {"task": "multilabel", "thresholds": (notes["scores"] or {}).get("thresholds")}
+    if model.output.multi_label:
+        notes = notes | {"task": model.output.task, "thresholds": (notes["scores"] or {}).get("thresholds")}
     files.write_atomic(folder / NOTES, json.dumps(notes, indent=2).encode())
     files.write_atomic(folder / "README.md", card.text(model, notes).encode(errors="backslashreplace"))

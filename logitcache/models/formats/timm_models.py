@@ -17,6 +17,10 @@ from logitcache.errors import ConfigError, LogitcacheError, suggestion
 from logitcache.models.checkpoints import weights_file
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
 from logitcache.models.narrowing import pruned
+from logitcache.models.output_kinds import (
+    FEATURES,
+    SOFTMAX,
+)
 from logitcache.models.weights import State
 
 # What timm calls the function that converts an architecture's original checkpoints.
@@ -87,7 +91,7 @@ def described(module: nn.Module, name: str, config: dict[str, Any]) -> Model:
         interpolation=data.get("interpolation") or "bicubic",
         crop_pct=data.get("crop_pct") or 0.875,
         crop_mode=data.get("crop_mode") or "center",
-        headless=config.get("num_classes", getattr(module, "num_classes", None)) == 0,
+        output=FEATURES if config.get("num_classes", getattr(module, "num_classes", None)) == 0 else SOFTMAX,
         clip=clip_in(config, name),
     )
 

@@ -12,7 +12,7 @@ from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
-from logitcache.models import arithmetic, clips, hooks, loading
+from logitcache.models import arithmetic, clips, hooks, loading, output_kinds
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import timm_models
 from logitcache.models.model import Model, WrongSize
@@ -61,9 +61,8 @@ class Teachers:
     ) -> ensemble.Ensemble:
         projections, embeds = [info.projection for info in manifest.teachers], embeds or bool(manifest.embeddings)
         compute = compute.preferring("fp32" if config.backend == "onnx" else manifest.precision)
-        return ensemble.Ensemble(
-            self.models, projections, len(manifest.classes), embeds, config, compute, manifest.multi_label
-        )
+        kind = output_kinds.of_labels(manifest.multi_label)
+        return ensemble.Ensemble(self.models, projections, len(manifest.classes), embeds, config, compute, kind)
 
 
 def teacher_settings(config: TeacherConfig, local: Local) -> dict[str, Any]:
@@ -96,8 +95,8 @@ def load_teachers(
     models = []
     for own, size in zip(loaded, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
         model = clips.resized(own, size)
-        if model.doubt and not (chosen.teacher_mean and chosen.teacher_std):
-            raise ConfigError(f"{model.doubt} Give the right ones as teacher_mean and teacher_std.")
+        if model.normalization_conflict and not (chosen.teacher_mean and chosen.teacher_std):
+            raise ConfigError(f"{model.normalization_conflict} Give the right ones as teacher_mean and teacher_std.")
         model = model if topk else hooks.features_alone(model)
         models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
     teachers = Teachers.of(_with_zero_shot_heads(models, config, saved))

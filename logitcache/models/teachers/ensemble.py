@@ -18,10 +18,13 @@ from logitcache.models.classes import imagenet
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import onnx
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    ClassScores,
+    Projection,
+)
 from logitcache.models.teachers import fuse_bn
 from logitcache.runtime.devices import Compute, cpu_kernels
 from logitcache.targets.kind import TeacherOutput
-from logitcache.targets.topk_sigmoid import mean_log_odds
 from logitcache.targets.topk_softmax import unit_head
 
 # Pixels per forward pass and thread on a CPU: a small batch keeps the activations in the processor's cache.
@@ -40,7 +43,7 @@ def micro_batch(size: tuple[int, int], device: torch.device, pictures: int = 1) 
 
 def scoring_batch(model: Model, device: torch.device) -> int:
     """For whole samples, which may be several clips each."""
-    return micro_batch(model.size, device, model.frames * model.scored_clips if model.clip else 1)
+    return micro_batch(model.size, device, model.frames * model.scored_views)
 
 
 def require_backend(backend: str, compute: Compute, *models: Model) -> None:
@@ -74,12 +77,12 @@ def examine(model: Model, *, lone_logit: bool = False) -> tuple[Outputs, Teacher
     logits = activations.to_logits(model)
     if not logits.isfinite().all():
         raise not_finite(model.name, "fp32")
-    is_binary = len(logits) == 1 and not model.headless
-    if model.classes and not model.headless and len(model.classes) not in (len(logits), 2 if is_binary else 0):
-        raise ConfigError(f"{model.name} has {len(logits):,} outputs but {len(model.classes):,} class names.")
-    if is_binary and not lone_logit:
+    count = 0 if model.headless else len(logits)
+    if model.classes and count and len(model.classes) not in (count, 2 if count == 1 else 0):
+        raise ConfigError(f"{model.name} has {count:,} outputs but {len(model.classes):,} class names.")
+    if count == 1 and not lone_logit:
         activations.to_two_classes(model)
-        logits = nn.functional.pad(logits, (1, 0))
+        logits, count = nn.functional.pad(logits, (1, 0)), 2
     info = TeacherInfo(
         name=model.name,
         weights=weights.fingerprint(model.module),
@@ -90,9 +93,8 @@ def examine(model: Model, *, lone_logit: bool = False) -> tuple[Outputs, Teacher
         clip=model.clip,
         response=(logits - logits.mean())[:64].tolist(),
     )
-    if model.headless:
-        return Outputs(model.name, 0, None), info
-    return Outputs(model.name, len(logits), imagenet.class_names(model.classes, len(logits)), binary=model.binary), info
+    names = imagenet.class_names(model.classes, count) if count else None
+    return Outputs(model.name, count, names, binary=activations.has_one_logit(model)), info
 
 
 def linear_head(model: Model, projection: list[int] | None, classes: int) -> np.ndarray | None:
@@ -124,10 +126,10 @@ class _Member:
         embeds: bool,
         settings: TeacherConfig,
         compute: Compute,
-        multi_label: bool,
+        kind: ClassScores,
     ) -> None:
-        self.multi_label = multi_label
-        self.compute, self.classes, self.headless = compute, classes, model.headless
+        self.kind = kind
+        self._has_one_logit = activations.has_one_logit(model)
         self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device, model.frames)
         self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
         model = replace(model, module=fuse_bn.folded(model))
@@ -148,11 +150,7 @@ class _Member:
             self.run = compute.place(network)
             if settings.backend == "compile":
                 self.run = torch.compile(self.run, options={"freezing": True})
-        self.labels = self.kept = None
-        if projection:
-            labels = torch.tensor(projection, device=compute.device)
-            self.kept = torch.nonzero(labels >= 0)[:, 0]
-            self.labels = labels[self.kept]
+        self._projection = Projection(projection, classes, compute.device) if projection else None
 
     def __call__(self, images: Tensor, layers: Sequence[str]) -> tuple[TeacherOutput, list[hooks.Seen]]:
         parts, seen = [], []
@@ -171,34 +169,17 @@ class _Member:
         (name,) = hooks.classifiers(self.model.module)
         layer = self.model.module.get_submodule(name)
         inputs = embeddings[..., None, None] if isinstance(layer, nn.Conv2d) else embeddings
-        return self._split(nn.functional.pad(layer(inputs).flatten(1), (int(self.model.binary), 0)))
+        return self._split(nn.functional.pad(layer(inputs).flatten(1), (int(self._has_one_logit), 0)))
 
     def _split(self, outputs: Tensor) -> TeacherOutput:
         # A logit of -inf is as broken as NaN, and must not pass for a class of probability 0.
         outputs = outputs + 0 * outputs.sum(1, keepdim=True)
+        if self.model.headless:
+            return TeacherOutput(embeddings=outputs)
         logits, embeddings = outputs.tensor_split([outputs.shape[1] - self.embedding_size], 1)
-        output = TeacherOutput(embeddings=embeddings if self.embedding_size else None)
-        if self.headless:
-            return output
-        if self.multi_label:
-            return output._replace(log_odds=self._likeliest(logits))
-        return output._replace(log_probs=self._projected(logits))
-
-    def _likeliest(self, logits: Tensor) -> Tensor:
-        """For each class, the largest of the outputs that stand for it."""
-        if self.labels is None or self.kept is None:
-            return logits
-        peak = logits.new_full((len(logits), self.classes), -torch.inf)
-        peak.scatter_reduce_(1, self.labels.expand(len(logits), -1), logits[:, self.kept], "amax")
-        return peak + 0 * logits[:, :1]  # which keeps a NaN, as amax need not
-
-    def _projected(self, logits: Tensor) -> Tensor:
-        if self.labels is None or self.kept is None:
-            return logits.log_softmax(1)
-        # Outputs that stand for one class add their probabilities.
-        peak, labels = self._likeliest(logits), self.labels.expand(len(logits), -1)
-        total = torch.zeros_like(peak).scatter_add_(1, labels, (logits[:, self.kept] - peak.gather(1, labels)).exp())
-        return (peak + total.log()).log_softmax(1)
+        if self._projection:
+            logits = self.kind.project(logits, self._projection)
+        return self.kind.teacher_output(self.kind.normalized(logits), embeddings if self.embedding_size else None)
 
 
 class Ensemble:
@@ -210,15 +191,15 @@ class Ensemble:
         embeds: bool,
         settings: TeacherConfig,
         compute: Compute,
-        multi_label: bool = False,
+        kind: ClassScores,
     ) -> None:
         require_alone(models, embeds)
         self.models, self.compute = models, compute
         self.name = " + ".join(model.name for model in models)
         self.specs = tuple(dict.fromkeys(model.spec for model in models))
-        self.multi_label = multi_label
+        self.kind = kind
         self._members = [
-            _Member(model, p, classes, embeds, settings, compute, multi_label) for model, p in zip(models, projections)
+            _Member(model, p, classes, embeds, settings, compute, kind) for model, p in zip(models, projections)
         ]
         self.embedding_size = self._members[0].embedding_size
         self.kernels = ""
@@ -232,12 +213,8 @@ class Ensemble:
         """Takes one batch for each of `specs`. `layers` are those of a lone teacher whose outputs are wanted."""
         placed = {spec: part.to(self.compute.device, non_blocking=True) for spec, part in zip(self.specs, images)}
         answers, seen = zip(*(member(placed[member.model.spec], layers) for member in self._members))
-        if len(answers) > 1 and self.multi_label:
-            return TeacherOutput(log_odds=mean_log_odds(torch.stack([answer.log_odds for answer in answers]), 0))
         if len(answers) > 1:
-            return TeacherOutput(
-                torch.stack([answer.log_probs for answer in answers]).logsumexp(0) - math.log(len(answers))
-            )
+            return self.kind.teacher_output(self.kind.mean(torch.stack([answer.logits for answer in answers])))
         return answers[0]._replace(layers={name: torch.cat([part[name][1] for part in seen[0]]) for name in layers})
 
     @torch.no_grad()
@@ -247,9 +224,7 @@ class Ensemble:
         assert answer.logits is not None
         if answer.logits.isnan().any():
             raise not_finite(self.name, "fp32")
-        if self.multi_label:
-            return TeacherOutput(embeddings=embeddings.cpu(), log_odds=answer.logits.cpu())
-        return TeacherOutput(answer.logits.cpu(), embeddings.cpu())
+        return self.kind.teacher_output(answer.logits.cpu(), embeddings.cpu())
 
     def finite(self, images: Sequence[Tensor]) -> TeacherOutput:
         """The same, but it waits for the device to make sure."""

@@ -17,6 +17,10 @@ from logitcache.models.formats import hugging_face, probe_folder
 from logitcache.models.formats import timm_folder as timm_folder
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
+from logitcache.models.notes import ModelNotes
+from logitcache.models.output_kinds import (
+    SOFTMAX,
+)
 from logitcache.models.teachers import zero_shot
 
 
@@ -33,7 +37,7 @@ class Backbone(ABC):
         """The classifier whose logits are (prior + features @ weight.T + bias) / temperature."""
 
     @abstractmethod
-    def write(self, model: Model, folder: Path, notes: dict[str, Any]) -> None: ...
+    def write(self, model: Model, folder: Path, notes: ModelNotes) -> None: ...
 
 
 class TimmBackbone(Backbone):
@@ -43,7 +47,7 @@ class TimmBackbone(Backbone):
         module: Any = model.module
         module.reset_classifier(len(classes))
         self.classes = classes
-        self._whole = replace(model, classes=classes, headless=False)
+        self._whole = replace(model, classes=classes, output=SOFTMAX)
         self._set_head(torch.zeros(len(classes), hooks.feature_size(self._whole)), torch.zeros(len(classes)))
         self.model = hooks.features_alone(self._whole)
 
@@ -63,7 +67,7 @@ class TimmBackbone(Backbone):
             layer.weight.copy_(weight.view_as(layer.weight))
             layer.bias.copy_(bias)
 
-    def write(self, model: Model, folder: Path, notes: dict[str, Any]) -> None:
+    def write(self, model: Model, folder: Path, notes: ModelNotes) -> None:
         timm_folder.write(model, model.module.state_dict(), folder, notes)
 
 
@@ -85,9 +89,9 @@ class TransformersBackbone(Backbone):
         projection = getattr(self._head.projection, "weight", None)
         head = CosineHead((prior.weight + weight) / temperature, (prior.bias + bias) / temperature, projection)
         module = HeadedBackbone(self.model.module, head).eval()
-        return replace(self.model, module=module, classes=self.classes, headless=False)
+        return replace(self.model, module=module, classes=self.classes, output=SOFTMAX)
 
-    def write(self, model: Model, folder: Path, notes: dict[str, Any]) -> None:
+    def write(self, model: Model, folder: Path, notes: ModelNotes) -> None:
         probe_folder.write(model, zero_shot.from_pretrained("AutoImageProcessor", self.model), folder)
 
 
@@ -98,7 +102,7 @@ def backbone_of(
     if path and (path / probe_folder.HEAD).is_file():  # an earlier probe lends its backbone
         spec, config = path / probe_folder.BACKBONE, config.model_copy(update={"img_size": _size(path, config)})
     model = loading.resized(loading.load(spec, config.model_kwargs), config.img_size)
-    model = replace(model, whole_image=None, multi_label=False, notes={})
+    model = replace(model, whole_image=None, notes={})
     if not prompts:  # the whole photo is squashed in: a centre crop loses what a few labels cannot make up for
         model = replace(model, crop_pct=1.0, crop_mode="squash")
     if isinstance(model.module, hugging_face.Network):

@@ -16,6 +16,10 @@ from logitcache.models import loading, weights
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    SOFTMAX,
+    TRAINED_SOFTMAX,
+)
 
 FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed size is a "siglip"
 TEXTS_PER_BATCH = 64
@@ -107,7 +111,7 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
             head.linear.weight.copy_(_class_embeddings(whole, tower, prompts, device) * whole.logit_scale.exp().cpu())
             head.linear.bias.fill_(float(getattr(whole, "logit_bias", 0)))
     by_softmax = whole.config.model_type == "clip"  # SigLIP was trained with a sigmoid for each pair
-    return replace(tower, module=module, classes=prompts.names, headless=False, single_label=by_softmax)
+    return replace(tower, module=module, classes=prompts.names, output=TRAINED_SOFTMAX if by_softmax else SOFTMAX)
 
 
 def _class_embeddings(whole: Any, tower: Model, prompts: Prompts, device: torch.device) -> Tensor:

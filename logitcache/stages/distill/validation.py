@@ -16,7 +16,11 @@ from logitcache.data.index import index
 from logitcache.data.locate import Located
 from logitcache.data.samples import Samples, in_share
 from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.models import output_kinds
 from logitcache.models.model import Model
+from logitcache.models.output_kinds import (
+    ClassScores,
+)
 from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
@@ -78,18 +82,25 @@ class ByAgreement:
     compute: Compute
     world: World
 
+    @property
+    def kind(self) -> ClassScores:
+        return output_kinds.of_labels(self.store.manifest.multi_label)
+
     def __call__(self, images: HeldOut, student: Model) -> Agreement:
         samples, roots = images
         resumed = self.resumed or {}
+
+        def on_whole_images(answers: torch.Tensor) -> Agreement:
+            return Agreement(samples, Pictures(samples, roots, student), answers, self.kind)
+
         if "teacher_answers" in resumed and resumed["validation_images"].equal(image_hashes(samples)):
-            return Agreement(samples, Pictures(samples, roots, student), resumed["teacher_answers"])
+            return on_whole_images(resumed["teacher_answers"])
         hashes = self.data.loader.samples.rows["hash"]
         if self.plain and np.isin(samples.rows["hash"], hashes[~self.lost]).all():
             position_of = dict(zip(hashes.tolist(), range(len(hashes))))
             said = self.plain.of_samples(torch.tensor([position_of[own] for own in samples.rows["hash"].tolist()]))
             assert said.logits is not None
-            answers = agreement.answers_of(said.logits, student.multi_label).cpu()
-            return Agreement(samples, Pictures(samples, roots, student), answers)
+            return on_whole_images(self.kind.answers(said.logits).cpu())
         has_stored_views = self.withheld.any() and not self.config.live
         if has_stored_views and resumed and "teacher_answers" not in resumed:
             return self._on_stored_views(samples, student)
@@ -106,10 +117,8 @@ class ByAgreement:
         console.say(
             f"The {len(samples):,} validation images have no labels. The best epoch agrees most with the teacher."
         )
-        answers = agreement.ask_teacher(
-            teachers.ensemble(manifest, self.config, self.compute), samples, roots, self.world
-        )
-        return Agreement(samples, Pictures(samples, roots, student), answers)
+        teacher = teachers.ensemble(manifest, self.config, self.compute)
+        return on_whole_images(agreement.ask_teacher(teacher, samples, roots, self.world))
 
     def _on_stored_views(self, samples: Samples, student: Model) -> Agreement:
         """Those in which a held-out image shows more than its partner."""
@@ -125,4 +134,4 @@ class ByAgreement:
         inputs = StoredViews(loader, Views.join(parts), loader.spec(student.size, student.clip))
         if not len(inputs.views):
             raise ConfigError("No stored view shows mostly a held-out image. Raise --val-fraction, or give --teacher.")
-        return Agreement(samples, inputs, inputs.answers())
+        return Agreement(samples, inputs, inputs.answers(), self.kind)

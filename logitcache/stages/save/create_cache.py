@@ -67,9 +67,9 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
             f"{headless[0].name} has no classifier. Store its embeddings with -c embeddings, "
             "or give it a head with `logitcache train -c probe`."
         )
-    multi_label = sigmoids.decide(config.task, [model for model in teachers.models if not model.headless], tagged)
+    kind = sigmoids.decide(config.task, [model for model in teachers.models if not model.headless], tagged)
     for model in teachers.models:
-        class_shares.refuse_for_tags(model, multi_label)
+        class_shares.refuse_for_tags(model, kind)
     seeing = [model for model in teachers.models if not model.hears]
     for first, model in itertools.pairwise(seeing):
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
@@ -79,7 +79,7 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
     plan = matching.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
-    return replace(plan, multi_label=multi_label)
+    return replace(plan, output=kind)
 
 
 def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> Teachers:
@@ -90,7 +90,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
     # Where the labels are not needed, classes that do not fit are refused before the images are indexed.
     plan = None if any(orders) else plan_classes(config, names, teachers, _tagged(listings))
-    notes = teachers.models[0].notes
+    notes = dict(teachers.models[0].notes)
     val_fraction = inherited(config, notes, "val_fraction")
     pixel_range = inherited(config, notes, "pixel_range")
     listings = sources.with_pixel_range(listings, pixel_range)
@@ -143,9 +143,10 @@ def new_manifest(config: SaveConfig, teachers: Teachers, plan: matching.ClassPla
     """`seen` are the fields that say which views the teacher sees."""
     known = 0 if teachers.models[0].headless else len(plan.classes) - len(plan.absent)
     topk = min(topk, known)
-    head = _head(teachers, plan.projections, len(plan.classes)) if topk < known and not plan.multi_label else None
+    multi_label = plan.output.multi_label
+    head = _head(teachers, plan.projections, len(plan.classes)) if topk < known and not multi_label else None
     embedding_size = hooks.feature_size(teachers.models[0]) if config.embeddings else 0
-    spec = TargetSpec(topk, len(plan.classes), plan.absent, config.embeddings, embedding_size, None, plan.multi_label)
+    spec = TargetSpec(topk, len(plan.classes), plan.absent, config.embeddings, embedding_size, None, multi_label)
     return Manifest.new(
         topk=topk,
         teachers=[info.model_copy(update={"projection": p}) for info, p in zip(teachers.infos, plan.projections)],
@@ -154,7 +155,7 @@ def new_manifest(config: SaveConfig, teachers: Teachers, plan: matching.ClassPla
         aliases=plan.aliases,
         absent=plan.absent,
         columns=Targets(spec).columns(),
-        task="multilabel" if plan.multi_label else "single",
+        task=plan.output.task,
         head=files.checksum(head) if head else None,
         **seen,
     )

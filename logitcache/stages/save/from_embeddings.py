@@ -179,7 +179,7 @@ def _new_manifest(
         seeds, embeddings = _read(source, views[open_cache.view_loader(source, located).stored(views)])
 
         def on_sample(projections: list[list[int] | None], classes: int) -> Ensemble:
-            teacher = Ensemble(teachers.models, projections, classes, True, eager, compute, plan.multi_label)
+            teacher = Ensemble(teachers.models, projections, classes, True, eager, compute, plan.output)
             same_backbone.require_width(source, teacher)
             return teacher
 

@@ -15,6 +15,9 @@ from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.errors import ConfigError
 from logitcache.models.classes.matching import ClassPlan
+from logitcache.models.output_kinds import (
+    ClassScores,
+)
 from logitcache.models.teachers import ensemble
 from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.replay.pairing import Pairing, Views
@@ -27,8 +30,7 @@ from logitcache.stages.save.teacher_trial import Trial
 from logitcache.stages.save.views import recipe_for, with_fitted_clips
 from logitcache.targets import Targets
 from logitcache.targets.kind import Records, TargetSpec, TeacherOutput
-from logitcache.targets.topk_sigmoid import two_outcome_kl
-from logitcache.targets.topk_softmax import IMPOSSIBLE, soften
+from logitcache.targets.topk_softmax import IMPOSSIBLE
 
 VIEWS, BATCH = 256, 32
 CANDIDATES = (1, 3, 5, 10, 20, 50, 100)
@@ -68,7 +70,7 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, size, {})
     teacher = ensemble.Ensemble(
-        teachers.models, plan.projections, classes, bool(config.embeddings), config, compute, plan.multi_label
+        teachers.models, plan.projections, classes, bool(config.embeddings), config, compute, plan.output
     )
     views = Views(*np.divmod(np.arange(VIEWS), len(samples)))
     started = time.perf_counter()
@@ -84,10 +86,7 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     dense, embeddings = (None if parts[0] is None else torch.cat(parts).cpu() for parts in zip(*outputs))
 
     seeds = torch.cat([batch.records["seed"] for batch in batches])
-    said = (
-        TeacherOutput(embeddings=embeddings, log_odds=dense) if plan.multi_label else TeacherOutput(dense, embeddings)
-    )
-    choices = options(config, teachers, plan, seeds, said)
+    choices = options(config, teachers, plan, seeds, plan.output.teacher_output(dense, embeddings))
     return Pilot(
         choices,
         recommend(choices, plan),
@@ -110,12 +109,14 @@ def options(
     choices = []
     for topk in sorted({min(k, known) for k in CANDIDATES}):
         targets = Targets(
-            TargetSpec(topk, classes, plan.absent, config.embeddings, embedding_size, head, plan.multi_label)
+            TargetSpec(topk, classes, plan.absent, config.embeddings, embedding_size, head, plan.output.multi_label)
         )
         records = {"seed": seeds} | targets.encode(said)
         arrays = {name: values.numpy() for name, values in records.items()}
         size = len(codec.encode(targets.columns(), arrays, "")) / len(seeds)
-        choices.append(Option(topk, None, None, size) if dense is None else _option(dense, records, targets, size))
+        choices.append(
+            Option(topk, None, None, size) if dense is None else _option(plan.output, dense, records, targets, size)
+        )
     return choices
 
 
@@ -124,12 +125,9 @@ def recommend(choices: list[Option], plan: ClassPlan) -> int:
     return min((each.topk for each in choices if many and (each.kl or 0) <= GOOD_KL), default=choices[-1].topk)
 
 
-def _option(dense: Tensor, records: Records, targets: Targets, size: float) -> Option:
-    rebuilt, dense = targets.decode(records), dense.clamp(min=IMPOSSIBLE)
-    if rebuilt.log_probs is not None:
-        divergences = dense.exp() * (dense - soften(rebuilt.log_probs, 1))
-    else:
-        assert rebuilt.log_odds is not None
-        divergences = two_outcome_kl(dense, rebuilt.log_odds)
+def _option(kind: ClassScores, dense: Tensor, records: Records, targets: Targets, size: float) -> Option:
+    rebuilt = targets.decode(records).logits
+    assert rebuilt is not None
+    divergences = kind.divergence(dense.clamp(min=IMPOSSIBLE), rebuilt)
     mass = targets.summarised({name: values.numpy() for name, values in records.items()})["retained"].mean()
     return Option(records["indices"].shape[1], float(mass), max(0.0, float(divergences.sum(1).mean())), size)

@@ -1,7 +1,6 @@
 """Proves that a teacher's backbone is the one whose embeddings a cache holds, by running it on a few stored views."""
 
 import numpy as np
-import torch
 
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
@@ -62,7 +61,6 @@ def prove(source: TargetStore, located: Located, teacher: Ensemble) -> None:
         raise _other_backbone(source, teacher, reason)
     from_head = teacher.on_embeddings(output.embeddings).logits
     assert from_head is not None
-    probability = torch.sigmoid if teacher.multi_label else torch.exp
-    expected = probability(output.logits.cpu())
-    if ((probability(from_head) - expected).abs().sum(1) / expected.sum(1).clamp(min=1)).mean() > limit:
+    expected = teacher.kind.probabilities(output.logits.cpu())
+    if ((teacher.kind.probabilities(from_head) - expected).abs().sum(1) / expected.sum(1).clamp(min=1)).mean() > limit:
         raise _other_backbone(source, teacher, "its outputs are not those of its last layer")

@@ -47,7 +47,7 @@ class Trial:
         )
         gaps = []
         if rounded.logits is not None and exact.logits is not None:
-            ours, theirs = self._probabilities(rounded.logits), self._probabilities(exact.logits)
+            ours, theirs = (self.plan.output.probabilities(each.cpu()) for each in (rounded.logits, exact.logits))
             gaps.append((ours - theirs).abs().sum(1) / (ours + theirs).sum(1).clamp(min=1))
         if rounded.embeddings is not None and exact.embeddings is not None:
             gaps.append((rounded.embeddings - exact.embeddings).norm(dim=1) / exact.embeddings.norm(dim=1))
@@ -92,7 +92,7 @@ class Trial:
         """An answer to an image with no label is as right as the plain teacher believes it to be."""
         count, right = 0, np.zeros(2)
         for other, own in zip(changed, plain):
-            truth = self._probabilities(torch.from_numpy(own)).numpy()
+            truth = self.plan.output.probabilities(torch.from_numpy(own)).numpy()
             stated = labels[count : count + len(own)]
             truth[stated >= 0] = stated[stated >= 0, None] == np.arange(truth.shape[1])
             right += [truth[np.arange(len(own)), logits.argmax(1)].sum() for logits in (other, own)]
@@ -106,7 +106,4 @@ class Trial:
         self, models: Sequence[Model], projections: Sequence[list[int] | None], compute: Compute, embeds: bool = False
     ) -> Ensemble:
         plan = self.plan
-        return Ensemble(models, projections, len(plan.classes), embeds, self.config, compute, plan.multi_label)
-
-    def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.sigmoid() if self.plan.multi_label else logits.exp()
+        return Ensemble(models, projections, len(plan.classes), embeds, self.config, compute, plan.output)

@@ -25,12 +25,13 @@ from logitcache.models import loading, students, weights
 from logitcache.models.classes import matching
 from logitcache.models.formats import card
 from logitcache.models.model import Model
+from logitcache.models.notes import NOTES, ModelNotes
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.models.teachers.probe_backbones import Backbone, backbone_of
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
-from logitcache.scoring import forward
-from logitcache.scoring.top1 import Scores, Validation
+from logitcache.scoring import forward, scorers
+from logitcache.scoring.top1 import Scores
 from logitcache.training import logistic
 from logitcache.training.outcome import Shape, TrainResult
 from logitcache.training.output import lock
@@ -93,9 +94,9 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     by_class = class_weights(config.class_weights, labels, places, len(names))
     backbone = backbone_of(config.model, config, names, prompts, compute.device)
     identity = _identity(config, backbone, samples, held_out) | {"prompts": prompts and prompts.model_dump()}
-    if notes := _finished(folder, identity):
+    if finished := _finished(folder, identity):
         console.say(f"{folder.parent} is complete.")
-        return _result(folder, notes)
+        return _result(folder, finished)
 
     embeddings = forward.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
     features, prior = backbone.features_and_prior(embeddings)
@@ -104,7 +105,7 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     model = backbone.with_head(fit.weight.cpu(), fit.bias.cpu(), fit.temperature)
     scores = _score(model, held_out, config, compute) if held_out else None
     parameters, macs = students.cost(model)
-    notes = {
+    notes: ModelNotes = {
         "command": "train",
         "recipe": json.loads(json.dumps(config.given_recipe())),  # for `save`
         "data": Path(sources.name_of(config.data)).name,
@@ -180,12 +181,11 @@ def _digest(samples: Samples) -> str:
     return files.checksum(files.pack([samples.digest(), samples.classes, samples.rows["label"].tobytes()]))
 
 
-def _finished(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
+def _finished(folder: Path, identity: dict[str, Any]) -> ModelNotes | None:
     """The notes of this probe if it is there. Nothing is overwritten, as a cache may need it as its teacher."""
     if not folder.exists() and not (folder.parent / "log.jsonl").exists():
         return None
-    path = folder / loading.NOTES
-    notes = json.loads(path.read_bytes()) if path.is_file() else {}
+    notes = loading.read_notes(folder)
     if "probe" not in notes:
         raise ConfigError(f"{folder.parent} holds another run or model. Give another --output.")
     if changed := [key for key, value in json.loads(json.dumps(identity)).items() if notes["identity"][key] != value]:
@@ -194,10 +194,7 @@ def _finished(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _score(model: Model, held_out: holdout.HeldOut, config: TrainConfig, compute: Compute) -> Scores:
-    assert model.classes
-    samples, roots = held_out
-    places = matching.label_index(samples.classes, matching.Outputs(model.name, len(model.classes), model.classes))
-    validation = Validation(samples, roots, places, model, config.restrict_classes)
+    validation = scorers.by_class_names(model, held_out, config.restrict_classes)
     batch_size = forward.batch_size(model, config, compute)
     return validation.score(forward.frozen(model, compute), compute.device, ranks.World(), batch_size)
 
@@ -219,13 +216,13 @@ def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
     }
 
 
-def _write(backbone: Backbone, model: Model, folder: Path, notes: dict[str, Any]) -> None:
+def _write(backbone: Backbone, model: Model, folder: Path, notes: ModelNotes) -> None:
     """The folder appears whole or not at all, and only once it has given the model's outputs."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
         draft = Path(scratch, folder.name)
         backbone.write(model, draft, notes)
-        files.write_atomic(draft / loading.NOTES, json.dumps(notes, indent=2).encode())
+        files.write_atomic(draft / NOTES, json.dumps(notes, indent=2).encode())
         files.write_atomic(draft / "README.md", card.text(model, notes).encode(errors="backslashreplace"))
         model.module.cpu()
         expected, got = model.try_on(model.example()), loading.load(draft).try_on(model.example())
@@ -234,9 +231,10 @@ def _write(backbone: Backbone, model: Model, folder: Path, notes: dict[str, Any]
         draft.rename(folder)
 
 
-def _result(folder: Path, notes: dict[str, Any]) -> ProbeResult:
+def _result(folder: Path, notes: ModelNotes) -> ProbeResult:
     scores = notes["scores"] or dict.fromkeys(("top1", "top5", "balanced", "loss", "recall"))
-    findings = notes["probe"] | {"confusions": [Confusion(*each) for each in notes["probe"]["confusions"]]}
+    findings = dict(notes["probe"])
+    findings["confusions"] = [Confusion(*each) for each in findings["confusions"]]
     return ProbeResult(
         model=str(folder),
         **scores,

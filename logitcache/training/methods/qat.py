@@ -111,7 +111,7 @@ class QuantisationAware(Transform):
             ranges[name] = layer.int8_input.range(), layer.int8_output.range()
         module = copy.deepcopy(self._plain.module).to(next(model.module.parameters()).device)
         module.load_state_dict({key: state[key] for key in module.state_dict()})
-        return replace(model, module=module, notes={**model.notes, int8_layers.RANGES: ranges})
+        return replace(model, module=module, notes={**model.notes, "int8_ranges": ranges})
 
 
 def _hook_into(module: nn.Module, found: int8_layers.Layer) -> None:

@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import loading
 from logitcache.models.formats import timm_folder as model_folder
 from logitcache.models.model import Model
+from logitcache.models.notes import ModelNotes
 from logitcache.runtime.ranks import World
 from logitcache.text import read_yaml, yaml_text
 from logitcache.training.output import lock
@@ -83,7 +84,7 @@ class RunFolder:
         sections = read_yaml(path) if path.is_file() else None
         return next(iter(sections.values())) if isinstance(sections, dict) and sections else {}
 
-    def start(self, own: dict[str, Any], settings: dict[str, Any], notes: dict[str, Any]) -> None:
+    def start(self, own: dict[str, Any], settings: dict[str, Any], notes: ModelNotes) -> None:
         """`own` goes into every checkpoint, and `notes` beside every model."""
         self._own, self._notes = own, notes
         self._world.wait()  # every rank has read what rank 0 is about to change
@@ -135,13 +136,13 @@ class RunFolder:
             self.checkpoints.write(self.serial, state | own, [entry["serial"] for entry in self.ranking])
         self._saved_at = time.monotonic()
 
-    def export(self, model: Model, weights: dict[str, Tensor], name: str = MODEL, **notes: Any) -> None:
-        """As the best epoch's model. `notes` replace those of the run, and a transform may give the model its own."""
+    def export(self, model: Model, weights: dict[str, Tensor], name: str = MODEL, **own: Unpack[ModelNotes]) -> None:
+        """As the best epoch's model. `own` notes replace the run's, and a transform may give the model its own."""
         if self._world.leads:
-            best = {"epoch": self.ranking[0]["epoch"], "scores": self.ranking[0]["scores"]}
-            notes = {**self._notes, **best, **notes, **model.notes}
-            if "agreement" in (notes["scores"] or {}):
-                notes |= {"agreement": notes["scores"]["agreement"], "scores": None}
+            best = self.ranking[0]
+            notes = self._notes | {"epoch": best["epoch"], "scores": best["scores"]} | own | model.notes
+            if (scores := notes["scores"]) and "agreement" in scores:
+                notes |= {"agreement": scores["agreement"], "scores": None}
             model_folder.write(model, weights, self.path / name, notes)
 
     def withdraw_model(self) -> None:

@@ -49,6 +49,7 @@ class TrainingTask(nn.Module):
         self.forward_student: Callable[[Tensor], Any] = model.module.__call__
         self.normalize = model.front()
         self._has_frames = model.frames > 1
+        self._output_kind = model.output
         self.task = task
         self.label_weight = config.label_weight
         self.teacher_weight = source.weight
@@ -128,7 +129,7 @@ class TrainingTask(nn.Module):
         def logit_loss(logits: Tensor, others: Tensor | None) -> Tensor:
             logits = by_view(logits)
             loss = self._label_loss(logits, batch) if self.label_weight else batch.mix_ratio.new_zeros(len(batch))
-            target = teacher if others is None else self.task.as_teacher(by_view(others.float()))
+            target = teacher if others is None else self._output_kind.as_teacher(by_view(others.float()))
             if target.logits is None:
                 return loss
             if self.objective is None:
@@ -166,8 +167,7 @@ class TrainingTask(nn.Module):
 
 def _soft_cross_entropy(logits: Tensor, target: TeacherOutput) -> Tensor:
     if target.log_odds is not None:
-        return nn.functional.binary_cross_entropy_with_logits(logits, target.log_odds.sigmoid(), reduction="none").sum(
-            1
-        )
+        each = nn.functional.binary_cross_entropy_with_logits(logits, target.log_odds.sigmoid(), reduction="none")
+        return each.sum(1)
     assert target.log_probs is not None
     return nn.functional.cross_entropy(logits, target.log_probs.exp(), reduction="none")

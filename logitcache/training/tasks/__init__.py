@@ -1,4 +1,4 @@
-"""What a student's outputs mean. A task owns the label loss and the metrics, and each is one file here."""
+"""How a student learns from labels. A task owns the label loss and the metrics, and each is one file here."""
 
 from abc import ABC, abstractmethod
 from typing import Self
@@ -11,6 +11,7 @@ from logitcache.data.holdout import HeldOut
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.train_data import TrainData
+from logitcache.scoring import scorers
 from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
 
@@ -38,13 +39,9 @@ class Task(nn.Module, ABC):
     def hits(self, outputs: Tensor, batch: Batch, teacher: TeacherOutput) -> dict[str, tuple[Tensor, Tensor]]:
         """For each percentage in the log, two masks or counts [B]: what scores in each view, and out of how much."""
 
-    def as_teacher(self, logits: Tensor) -> TeacherOutput:
-        """What these logits of a student would say as a teacher's."""
-        return TeacherOutput(logits.log_softmax(1))
-
-    @abstractmethod
     def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:
         """What scores the model on labelled images."""
+        return scorers.by_class_names(model, held_out, config.restrict_classes, data.loader.label_index)
 
 
 def task_of(model: Model, config: LossConfig, data: TrainData) -> Task:

@@ -6,17 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitcache.config.training import LossConfig, ValidationConfig
-from logitcache.data.holdout import HeldOut
+from logitcache.config.training import LossConfig
 from logitcache.data.names import canonical
-from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models import hooks
-from logitcache.models.classes import matching
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.train_data import TrainData
-from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training.tasks import Task
 
@@ -33,7 +29,7 @@ class Classification(Task):
 
     @classmethod
     def of(cls, model: Model, config: LossConfig, data: TrainData) -> Self | None:
-        if not model.classes or model.multi_label:
+        if not model.classes or model.output.multi_label:
             return None
         weights = class_weights(config.class_weights, data.labels(), data.loader.label_index, len(model.classes))
         return cls(hooks.classifiers(model.module), config.smoothing, weights)
@@ -67,16 +63,6 @@ class Classification(Task):
             hits["teacher_acc"] = (taught == labels, labelled)
             hits["agreement"] = (chosen == taught, torch.ones_like(labelled))
         return hits
-
-    def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:
-        return Validation(*held_out, validation_index(held_out[0], model, data), model, config.restrict_classes)
-
-
-def validation_index(samples: Samples, model: Model, data: TrainData) -> dict[str, int]:
-    """The student's output for each canonical class name of the validation images."""
-    assert model.classes
-    outputs = matching.Outputs(model.name, len(model.classes), model.classes)
-    return matching.label_index(samples.classes, outputs, aliases=data.loader.label_index)
 
 
 def class_weights(setting: Any, labels: np.ndarray, index: dict[str, int], classes: int) -> Tensor:

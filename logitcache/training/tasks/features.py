@@ -9,9 +9,8 @@ from logitcache.data.holdout import HeldOut
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.train_data import TrainData
-from logitcache.scoring.neighbours import Neighbours, TagNeighbours
+from logitcache.scoring import scorers
 from logitcache.scoring.top1 import Validation
-from logitcache.scoring.voters import NEIGHBOURS
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training.tasks import Task
 
@@ -42,5 +41,4 @@ class Features(Task):
     def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:
         samples = data.loader.samples
         voters = samples.take(~data.excluded) if data.excluded.any() else samples
-        kind = TagNeighbours if data.loader.tag_classes or held_out[0].is_tagged else Neighbours
-        return kind(*held_out, voters, data.loader.roots, model, NEIGHBOURS)
+        return scorers.by_neighbours(model, held_out, (voters, data.loader.roots), tagged=data.loader.tag_classes > 0)

@@ -6,18 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from logitcache.config.training import LossConfig, ValidationConfig
-from logitcache.data.holdout import HeldOut
+from logitcache.config.training import LossConfig
 from logitcache.models import hooks
 from logitcache.models.model import Model
 from logitcache.replay.batch import Batch
 from logitcache.replay.train_data import TrainData
-from logitcache.scoring.tagged import TagValidation
-from logitcache.scoring.top1 import Validation
 from logitcache.targets.kind import TeacherOutput
 from logitcache.targets.topk_sigmoid import chosen, overlap
 from logitcache.training.tasks import Task
-from logitcache.training.tasks.classification import class_weights, validation_index
+from logitcache.training.tasks.classification import class_weights
 
 
 class Tagging(Task):
@@ -34,7 +31,7 @@ class Tagging(Task):
 
     @classmethod
     def of(cls, model: Model, config: LossConfig, data: TrainData) -> Self | None:
-        if not model.classes or not model.multi_label:
+        if not model.classes or not model.output.multi_label:
             return None
         samples, index = data.loader.samples, data.loader.label_index
         tags = samples.tags(index)[~data.excluded].ravel()
@@ -77,9 +74,3 @@ class Tagging(Task):
             hits["teacher_acc"] = overlap(taught & stated, labels > 0)
             hits["agreement"] = overlap(own, taught)
         return hits
-
-    def as_teacher(self, logits: Tensor) -> TeacherOutput:
-        return TeacherOutput(log_odds=logits)
-
-    def validation(self, held_out: HeldOut, model: Model, data: TrainData, config: ValidationConfig) -> Validation:
-        return TagValidation(*held_out, validation_index(held_out[0], model, data), model, config.restrict_classes)

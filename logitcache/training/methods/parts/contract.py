@@ -107,7 +107,7 @@ class Objective(Method):
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__(config, setup)
         self.temperature = setup.temperature
-        if setup.student.multi_label and type(self).tag_loss is Objective.tag_loss:
+        if setup.student.output.multi_label and type(self).tag_loss is Objective.tag_loss:
             raise ConfigError(
                 "That objective compares the classes of one softmax, and this cache is multi-label. "
                 "Set objective to kl, soft_ce or hard."
