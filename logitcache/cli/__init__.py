@@ -97,11 +97,11 @@ def _students(student: tuple[str, ...], img_size: tuple[str, ...], **flags: Any)
     return {"student": student[0] if len(student) == 1 else student, "img_size": _last("--img-size", img_size), **flags}
 
 
-def _command(name: str, summary: str, *options: Decorator, settle: Callable[..., dict[str, Any]] = dict) -> None:
-    """`settle` turns flags that depend on each other into keys."""
+def _command(name: str, summary: str, *options: Decorator, to_keys: Callable[..., dict[str, Any]] = dict) -> None:
+    """`to_keys` turns flags that depend on each other into keys."""
 
     def callback(**flags: Any) -> None:
-        run(name, **settle(**flags))
+        run(name, **to_keys(**flags))
 
     for option in reversed(options):
         callback = option(callback)
@@ -159,7 +159,7 @@ _command(
     _option("--img-size", metavar="PX|HxW", multiple=True, help="The input size: once for all, or once for each."),
     *_FITTING,
     *_COMMON,
-    settle=_students,
+    to_keys=_students,
 )
 _command(
     "train",

@@ -16,7 +16,7 @@ from logitcache.models.output_kinds import (
     Softmax,
 )
 from logitcache.runtime.devices import Compute
-from logitcache.scoring import yardsticks
+from logitcache.scoring import metrics
 from logitcache.scoring.forward import frozen
 from logitcache.scoring.image_finder import ImageFinder, Images
 
@@ -50,7 +50,7 @@ class Comparison:
         return f"the estimated loss is {self.loss:.2f} points on {self.images:,} images with no labels"
 
 
-class Yardstick:
+class FloatBaseline:
     """Holds files against one float model, which runs only once."""
 
     def __init__(self, model: Model, images: Images, config: ExportConfig, compute: Compute) -> None:
@@ -63,7 +63,7 @@ class Yardstick:
         else:
             self._float_outputs = self._outputs(model)
 
-    def __call__(self, file: Model) -> Comparison:
+    def compare(self, file: Model) -> Comparison:
         if self._labelled:
             found = self._accuracy(file)
             loss = self._float.percent - found.percent
@@ -73,8 +73,8 @@ class Yardstick:
         loss = file.output.estimated_loss(outputs, expected)
         return Comparison(len(outputs), loss, agreement=agreement if isinstance(file.output, Softmax) else None)
 
-    def _accuracy(self, model: Model) -> yardsticks.Accuracy:
-        return yardsticks.accuracy(model, self._images, self._config, self._compute, None)
+    def _accuracy(self, model: Model) -> metrics.Accuracy:
+        return metrics.accuracy(model, self._images, self._config, self._compute, None)
 
     def _outputs(self, model: Model) -> Tensor:
         outputs = torch.cat(list(map(frozen(model, self._compute), self._images.batches(model, BATCH))))
@@ -107,12 +107,12 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
     images = finder.held_out()
     if images is None:  # labels that it was trained on would flatter the model, so they are dropped
         images = training.first(UNLABELLED_IMAGES).without_labels()
-    yardstick = Yardstick(model, images, config, compute)
+    baseline = FloatBaseline(model, images, config, compute)
 
     def attempt(float_layers: list[str]) -> Int8File:
         rest = {name: each for name, each in ranges.items() if name not in float_layers}
         file, error = portable.convert(kind, rest, batches[0][:PROOF_IMAGES])
-        return Int8File(file, error, [name.removeprefix("model.") for name in float_layers], yardstick(file))
+        return Int8File(file, error, [name.removeprefix("model.") for name in float_layers], baseline.compare(file))
 
     best = attempt([])
     assert best.comparison

@@ -11,7 +11,7 @@ import timm
 from torch import nn
 
 from logitcache import console
-from logitcache.errors import ConfigError, LogitcacheError, some
+from logitcache.errors import ConfigError, LogitcacheError, first_line, some
 from logitcache.models import weights
 from logitcache.models.checkpoints import from_checkpoint, weights_file
 from logitcache.models.checkpoints.weight_search import Search
@@ -131,9 +131,8 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
         try:
             return _json(Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None)))
         except Exception as error:  # the hub client and the network each have their own
-            reason = str(error).strip().splitlines()[0]
             raise LogitcacheError(
-                f"Cannot get {name} of {spec}: {reason} Check the name and the connection."
+                f"Cannot get {name} of {spec}: {first_line(error)}. Check the name and the connection."
             ) from error
 
     config = fetch("config.json")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logitcache import console
 from logitcache.errors import ConfigError, LogitcacheError, first_line
-from logitcache.runtime.memory import Ballast, Snapshot
+from logitcache.runtime.memory import Reclaimable, Snapshot
 
 WARM_UP = 3  # eager calls in a row with the same shapes: cuDNN picks its kernels, and the optimiser makes its state
 PROOF_EVERY = 2000  # replays
@@ -100,9 +100,9 @@ class Graphs:
 
 @dataclass(frozen=True)
 class ImagesThenGraphs:
-    """A ballast. A graph keeps the memory of a whole pass to itself, so eager passes beside it need as much again."""
+    """A graph keeps the memory of a whole pass to itself, so eager passes beside it need as much again."""
 
-    images: Ballast
+    images: Reclaimable
     graphs: Graphs
 
     @property
@@ -135,9 +135,9 @@ class _Graph:
 class Graphed:
     """One function, and the graph of its latest shapes. Other shapes, as of a last short batch, run eagerly."""
 
-    def __init__(self, graphs: Graphs, ballast: Ballast) -> None:
+    def __init__(self, graphs: Graphs, reclaimable: Reclaimable) -> None:
         self._graphs = graphs
-        self._ballast = ballast
+        self._reclaimable = reclaimable
         self._graph: _Graph | None = None
         self._last_key: Hashable = None
         self._streak = 0
@@ -211,8 +211,8 @@ class Graphed:
             finally:
                 for snapshot in before.values():
                     snapshot.restore()
-        if lacked_memory and self._ballast.can_shrink:
-            self._ballast.shrink()  # and the next call tries again
+        if lacked_memory and self._reclaimable.can_shrink:
+            self._reclaimable.shrink()  # and the next call tries again
         elif failure:
             self._graphs.give_up(failure)
 

@@ -11,7 +11,7 @@ from logitcache.errors import LogitcacheError
 Result = TypeVar("Result")
 
 
-class Ballast(Protocol):
+class Reclaimable(Protocol):
     """Device memory that only saves time, and can be given back."""
 
     @property
@@ -21,17 +21,17 @@ class Ballast(Protocol):
 
 
 def with_room(
-    work: Callable[[], Result], ballast: Ballast, advice: str, undo: Callable[[], None] | None = None
+    work: Callable[[], Result], reclaimable: Reclaimable, advice: str, undo: Callable[[], None] | None = None
 ) -> Result:
-    """Does the work. While it runs out of memory, undoes what it began, drops ballast and tries again."""
+    """Does the work. While it runs out of memory, undoes what it began, gives memory back and tries again."""
     while True:
         try:
             return work()
         except torch.OutOfMemoryError as error:
-            if not ballast.can_shrink:
+            if not reclaimable.can_shrink:
                 raise out_of_memory(advice) from error
         # Outside the handler, whose traceback holds on to the failed attempt's tensors.
-        ballast.shrink()
+        reclaimable.shrink()
         if undo:
             undo()
 

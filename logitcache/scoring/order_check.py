@@ -67,7 +67,9 @@ class LabelledImages:
         return evidence
 
 
-def settle(model: Model, outputs: Outputs, orders: Orders, images: LabelledImages, trusted: bool = False) -> Outputs:
+def resolve_order(
+    model: Model, outputs: Outputs, orders: Orders, images: LabelledImages, trusted: bool = False
+) -> Outputs:
     """Returns the outputs with the one of `orders` that the labels prove, or stops. `trusted` makes that a warning."""
     if not orders:
         return outputs
@@ -112,7 +114,7 @@ def label_index(
         own = [listing.class_order for listing in listings]
         orders = class_order.candidates(samples.classes, outputs, own, map_file, "careful")
         images = LabelledImages.of(samples, [listing.root for listing in listings], samples.classes, device)
-        outputs = settle(model, outputs, orders, images)
+        outputs = resolve_order(model, outputs, orders, images)
     return matching.label_index(samples.classes, outputs, map_file, aliases)
 
 

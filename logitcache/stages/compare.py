@@ -20,7 +20,7 @@ from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.report import comparison
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import yardsticks
+from logitcache.scoring import metrics
 from logitcache.scoring.image_finder import ImageFinder
 
 TRAINING_IMAGES = 1024  # on which agreement is measured when no image is held out
@@ -39,7 +39,7 @@ def compare(config: CompareConfig) -> CompareResult:
     if images is None and not any(model.headless for model in models) and (training := finder.training()):
         console.say("No image is held out, so agreement is measured on training images, which flatters it.")
         images = training.first(TRAINING_IMAGES).without_labels()
-    answers = yardsticks.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
+    answers = metrics.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
     _warn_of_unused(config, models, answers is not None)
 
     shipped = [_as_shipped(model, config.format) for model in models]
@@ -50,7 +50,7 @@ def compare(config: CompareConfig) -> CompareResult:
         if answers:
             scores.append({"agreement": answers.agreement(scored, compute, config.batch_size)})
         elif images:
-            accuracy = yardsticks.accuracy(scored, images, config, compute, config.batch_size)
+            accuracy = metrics.accuracy(scored, images, config, compute, config.batch_size)
             scores.append({"top1": accuracy.top1, "map": accuracy.map, "images": accuracy.images})
         else:
             scores.append({})

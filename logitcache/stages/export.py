@@ -8,7 +8,7 @@ from logitcache.config.shipping import ExportConfig
 from logitcache.errors import ConfigError
 from logitcache.exporting import formats, quantising
 from logitcache.exporting.portable import Portable
-from logitcache.exporting.quantising import Yardstick
+from logitcache.exporting.quantising import FloatBaseline
 from logitcache.models import clips, loading, output_kinds
 from logitcache.models.formats import exported
 from logitcache.models.teachers.borrowing import leaves_untouched
@@ -67,7 +67,7 @@ def export(config: ExportConfig) -> ExportResult:
         if images is None and config.cache is not None:
             console.warn(f"--cache has no effect without --int8: {config.cache} has no validation images.")
         file, error = portable.convert(kind)
-        comparison = Yardstick(portable.model, images, config, compute)(file) if images else None
+        comparison = FloatBaseline(portable.model, images, config, compute).compare(file) if images else None
     data = exported.bytes_of(file)
     files.write_atomic(config.output, data)
     precision = "int8" if config.int8 else "float"

@@ -63,7 +63,7 @@ def plan(config: PlanConfig) -> PlanResult:
     compute = Compute.set_up(config)
     listings = sources.listings_of(config.data, config.unlabelled, config)
     teachers = load_teachers(config, config.cache, Local(), [config.img_size], config.topk)
-    given, config = config, create_cache.settle_embeddings(config, teachers, sum(len(each.keys) for each in listings))
+    given, config = config, create_cache.resolve_embeddings(config, teachers, sum(len(each.keys) for each in listings))
     notes = dict(teachers.models[0].notes)
     listings = sources.with_pixel_range(listings, sample_lists.inherited(config, notes, "pixel_range"))
     classes = create_cache.class_plan(config, listings, teachers)

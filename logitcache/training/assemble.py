@@ -252,10 +252,17 @@ def _run(
 
     optimization = Optimization(training_task, config, sampler, compute, (folder.resumed or {}).get("tensor_sizes"))
     graphs = Graphs(config.graphs, compute.device, "The step")
-    ballast = ImagesThenGraphs(stream, graphs)
-    step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, ballast)
+    reclaimable = ImagesThenGraphs(stream, graphs)
+    step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, reclaimable)
     evaluator = Evaluator(
-        setup.transforms, validation, config.recalibrate_bn, config.grad_accum_steps, sampler, compute, world, ballast
+        setup.transforms,
+        validation,
+        config.recalibrate_bn,
+        config.grad_accum_steps,
+        sampler,
+        compute,
+        world,
+        reclaimable,
     )
     divergence = DivergenceWatch(config.describe_lr(), sampler.steps, scales_loss=compute.precision == "fp16")
     is_distant = spec.held_out is not None and any(root.is_distant for root in spec.held_out[1])

@@ -12,7 +12,7 @@ from logitcache.models.model import BatchNorm, Model
 from logitcache.replay.plan import view_bytes
 from logitcache.runtime import memory, processes
 from logitcache.runtime.devices import Compute
-from logitcache.runtime.memory import Ballast
+from logitcache.runtime.memory import Reclaimable
 from logitcache.runtime.ranks import World
 from logitcache.scoring.agreement import Agreement
 from logitcache.scoring.top1 import Validation
@@ -32,7 +32,7 @@ class Evaluator:
     sampler: BatchSampler
     compute: Compute
     world: World
-    ballast: Ballast
+    reclaimable: Reclaimable
     _kept_views: dict[int, list[Tensor]] = field(default_factory=dict)  # by the number of batches
 
     def exported(self, trained: Model) -> Model:
@@ -68,7 +68,7 @@ class Evaluator:
         return self.validation.state_dict() if self.validation else {}
 
     def _with_room(self, work: Any) -> Any:
-        return memory.with_room(work, self.ballast, MEMORY_ADVICE)
+        return memory.with_room(work, self.reclaimable, MEMORY_ADVICE)
 
     def _recalibrated(self, model: Model) -> Model:
         """A copy with BatchNorm's statistics averaged over the run's first batches, at the final size."""

@@ -72,7 +72,7 @@ class Run:
     def step(self, batch: Batch) -> None:
         reshaper = self._reshaper
         if reshaper and reshaper.is_due(self.steps):
-            self._settle()
+            self._equalize()
             with self.training_step.rebuilding():
                 facts = reshaper.reshape(self.steps)
             self.folder.log({"event": reshaper.name, "step": self.steps, **facts})
@@ -132,11 +132,11 @@ class Run:
 
     def save(self) -> None:
         """Writes a checkpoint. All ranks must call it."""
-        self._settle()
+        self._equalize()
         self.folder.save(self.state_dict())
 
     def _validate(self, epoch: int) -> None:
-        self._settle()
+        self._equalize()
         if self._reshaper and not self._reshaper.can_export:
             self.folder.save(self.state_dict())
             self._announce(epoch, None)
@@ -185,9 +185,9 @@ class Run:
             **scores
         )
 
-    def _settle(self) -> None:
+    def _equalize(self) -> None:
         ema = self._optimization.ema
-        self.training_step.sync.settle([ema] if ema else [])
+        self.training_step.sync.equalize([ema] if ema else [])
 
     def state_dict(self) -> dict[str, Any]:
         sampler = self.sampler

@@ -21,7 +21,6 @@ from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, ranked
 from logitcache.models import loading
 from logitcache.models.formats import exported
-from logitcache.models.output_kinds import FEATURES
 from logitcache.report import comparison
 
 pytest.importorskip("onnxruntime")
@@ -144,7 +143,7 @@ def test_a_cache_that_was_only_found_is_passed_over_if_its_images_are_gone(proje
 
 def test_a_headless_model_is_timed_where_nothing_can_score_it(project):
     headless = colour_net(layers=1)
-    export(replace(headless, module=headless.module[:-1], classes=None, output=FEATURES), "features.onnx")
+    export(replace(headless, module=headless.module[:-1], classes=None, headless=True), "features.onnx")
     assert cli("compare", "--model", "features.onnx", *QUICK).json["ranked_by"] is None
 
 

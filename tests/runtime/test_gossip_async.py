@@ -81,7 +81,7 @@ def gossip_alone():
                 layer.weight.data += 0.01
                 gossip.after_step(step)
                 time.sleep(0.001)
-            gossip.settle([])
+            gossip.equalize([])
         expected = sum(rank**2 + 0.2 * (rank + 1) for rank in range(world.size)) / world.size
         torch.testing.assert_close(layer.weight.detach(), first + expected, atol=1e-4, rtol=0)
         assert len(set(world.gather(layer.weight.sum().item()))) == 1

@@ -104,7 +104,7 @@ def gossip_alone(overlap):
         for step in range(24):
             gossip.after_step(step)
             gaps.append(abs(layer.weight[0, 0].item() - mean[0, 0]))
-        gossip.settle([])
+        gossip.equalize([])
         assert abs(layer.weight.detach().numpy() - mean).max() < 1e-4 and gaps[-1] < 1e-2
         assert max(world.gather(gaps[0])) > 0.1 or (world.size, overlap) == (2, False)
         assert len(set(world.gather(layer.weight.sum().item()))) == 1 and gossip.weight.item() == pytest.approx(1)
@@ -112,7 +112,7 @@ def gossip_alone(overlap):
         for step in range(10):
             layer.bias.data += world.rank
             gossip.after_step(step)
-        gossip.settle([])
+        gossip.equalize([])
         assert layer.bias[0].item() - settled == pytest.approx(10 * (world.size - 1) / 2, abs=1e-3)
     os._exit(0)
 

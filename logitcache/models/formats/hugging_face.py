@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logitcache.errors import ConfigError, LogitcacheError, missing_extra, some
+from logitcache.errors import ConfigError, LogitcacheError, first_line, missing_extra, some
 from logitcache.models import sigmoids
 from logitcache.models.formats import hugging_face_clips
 from logitcache.models.formats.image_processor import Preprocessing
@@ -57,7 +57,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
     try:
         config = transformers.AutoConfig.from_pretrained(source, **options)
     except Exception as error:  # transformers, the hub client and the network each have their own
-        raise LogitcacheError(f"transformers cannot load {name}: {_first_line(error)}") from error
+        raise LogitcacheError(f"transformers cannot load {name}: {first_line(error)}.") from error
     if hugging_face_clips.takes_clips(transformers, config):
         return hugging_face_clips.load(transformers, config, source, options, name)
     network, classifies = _network(transformers, config, source, options, name)
@@ -66,7 +66,7 @@ def load(source: str, revision: str | None, name: str) -> Model:
         processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
     except Exception as error:  # transformers, the hub client and the network each have their own
         raise ConfigError(
-            f"{name} has no image processor that transformers can load: {_first_line(error)} "
+            f"{name} has no image processor that transformers can load: {first_line(error)}. "
             "Put its preprocessor_config.json beside the model, with the processor's save_pretrained()."
         ) from error
     inputs = Preprocessing(processor, getattr(getattr(config, "vision_config", config), "num_channels", 3), name)
@@ -103,7 +103,7 @@ def _network(transformers: Any, config: Any, source: str, options: dict[str, Any
             classifies = False
             network, missing = build(transformers.AutoModel)
     except Exception as error:  # transformers, the hub client and the network each have their own
-        raise LogitcacheError(f"transformers cannot load {name}: {_first_line(error)}") from error
+        raise LogitcacheError(f"transformers cannot load {name}: {first_line(error)}.") from error
     if random := [key for key in missing if classifies or not key.startswith("pooler.")]:
         raise ConfigError(f"{name} has no weights for {some(random, 3)}, which would stay random.")
     if classifies:
@@ -115,7 +115,3 @@ def _network(transformers: Any, config: Any, source: str, options: dict[str, Any
     if hasattr(network.config, "mask_ratio"):  # a masked autoencoder would hide patches at random
         network.config.mask_ratio = 0.0
     return network, False
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -13,7 +13,7 @@ from torch import nn
 
 from logitcache.config.clips import ClipInput
 from logitcache.config.fields import parse_size
-from logitcache.errors import ConfigError, LogitcacheError, suggestion
+from logitcache.errors import ConfigError, LogitcacheError, first_line, suggestion
 from logitcache.models.checkpoints import weights_file
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
 from logitcache.models.narrowing import pruned
@@ -56,7 +56,7 @@ def _created(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Modul
     try:
         return timm.create_model(name, pretrained=pretrained, **arguments)
     except Exception as error:  # timm, the hub client and the network each have their own
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        reason = first_line(error)
         if pretrained and not isinstance(error, TypeError) and "pretrained tag" not in reason:
             raise LogitcacheError(
                 f"Cannot get the pretrained weights of {name}: {reason}. "

@@ -11,7 +11,7 @@ from logitcache import console
 from logitcache.cache.manifest import MAX_MANIFEST_BYTES, TeacherInfo
 from logitcache.config.prompts import Prompts
 from logitcache.data.names import canonical
-from logitcache.errors import ConfigError, LogitcacheError, some
+from logitcache.errors import ConfigError, LogitcacheError, first_line, some
 from logitcache.models import loading, weights
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
@@ -61,8 +61,7 @@ def from_pretrained(kind: str, model: Model, **options: Any) -> Any:
         maker = getattr(transformers, kind)
         return maker.from_pretrained(source, revision=revision or "main", trust_remote_code=False, **options)
     except Exception as error:  # transformers, the hub client and the network each have their own
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise LogitcacheError(f"transformers cannot load {model.name} with {kind}: {reason}") from error
+        raise LogitcacheError(f"transformers cannot load {model.name} with {kind}: {first_line(error)}.") from error
 
 
 def reads_text(model: Model) -> bool:

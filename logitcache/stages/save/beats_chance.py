@@ -29,7 +29,9 @@ class _Score(NamedTuple):
     chance: float
 
 
-def vet(teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: Manifest, trusted: bool) -> None:
+def require_better_than_chance(
+    teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: Manifest, trusted: bool
+) -> None:
     """Shows the teacher unaugmented labelled images, only until it has clearly beaten chance."""
     index = open_cache.label_index(manifest)
     if manifest.multi_label:

@@ -25,7 +25,7 @@ from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import class_shares
 from logitcache.stages.save import pilot, teacher_classes, views
-from logitcache.stages.save.beats_chance import vet
+from logitcache.stages.save.beats_chance import require_better_than_chance
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
 from logitcache.stages.save.teacher_trial import Trial
 from logitcache.targets import Targets
@@ -35,7 +35,7 @@ from logitcache.targets.store import TargetStore
 Config = TypeVar("Config", bound=SaveConfig)
 
 
-def settle_embeddings(config: Config, teachers: Teachers, images: int) -> Config:
+def resolve_embeddings(config: Config, teachers: Teachers, images: int) -> Config:
     """The settings of a new cache, with `embeddings=auto` decided."""
     if config.embeddings != "auto":
         return config
@@ -84,7 +84,7 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
 
 def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, compute: Compute, start: float) -> Teachers:
     """Returns the teachers as the cache has them."""
-    config = settle_embeddings(config, teachers, sum(len(listing.keys) for listing in listings))
+    config = resolve_embeddings(config, teachers, sum(len(listing.keys) for listing in listings))
     names = _class_names(listings)
     class_map.tell_unused(config.class_map, names)
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
@@ -101,7 +101,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     data, roots = found.samples.facts(), sources.roots_of(listings)
     teachers = views.with_fitted_clips(config, teachers, data)
     if plan is None:
-        teachers = teacher_classes.settle(config, teachers, orders, names, found.samples, roots, compute.device)
+        teachers = teacher_classes.resolve_orders(config, teachers, orders, names, found.samples, roots, compute.device)
         plan = plan_classes(config, names, teachers, _tagged(listings))
     trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
     recipe = views.recipe_for(config, trial, data, compute)
@@ -133,7 +133,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         if manifest.topk and not config.trust_teacher:
             trial.require_size(found.samples.labels(open_cache.label_index(manifest)), compute)
         if manifest.topk and found.samples.classes:
-            vet(trial.teacher(compute), found.samples, roots, manifest, config.trust_teacher)
+            require_better_than_chance(trial.teacher(compute), found.samples, roots, manifest, config.trust_teacher)
         segments.write(config.cache, 0, "", found.samples, found.skipped)
     manifest.write(config.cache)
     return teachers

@@ -57,7 +57,7 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
         teachers = teachers_of(manifest, config, config.cache, local)
     else:
         teachers = _teachers(config, source, local)
-        config = create_cache.settle_embeddings(config, teachers, sum(source.sizes))
+        config = create_cache.resolve_embeddings(config, teachers, sum(source.sizes))
         manifest, teachers = _new_manifest(config, source, located, teachers, compute)
     teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute, embeds=True)
     same_backbone.prove(source, located, teacher)
@@ -168,7 +168,7 @@ def _new_manifest(
     names = located.samples.classes
     orders = teacher_classes.possible_orders(config, names, located.unknown, teachers)
     present = located.samples.take(~np.isin(np.arange(len(located.samples)), located.lost))
-    teachers = teacher_classes.settle(config, teachers, orders, names, present, located.roots, compute.device)
+    teachers = teacher_classes.resolve_orders(config, teachers, orders, names, present, located.roots, compute.device)
     plan = create_cache.plan_classes(config, names, teachers, located.samples.is_tagged)
     old = source.manifest
     model, topk = teachers.models[0], config.topk

@@ -35,7 +35,7 @@ def assume_first(teachers: Teachers, orders: list[Orders]) -> Teachers:
     return replace(teachers, outputs=outputs)
 
 
-def settle(
+def resolve_orders(
     config: SaveConfig,
     teachers: Teachers,
     orders: list[Orders],
@@ -49,7 +49,7 @@ def settle(
         return teachers
     images = LabelledImages.of(samples, roots, names, device)
     outputs = [
-        order_check.settle(model, each, own, images, config.trust_teacher)
+        order_check.resolve_order(model, each, own, images, config.trust_teacher)
         for model, each, own in zip(teachers.models, teachers.outputs, orders)
     ]
     return replace(teachers, outputs=outputs)

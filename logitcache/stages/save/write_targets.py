@@ -31,7 +31,7 @@ from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime import memory, transfers
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.graphs import Graphed, Graphs, ImagesThenGraphs, Outputs
-from logitcache.runtime.memory import Ballast
+from logitcache.runtime.memory import Reclaimable
 from logitcache.targets import Targets
 from logitcache.targets.store import TargetStore
 
@@ -183,7 +183,7 @@ def _start_shard(
 
 
 def _records(
-    batches: Iterator[Batch], teacher: Ensemble, targets: Targets, graphs: Graphs, images: Ballast
+    batches: Iterator[Batch], teacher: Ensemble, targets: Targets, graphs: Graphs, images: Reclaimable
 ) -> Iterator[dict[str, np.ndarray]]:
     """Each batch's columns on the host. A GPU gets its next batch before the host waits for these."""
 
@@ -205,11 +205,11 @@ def _records(
             raise not_finite(teacher.name, teacher.compute.precision)
         return columns
 
-    ballast = ImagesThenGraphs(images, graphs)
-    graphed = Graphed(graphs, ballast)
+    reclaimable = ImagesThenGraphs(images, graphs)
+    graphed = Graphed(graphs, reclaimable)
     on_the_way = collections.deque[Callable[[], dict[str, np.ndarray]]]()
     for batch in batches:
-        columns = memory.with_room(functools.partial(answer, batch), ballast, "Lower -b or micro_batch.")
+        columns = memory.with_room(functools.partial(answer, batch), reclaimable, "Lower -b or micro_batch.")
         on_the_way.append(transfers.download(columns))
         if len(on_the_way) > 1 or graphs.device.type != "cuda":
             yield arrived()

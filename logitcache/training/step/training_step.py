@@ -16,7 +16,7 @@ from logitcache.replay.batch import Batch
 from logitcache.runtime import memory
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.graphs import Graphed, Graphs, Outputs
-from logitcache.runtime.memory import Ballast, Snapshot
+from logitcache.runtime.memory import Reclaimable, Snapshot
 from logitcache.runtime.ranks import World
 from logitcache.training.batches.sampler import BatchSampler
 from logitcache.training.step.meter import Meter
@@ -46,7 +46,7 @@ class TrainingStep:
     compute: Compute
     world: World
     graphs: Graphs
-    ballast: Ballast
+    reclaimable: Reclaimable
 
     def __post_init__(self) -> None:
         self.meter = Meter(self.compute.device)
@@ -82,8 +82,8 @@ class TrainingStep:
         if self._buffers_gradients:
             self._gradients = GradientBuffer([p for p in self.task.parameters() if p.requires_grad])
             self.optimization.decides_on_device = True
-        self._graphed_backward = Graphed(self.graphs, self.ballast)
-        self._graphed_update = Graphed(self.graphs, self.ballast)
+        self._graphed_backward = Graphed(self.graphs, self.reclaimable)
+        self._graphed_update = Graphed(self.graphs, self.reclaimable)
         self._fixed = [parameter for parameter in self.task.extras.parameters() if not parameter.requires_grad]
         self.sync = self._sync()
 
@@ -148,15 +148,15 @@ class TrainingStep:
         # A rank cannot take back what it has sent to the others in the middle of a step.
         uses_ddp = self._gradients is None and self.config.sync == "allreduce"
         talks = self.world.size > 1 and (uses_ddp or self._gathers())
-        if talks or not (self.ballast.can_shrink or self.graphs.enabled):
+        if talks or not (self.reclaimable.can_shrink or self.graphs.enabled):
             try:
                 return backward()
             except torch.OutOfMemoryError as error:
-                resident = " resident_mb=0 frees the images on it." if self.ballast.can_shrink else ""
+                resident = " resident_mb=0 frees the images on it." if self.reclaimable.can_shrink else ""
                 raise memory.out_of_memory(MEMORY_ADVICE + resident) from error
         self._undo = self._undo or Snapshot([*self.task.buffers(), *self._fixed, self.meter.sums])
         self._undo.take()
-        memory.with_room(backward, self.ballast, MEMORY_ADVICE, undo)
+        memory.with_room(backward, self.reclaimable, MEMORY_ADVICE, undo)
 
     def _apply_gradients(self) -> None:
         try:

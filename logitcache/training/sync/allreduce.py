@@ -24,7 +24,7 @@ class Sync(Protocol):
 
     def after_step(self, step: int) -> None: ...
 
-    def settle(self, others: Sequence[nn.Module]) -> None:
+    def equalize(self, others: Sequence[nn.Module]) -> None:
         """Makes the model, and `others`, the same on all ranks: before validating or saving."""
 
 
@@ -35,7 +35,7 @@ class AllReduce:
         self._plain, self._world = module, world
         self.module = module
         if world.size > 1:
-            # Buffers are averaged in `settle`, not sent at every step. torch has renamed the argument for that.
+            # Buffers are averaged in `equalize`, not sent at every step. torch has renamed the argument for that.
             renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
             options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
             self.module = DistributedDataParallel(module, find_unused_parameters=some_unused, **options)
@@ -49,7 +49,7 @@ class AllReduce:
     def after_step(self, step: int) -> None:
         pass
 
-    def settle(self, others: Sequence[nn.Module]) -> None:
+    def equalize(self, others: Sequence[nn.Module]) -> None:
         average([buffer for module in (self._plain, *others) for buffer in module.buffers()], self._world)
 
 

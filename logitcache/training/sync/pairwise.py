@@ -51,7 +51,7 @@ class PairwiseGossip:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """All ranks enter it together, and leave it after they have settled."""
+        """All ranks enter it together, and leave it after they have equalized their weights."""
         self._group = dist.new_group(backend="gloo", timeout=ranks.PATIENCE)
         self._absorb()
         peers = partners(self._world.rank, self._world.size)
@@ -83,7 +83,7 @@ class PairwiseGossip:
             self._due = True
             self._state.notify_all()
 
-    def settle(self, others: Sequence[nn.Module]) -> None:
+    def equalize(self, others: Sequence[nn.Module]) -> None:
         with self._state:
             self._due = False
             self._state.wait_for(lambda: not self._exchanging or self._failure)

@@ -43,7 +43,7 @@ class Gossip:
         self._travelling = half, incoming, dist.batch_isend_irecv(exchange)
         self._hold(half if self._overlap else half + self._arrived())
 
-    def settle(self, others: Sequence[nn.Module]) -> None:
+    def equalize(self, others: Sequence[nn.Module]) -> None:
         total = (self._held() + self._arrived()).double()
         dist.all_reduce(total)
         self._hold((total / self._world.size).float())
