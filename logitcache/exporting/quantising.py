@@ -12,9 +12,7 @@ from logitcache.exporting.formats import Format
 from logitcache.exporting.portable import Portable
 from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    Softmax,
-)
+from logitcache.models.output_kinds import Softmax
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import metrics
 from logitcache.scoring.forward import frozen

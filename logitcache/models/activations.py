@@ -9,11 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from logitcache import console
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    SIGMOIDS,
-    SOFTMAX,
-    TRAINED_SOFTMAX,
-)
+from logitcache.models.output_kinds import SIGMOIDS, SOFTMAX, TRAINED_SOFTMAX
 
 
 class AsLogits(nn.Module):

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    FEATURES,
-)
+from logitcache.models.output_kinds import FEATURES
 
 Seen = dict[str, tuple[Tensor, Tensor]]  # by a layer's name: its input and its output
 

@@ -20,9 +20,7 @@ from logitcache.models.formats.timm_models import create as create
 from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
 from logitcache.models.notes import NOTES, ModelNotes
-from logitcache.models.output_kinds import (
-    SIGMOIDS,
-)
+from logitcache.models.output_kinds import SIGMOIDS
 from logitcache.models.resizing import resized as resized
 
 

@@ -15,12 +15,7 @@ from logitcache.config.clips import ClipInput
 from logitcache.errors import ConfigError
 from logitcache.models import fronts
 from logitcache.models.notes import ModelNotes
-from logitcache.models.output_kinds import (
-    FEATURES,
-    SOFTMAX,
-    ClassScores,
-    OutputKind,
-)
+from logitcache.models.output_kinds import FEATURES, SOFTMAX, ClassScores, OutputKind
 from logitcache.replay import clip_probes, operations, probes
 from logitcache.replay.plan import ViewSpec
 

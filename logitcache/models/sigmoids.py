@@ -13,14 +13,7 @@ from logitcache.errors import ConfigError
 from logitcache.models import activations, hooks, output_kinds
 from logitcache.models.classes import imagenet
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    REGRESSION,
-    SIGMOIDS,
-    SOFTMAX,
-    TRAINED_SOFTMAX,
-    ClassScores,
-    OutputKind,
-)
+from logitcache.models.output_kinds import REGRESSION, SIGMOIDS, SOFTMAX, TRAINED_SOFTMAX, ClassScores, OutputKind
 
 AUDIOSET_CLASSES = 527
 PROBLEM_TYPES = {

@@ -19,10 +19,7 @@ from logitcache.models.classes import imagenet
 from logitcache.models.formats import exported, factories, hugging_face, hugging_face_clips
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
-from logitcache.models.output_kinds import (
-    FEATURES,
-    SOFTMAX,
-)
+from logitcache.models.output_kinds import FEATURES, SOFTMAX
 
 
 def build(

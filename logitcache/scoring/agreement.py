@@ -10,9 +10,7 @@ from torch import Tensor
 
 from logitcache import files
 from logitcache.data.samples import Samples
-from logitcache.models.output_kinds import (
-    ClassScores,
-)
+from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import order
 from logitcache.replay.pairing import Views

@@ -11,9 +11,7 @@ from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    OutputKind,
-)
+from logitcache.models.output_kinds import OutputKind
 from logitcache.models.teachers.zero_shot import ZeroShot
 from logitcache.runtime.devices import Compute
 from logitcache.scoring.forward import outputs_on

@@ -15,9 +15,7 @@ from logitcache.data.names import canonical
 from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.models import output_kinds, sigmoids
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    ClassScores,
-)
+from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers import cache_teachers, ensemble
 from logitcache.replay import open_cache
 from logitcache.runtime.devices import Compute

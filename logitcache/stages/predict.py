@@ -22,9 +22,7 @@ from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import clips, hooks, loading, output_kinds, sigmoids
 from logitcache.models.classes import imagenet
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    ClassScores,
-)
+from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers import ensemble, zero_shot
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.remote.url import is_location

@@ -6,9 +6,7 @@ import torch
 from torch import nn
 
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    SIGMOIDS,
-)
+from logitcache.models.output_kinds import SIGMOIDS
 from logitcache.replay.batch import Batch
 from logitcache.scoring import average_precision
 from logitcache.targets import Targets

@@ -15,9 +15,7 @@ from torch import cosine_similarity
 import logitcache
 from logitcache.models import hooks
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    FEATURES,
-)
+from logitcache.models.output_kinds import FEATURES
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import Setup

@@ -9,10 +9,7 @@ from logitcache import console
 from logitcache.data.names import canonical, natural_order
 from logitcache.errors import ConfigError, some
 from logitcache.models.classes import class_map, imagenet
-from logitcache.models.output_kinds import (
-    SOFTMAX,
-    ClassScores,
-)
+from logitcache.models.output_kinds import SOFTMAX, ClassScores
 
 
 @dataclass(frozen=True)

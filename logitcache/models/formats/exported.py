@@ -13,13 +13,7 @@ from logitcache.models import sigmoids
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import runtimes, timm_models
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    FEATURES,
-    REGRESSION,
-    SIGMOIDS,
-    SOFTMAX,
-    TRAINED_SOFTMAX,
-)
+from logitcache.models.output_kinds import FEATURES, REGRESSION, SIGMOIDS, SOFTMAX, TRAINED_SOFTMAX
 
 REQUIRED = ("classes", "size", "interpolation", "crop_pct", "crop_mode", "aliases")  # version 0.1.0 wrote only these
 _TRAITS = {"regression": REGRESSION, "multi_label": SIGMOIDS, "single_label": TRAINED_SOFTMAX}

@@ -16,10 +16,7 @@ from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError
 from logitcache.models.formats import timm_models
 from logitcache.models.model import Model, Teacher
-from logitcache.models.output_kinds import (
-    FEATURES,
-    SOFTMAX,
-)
+from logitcache.models.output_kinds import FEATURES, SOFTMAX
 
 
 def call(spec: str, arguments: dict[str, Any], stand_in_classes: int | None = None) -> Teacher | nn.Module:

@@ -11,9 +11,7 @@ from logitcache.models import sigmoids
 from logitcache.models.formats import hugging_face_clips
 from logitcache.models.formats.image_processor import Preprocessing
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    FEATURES,
-)
+from logitcache.models.output_kinds import FEATURES
 
 
 class Network(nn.Module):

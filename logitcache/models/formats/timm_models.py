@@ -17,10 +17,7 @@ from logitcache.errors import ConfigError, LogitcacheError, first_line, suggesti
 from logitcache.models.checkpoints import weights_file
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
 from logitcache.models.narrowing import pruned
-from logitcache.models.output_kinds import (
-    FEATURES,
-    SOFTMAX,
-)
+from logitcache.models.output_kinds import FEATURES, SOFTMAX
 from logitcache.models.weights import State
 
 # What timm calls the function that converts an architecture's original checkpoints.

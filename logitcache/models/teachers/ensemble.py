@@ -18,10 +18,7 @@ from logitcache.models.classes import imagenet
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import onnx
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    ClassScores,
-    Projection,
-)
+from logitcache.models.output_kinds import ClassScores, Projection
 from logitcache.models.teachers import fuse_bn
 from logitcache.runtime.devices import Compute, cpu_kernels
 from logitcache.targets.kind import TeacherOutput

@@ -18,9 +18,7 @@ from logitcache.models.formats import timm_folder as timm_folder
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
 from logitcache.models.notes import ModelNotes
-from logitcache.models.output_kinds import (
-    SOFTMAX,
-)
+from logitcache.models.output_kinds import SOFTMAX
 from logitcache.models.teachers import zero_shot
 
 

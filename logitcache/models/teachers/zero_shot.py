@@ -16,10 +16,7 @@ from logitcache.models import loading, weights
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    SOFTMAX,
-    TRAINED_SOFTMAX,
-)
+from logitcache.models.output_kinds import SOFTMAX, TRAINED_SOFTMAX
 
 FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed size is a "siglip"
 TEXTS_PER_BATCH = 64

@@ -18,9 +18,7 @@ from logitcache.data.samples import Samples, in_share
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import output_kinds
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import (
-    ClassScores,
-)
+from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views

@@ -15,9 +15,7 @@ from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.errors import ConfigError
 from logitcache.models.classes.matching import ClassPlan
-from logitcache.models.output_kinds import (
-    ClassScores,
-)
+from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers import ensemble
 from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.replay.pairing import Pairing, Views
