@@ -1,7 +1,7 @@
 # ImageNet-1k on one node of GPUs: 48 stored views of each image, cycled for 300 epochs.
 #   torchrun --nproc-per-node 8 -m logitcache save    -c imagenet-1k --teacher TEACHER --data imagenet
 #   torchrun --nproc-per-node 8 -m logitcache distill -c imagenet-1k --student resnet50
-# Result and run time: not measured. docs/scale.md projects the cost.
+# Result and run time: not measured. docs/results.md projects the cost.
 save:
   augment: strong
   epochs: 48

@@ -1,7 +1,7 @@
 # Pre-training on ImageNet-22k's targets, validated on ImageNet-1k. Follow it with `imagenet-22k-to-1k`.
 #   torchrun ... -m logitcache save    -c imagenet-22k --teacher TEACHER_22K --data imagenet22k
 #   torchrun ... -m logitcache distill -c imagenet-22k --student tiny_vit_21m_224 --val imagenet --output pretrained
-# Result and run time: not measured. docs/scale.md projects the cost.
+# Result and run time: not measured. docs/results.md projects the cost.
 save:
   augment: strong
   epochs: 32

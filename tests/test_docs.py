@@ -45,10 +45,16 @@ def quickly(command, arguments):
     return QUICK if command == "compare" else []
 
 
-def follow(page, languages="sh|python|yaml"):
+def halves(page, heading):
+    """A page's text before a heading and after it, for examples that each start in an empty folder."""
+    before, after = PAGES[page].split(f"\n{heading}\n")
+    return before, after
+
+
+def follow(text, languages="sh|python|yaml"):
     """With a tiny model in place of each one that would be downloaded, and few epochs."""
     scope = {}
-    for language, block in re.findall(rf"```({languages})\n(.*?)```", PAGES[page], re.DOTALL):
+    for language, block in re.findall(rf"```({languages})\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(block, scope)
             continue
@@ -72,37 +78,38 @@ def photos(project):
 def test_tutorial_then_python_page(photos):
     pytest.importorskip("onnxruntime")
     make_images("labelled", 37, seed=2, classes=["dress", "outwear", "shirt"])
-    assert follow("tutorial.md")["model"].num_classes == 3
+    assert follow(PAGES["tutorial.md"])["model"].num_classes == 3
     assert Path("report.html").exists() and Path("report.to-label.csv").exists()
     assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 37
     assert Path("students.html").exists() and Path("phone.onnx").exists()
-    assert follow("python.md")["targets"].shape == (16, 3)
+    assert follow(PAGES["python.md"])["targets"].shape == (16, 3)
 
 
 def test_methods_page(photos):
-    follow("methods.md")
+    follow(halves("methods.md", "### Growing branches")[0])
     assert Path("widths/models.svg").exists() and Path("both/width-0.5").exists() and Path("folded/model").exists()
 
 
 @pytest.mark.slow
-def test_shapes_page(photos):
+def test_methods_page_on_growing_and_pruning(photos):
     cli("save", "--teacher", "tiny", "--data", "photos", "--epochs", "2")
-    assert follow("shapes.md")["network"].conv_head.out_channels < 1280 and Path("grown/model").exists()
+    network = follow(halves("methods.md", "### Growing branches")[1])["network"]
+    assert network.conv_head.out_channels < 1280 and Path("grown/model").exists()
 
 
 @pytest.mark.slow
-def test_audio_page(photos):
+def test_clips_page_on_sound(photos):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("clip_support").make_sounds("sounds", 6)
-    follow("audio.md")
+    follow(halves("clips.md", "## Video")[0])
     assert logitcache.Cache().modality == "audio" and Path("student.onnx").exists()
 
 
 @pytest.mark.slow
-def test_video_page(photos):
+def test_clips_page_on_video(photos):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("clip_support").make_videos("videos", 6)
-    follow("video.md")
+    follow(halves("clips.md", "## Video")[1])
     assert logitcache.Cache().modality == "video" and Path("eyes.onnx").exists()
 
 
@@ -112,25 +119,25 @@ def test_shipping_page(project):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("torchao")
     Path("val").rename("labelled")
-    follow("shipping.md", "sh")
+    follow(PAGES["shipping.md"], "sh")
     assert "mobilenetv3_small_050" in Path("models.html").read_text() and Path("student-qat.onnx").exists()
 
 
 @pytest.mark.slow
 def test_tags_page(photos):
     make_tagged("tagged", 48)
-    follow("tags.md")
+    follow(PAGES["tags.md"])
     assert logitcache.Cache().task == "multilabel"
     assert '"thresholds": {' in Path("student/model/logitcache.json").read_text()
 
 
 def test_readme(photos):
-    follow("README.md")
+    follow(PAGES["README.md"])
     assert logitcache.Cache().classes == ["dress", "hat", "shirt"] and Path("student/model/config.json").exists()
 
 
 def test_commands_page(photos):
-    follow("commands.md")
+    follow(PAGES["commands.md"])
     assert Path("runs/distill-resnet10t/model/config.json").exists()
 
 
@@ -167,9 +174,9 @@ def test_every_export_and_result_field_is_documented():
 
 
 def test_links_lead_somewhere():
-    for name, text in PAGES.items():
+    for name, text in (PAGES | {"CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}).items():
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", text)):
-            path = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
+            path = (ROOT if name in ("README.md", "CHANGELOG.md") else ROOT / "docs") / (target or name)
             assert path.exists(), f"{name}: {target}"
             if anchor:
                 headings = re.sub(r"[^\w#\n -]", "", path.read_text().lower()).replace(" ", "-")

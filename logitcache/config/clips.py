@@ -20,7 +20,7 @@ DEFAULT_FRAMES = 8
 
 class ModalityConfig(Settings):
     modality: Modality = since_format_2("image")
-    """The kind of files: `image`, [`audio`](audio.md) or [`video`](video.md). Default: the cache's or the model's."""
+    """The kind of files: `image`, or [`audio` or `video`](clips.md). Default: the cache's or the model's."""
 
 
 class ClipInput(BaseModel):

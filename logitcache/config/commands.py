@@ -107,7 +107,7 @@ class TrainConfig(TrainerConfig, DataConfig):
     data: Changeable[Source]
     """The training images. They need labels unless the preset is `simclr` or `moco`."""
     probe: Changeable[bool] = False
-    """Keep the pretrained model frozen and fit only a [linear head](teachers.md), from a few labels."""
+    """Keep the pretrained model frozen and fit only a [linear head](models.md#probes), from a few labels."""
     class_names: Changeable[Any] = None
     """For a probe on CLIP or SigLIP: the classes as for `save`. The probe starts from their zero-shot head."""
     templates: Changeable[Templates] = ()

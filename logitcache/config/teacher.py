@@ -19,7 +19,7 @@ Templates = Annotated[tuple[Annotated[str, AfterValidator(_template)], ...], Bef
 
 class PromptConfig(Settings):
     class_names: Changeable[Any] = None
-    """Makes a CLIP or SigLIP model a [classifier](teachers.md): `a,b,c`, a mapping to descriptions, or a file."""
+    """Makes a CLIP or SigLIP model a [classifier](models.md#class-names): `a,b,c`, a mapping, or a file."""
     templates: Changeable[Templates] = ()
     """Sentences into whose `{}` each name or description is put. Default: `a photo of a {}.` and a bare `{}`."""
     class_shares: Changeable[Literal["equal"] | dict[str | int, Annotated[float, Field(gt=0)]] | None] = None
