@@ -1,6 +1,7 @@
 """Imports point one way, and the public surface stays as it is."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,26 @@ def test_imports_point_downwards():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("logitcache"):
                 used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                 assert all(LAYERS.index(name) >= own for name in used), f"{path} imports {used}"
+
+
+def imported_by(path, modules):
+    """The project's modules that a file imports, within functions too. Imports for type checkers alone do not count."""
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module in modules:
+            yield from (
+                name if (name := f"{node.module}.{each.name}") in modules else node.module for each in node.names
+            )
+
+
+def test_no_files_import_each_other():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {name: set(imported_by(path, modules)) - {name} for name, path in modules.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)  # it raises at a circle
 
 
 def test_workers_and_the_store_need_no_torch():

@@ -5,7 +5,8 @@ import re
 
 from logitcache import files
 from logitcache.errors import CacheError
-from logitcache.remote.url import Info, Location, Url
+from logitcache.remote.address import Info
+from logitcache.remote.url import Location, Url
 
 NAME = "inventory.msgpack"
 _LISTED = re.compile(r"(samples|shards)/\w[\w.-]*|\w[\w.-]*")  # which leaves out journals and scratch files

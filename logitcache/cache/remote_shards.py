@@ -11,7 +11,8 @@ from logitcache import console, files
 from logitcache.cache.shards import WRONG_HASH, Cell, DamagedShard, Shard
 from logitcache.errors import CacheError, LogitcacheError
 from logitcache.remote import environment, spool
-from logitcache.remote.url import Info, Url
+from logitcache.remote.address import Info
+from logitcache.remote.url import Url
 
 AHEAD_SHARE = 0.25  # of the spool, which is what whole archives of images leave
 EPOCHS_AHEAD = 4  # as many as one decode usually serves

@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from logitcache.data import label_files, splits, tables, tree
-from logitcache.data.listing import open_source
-from logitcache.data.source import Entry, Notes
+from logitcache.data import at_urls, label_files, splits, tables, tree
+from logitcache.data.source import Entry, Notes, open_source
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, relative
 from logitcache.text import parse_yaml, read_text
@@ -52,8 +51,6 @@ def among(folder: Location, files: Sequence[Entry]) -> list[Location]:
 
 def _can_open(path: Location) -> bool:
     if isinstance(path, Url):  # by its name, which spares a request for each file
-        from logitcache.data import at_urls
-
         return at_urls.is_archive(path)
     return open_source(path) is not None
 

@@ -8,32 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from logitcache import plugins
 from logitcache.data.source import NO_SPAN, Entry, Source, Span, Stat
 from logitcache.data.tags import Label
 from logitcache.errors import LogitcacheError
 from logitcache.remote.url import Url
 
 RETRY_SECONDS = (0.1, 0.5, 2.0)
-MAX_FILE_BYTES = 2**31 - 1
 
 PixelRange = tuple[float, float]
-
-
-def open_source(data: Any) -> Source | None:
-    """The source that takes `data`. Plain folders come last, so that another kind can claim a folder."""
-    if isinstance(data, Url):
-        from logitcache.data import at_urls
-
-        return at_urls.open_source(data)
-    kinds = plugins.discover("logitcache.data.sources", Source)
-    opened = (kinds[name].open(data) for name in sorted(kinds, key=lambda name: name == "folder"))
-    return next((source for source in opened if source is not None), None)
-
-
-def require_size(key: str, size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise LogitcacheError(f"{key} is larger than the limit of 2 GB per file. Move it away.")
 
 
 @dataclass(frozen=True)

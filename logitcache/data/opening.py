@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import columns, containers, patterns, splits, tree
-from logitcache.data.listing import Root, open_source
-from logitcache.data.source import Contents, NoImages, Notes, Source
+from logitcache.data import at_urls, columns, containers, patterns, splits, tree
+from logitcache.data.listing import Root
+from logitcache.data.source import Contents, NoImages, Notes, Source, open_source
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, is_location, relative
@@ -55,8 +55,6 @@ def open_all(data: Any, settings: DataConfig, notes: Notes) -> Sources:
 
 
 def _open_url(url: Url, settings: DataConfig, notes: Notes) -> Sources:
-    from logitcache.data import at_urls
-
     urls = at_urls.expand(url)
     if urls == [url] and urls[0].is_dir() and not at_urls.is_archive(url):
         return _open_folder(urls[0], settings, notes)
@@ -66,8 +64,6 @@ def _open_url(url: Url, settings: DataConfig, notes: Notes) -> Sources:
 def _archives_at_urls(by_path: dict[Location, str | None], notes: Notes) -> dict[Any, Source]:
     if not (urls := [path for path in by_path if isinstance(path, Url)]):
         return {}
-    from logitcache.data import at_urls
-
     return at_urls.open_archives(urls, [url for url in urls if by_path[url] != splits.TEST], notes.facts)
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
+from logitcache import plugins
 from logitcache.config.data import DataConfig
 from logitcache.data.tags import Label
-from logitcache.errors import ConfigError
+from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.remote.url import Location
 
 IMAGE_EXTENSIONS = frozenset(
@@ -21,6 +22,7 @@ EXTENSIONS = {
     "video": frozenset([".mp4", ".m4v", ".mov", ".webm", ".mkv"]),
 }
 NOUNS = {"image": "image", "audio": "sound", "video": "video"}
+MAX_FILE_BYTES = 2**31 - 1
 _listed = contextvars.ContextVar("the modality that is being listed", default="image")
 
 Span = tuple[int, int]  # an entry's offset and size
@@ -94,7 +96,7 @@ class Source(Protocol):
 
     @classmethod
     def open(cls, data: Any) -> Self | None:
-        """The source for `data`, a Path or a Python object; None if it is of another kind. It reads nothing yet."""
+        """The source for a Path, a Url or a Python object; None if it is of another kind. It reads nothing yet."""
 
     def list(self, settings: DataConfig) -> Contents:
         """Names every image. Raises ConfigError for data that cannot be used."""
@@ -120,6 +122,18 @@ class InPlace(Protocol):
 
     def place(self, entry: Entry) -> Place | None:
         """None if the entry can only be had through `read`."""
+
+
+def open_source(data: Any) -> Source | None:
+    """The source that takes `data`. Plain folders come last, so that another kind can claim a folder."""
+    kinds = plugins.discover("logitcache.data.sources", Source)
+    opened = (kinds[name].open(data) for name in sorted(kinds, key=lambda name: name == "folder"))
+    return next((source for source in opened if source is not None), None)
+
+
+def require_size(key: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise LogitcacheError(f"{key} is larger than the limit of 2 GB per file. Move it away.")
 
 
 def file_stat(path: str | os.PathLike[str]) -> Stat:

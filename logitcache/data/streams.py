@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 
 from logitcache.data import images
-from logitcache.data.listing import Root, require_size
+from logitcache.data.listing import Root
 from logitcache.data.seekable import Seekable
-from logitcache.data.source import Entry, InPlace, Place, Span, file_stat
+from logitcache.data.source import Entry, InPlace, Place, Span, file_stat, require_size
 
 LARGE_BYTES = 1 << 22
 _BLOCK = 1 << 20

@@ -5,14 +5,14 @@ from typing import Any
 
 import fsspec
 
+from logitcache.remote.address import Address, Info
 from logitcache.remote.failures import changed
-from logitcache.remote.url import Info, Url
 
 _VERSIONS = ("ETag", "etag", "blob_id", "xet_hash")
 
 
 class Bucket:
-    def __init__(self, url: Url, timeout: float, connections: int) -> None:
+    def __init__(self, url: Address, timeout: float, connections: int) -> None:
         options: dict[str, Any] = {}
         if url.scheme == "s3":  # retries and concurrency are ours
             ours = {"max_pool_connections": connections, "read_timeout": timeout, "retries": {"total_max_attempts": 1}}
@@ -24,11 +24,11 @@ class Bucket:
         if url.scheme == "s3":
             self._system.retries = 1
 
-    async def stat(self, url: Url) -> Info:
+    async def stat(self, url: Address) -> Info:
         self._system.invalidate_cache()
         return _info(await self._call("info", url))
 
-    async def read(self, url: Url, span: tuple[int, int] | None) -> bytes:
+    async def read(self, url: Address, span: tuple[int, int] | None) -> bytes:
         if span is None:
             return await self._call("cat_file", url)
         # A file system that is not asynchronous opens the file, and would read far ahead.
@@ -43,7 +43,7 @@ class Bucket:
             raise changed(url)
         return data
 
-    async def listing(self, url: Url) -> dict[str, Info]:
+    async def listing(self, url: Address) -> dict[str, Info]:
         self._system.invalidate_cache()
         found = await self._call("find", url, detail=True)
         prefix = f"{_path(url)}/"
@@ -53,19 +53,19 @@ class Bucket:
             if name.startswith(prefix) and details["type"] == "file" and not name.endswith("/")
         }
 
-    async def write(self, url: Url, data: bytes, overwrite: bool) -> None:
+    async def write(self, url: Address, data: bytes, overwrite: bool) -> None:
         await self._call("pipe_file", url, data, mode="overwrite" if overwrite else "create")
 
-    async def delete(self, url: Url) -> None:
+    async def delete(self, url: Address) -> None:
         await self._call("rm_file", url)
 
-    async def _call(self, method: str, url: Url, *arguments: Any, **options: Any) -> Any:
+    async def _call(self, method: str, url: Address, *arguments: Any, **options: Any) -> Any:
         if self._system.async_impl:
             return await getattr(self._system, f"_{method}")(_path(url), *arguments, **options)
         return await asyncio.to_thread(getattr(self._system, method), _path(url), *arguments, **options)
 
 
-def _path(url: Url) -> str:
+def _path(url: Address) -> str:
     return f"{url.host}/{url.path}".removesuffix("/")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from logitcache.errors import CacheError, first_line, without_secrets
-from logitcache.remote.url import Url
+from logitcache.remote.address import Address
 
 AGAIN = "Finished work is kept: run the same command again to resume."
 _KEYS = {
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
     remedy: str = ""
 
 
-def changed(url: Url) -> CacheError:
+def changed(url: Address) -> CacheError:
     return CacheError(
         f"{url} has changed since this command opened it. Restore it, or run the command again to read it as it is "
         "now: finished work is kept.",
@@ -47,7 +47,7 @@ def changed(url: Url) -> CacheError:
     )
 
 
-def judge(url: Url, error: BaseException) -> Failure:
+def judge(url: Address, error: BaseException) -> Failure:
     causes = list(_causes(error))
     status = next(filter(None, map(_status, causes)), None)
     text = " ".join(f"{type(each).__name__} {each}" for each in causes)
@@ -85,7 +85,7 @@ def is_unreachable(error: BaseException) -> bool:
     return any(type(each).__name__ in ("gaierror", "ConnectionRefusedError") for each in _causes(error))
 
 
-def _way_in(url: Url) -> str:
+def _way_in(url: Address) -> str:
     if url.query:
         return "Its signature may have expired, or may not cover this file: give a newly signed URL."
     if url.is_web:
@@ -116,7 +116,7 @@ def _phrase(status: int) -> str:
     return next((known.phrase for known in http.HTTPStatus if known == status), "")
 
 
-def _in_words(url: Url, error: BaseException, all_causes: str) -> str:
+def _in_words(url: Address, error: BaseException, all_causes: str) -> str:
     if "Timeout" in all_causes:
         return "the server did not answer in time"
     if any(name in all_causes for name in _CUT):

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from logitcache import console
 from logitcache.errors import ConfigError, LogitcacheError, RemoteError, missing_extra
 from logitcache.remote import environment, failures
-from logitcache.remote.url import EXTRAS, Info, Url
+from logitcache.remote.address import EXTRAS, Address, Info
 
 CONNECTIONS = 96  # per process and server
 BLOCK_BYTES = 1 << 23  # large files come in blocks, so that a cut connection loses little
@@ -35,7 +35,7 @@ Span = tuple[int, int]  # the first byte, and the one after the last
 class _Server:
     """One process's connections to one host or bucket."""
 
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Address) -> None:
         timeout = max(environment.retry_seconds() / 4, SHORTEST_TIMEOUT)
         try:
             from fsspec import asyn
@@ -55,7 +55,7 @@ class _Server:
         self._has_answered = False
         self._given_up = self._warned = -float("inf")
 
-    async def retried(self, url: Url, verb: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    async def retried(self, url: Address, verb: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
         """No error of a library gets out, not even as a cause: its text may hold a signature."""
         first_failure = None
         tries = 0
@@ -107,7 +107,7 @@ _servers: dict[tuple[object, ...], _Server] = {}
 _locks: dict[int, threading.Lock] = collections.defaultdict(threading.Lock)
 
 
-def _server(url: Url) -> _Server:
+def _server(url: Address) -> _Server:
     signature = url.query if url.scheme == "az" else ""
     key = (os.getpid(), url.scheme, url.host, signature, *environment.of_clients(url.scheme))
     with _locks[os.getpid()]:
@@ -116,12 +116,12 @@ def _server(url: Url) -> _Server:
         return _servers[key]
 
 
-def stat(url: Url) -> Future[Info]:
+def stat(url: Address) -> Future[Info]:
     server = _server(url)
     return server.start(server.retried(url, "reach", lambda: server.client.stat(url)))
 
 
-def read(url: Url, span: Span | None = None) -> Future[bytes]:
+def read(url: Address, span: Span | None = None) -> Future[bytes]:
     """A span must lie within the file."""
     if span and span[0] >= span[1]:
         nothing = Future[bytes]()
@@ -131,11 +131,11 @@ def read(url: Url, span: Span | None = None) -> Future[bytes]:
     return server.start(server.retried(url, "read", lambda: server.client.read(url, span)))
 
 
-def listing(url: Url) -> Future[dict[str, Info]]:
+def listing(url: Address) -> Future[dict[str, Info]]:
     """The files below a folder, at any depth. One that does not exist has none."""
     server = _server(url)
 
-    async def below(folder: Url) -> dict[str, Info]:
+    async def below(folder: Address) -> dict[str, Info]:
         try:
             if not url.is_web:
                 return await server.retried(folder, "list", lambda: server.client.listing(folder))
@@ -150,7 +150,7 @@ def listing(url: Url) -> Future[dict[str, Info]]:
     return server.start(below(url))
 
 
-def write(url: Url, data: bytes, overwrite: bool) -> Future[None]:
+def write(url: Address, data: bytes, overwrite: bool) -> Future[None]:
     url.require_writable()
     server = _server(url)
 
@@ -166,7 +166,7 @@ def write(url: Url, data: bytes, overwrite: bool) -> Future[None]:
     return server.start(server.retried(url, "write", attempt))
 
 
-def delete(url: Url) -> Future[None]:
+def delete(url: Address) -> Future[None]:
     url.require_writable()
     server = _server(url)
 
@@ -177,7 +177,7 @@ def delete(url: Url) -> Future[None]:
     return server.start(server.retried(url, "delete", attempt))
 
 
-def in_turn(wanted: Iterable[tuple[Url, Span | None]]) -> Generator[Future[bytes], None, None]:
+def in_turn(wanted: Iterable[tuple[Address, Span | None]]) -> Generator[Future[bytes], None, None]:
     """A read for each, in order, with the next ones already under way."""
     waiting = collections.deque[tuple[Future[bytes], int]]()
     held = 0
@@ -197,15 +197,15 @@ def in_turn(wanted: Iterable[tuple[Url, Span | None]]) -> Generator[Future[bytes
             future.cancel()
 
 
-def download(url: Url, path: Path) -> None:
-    info = url.stat()
+def download(url: Address, path: Path) -> None:
+    info = url.info or stat(url).result()
     url = url.with_info(info)
     size = info.size or 0
     if url.is_web and not (info.has_ranges and size > BLOCK_BYTES):
         server = _server(url)
         server.start(server.retried(url, "read", lambda: server.client.download(url, path))).result()
     elif size <= BLOCK_BYTES:
-        path.write_bytes(url.read_bytes())
+        path.write_bytes(read(url).result())
     else:
         with open(path, "wb") as file:
             for block in in_turn((url, (at, min(at + BLOCK_BYTES, size))) for at in range(0, size, BLOCK_BYTES)):
@@ -213,7 +213,7 @@ def download(url: Url, path: Path) -> None:
     require_unchanged(url)
 
 
-def require_unchanged(url: Url) -> None:
+def require_unchanged(url: Address) -> None:
     """A bucket's reads do not say which version they are of. A web server's do, and each has been compared."""
     if not url.is_web and url.info and url.info.version and stat(url).result().version != url.info.version:
         raise failures.changed(url)

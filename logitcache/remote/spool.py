@@ -19,7 +19,7 @@ import xxhash
 
 from logitcache import console
 from logitcache.errors import ConfigError
-from logitcache.remote import environment
+from logitcache.remote import environment, requests
 from logitcache.remote.url import Url
 
 DEFAULT_BYTES = 50 * 10**9  # or half of the room on its disk
@@ -100,8 +100,6 @@ def fetch(file: Path, make: Callable[[Path], None]) -> bool:
 
 def opened(kind: str, url: Url) -> BinaryIO:
     """The copy of a file. It stays readable while it is open, even if it is evicted."""
-    from logitcache.remote import requests
-
     url = url.with_info(requests.stat(url).result())
     file = entry(kind, url, url.stat().size or 0) / url.name
     while True:

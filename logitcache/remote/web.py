@@ -17,8 +17,8 @@ import fsspec
 import yarl
 
 from logitcache.errors import ConfigError
+from logitcache.remote.address import Address, Info
 from logitcache.remote.failures import BadReply, changed
-from logitcache.remote.url import Info, Url
 
 _AS_GIVEN = "%/:=&?~+!$,;'@()*[]"
 _ERROR_BYTES = 2000
@@ -26,12 +26,12 @@ _DEEPEST = 32  # folders; deeper ones are a link back up
 
 
 class Web:
-    def __init__(self, url: Url, timeout: float) -> None:
+    def __init__(self, url: Address, timeout: float) -> None:
         self._system = fsspec.filesystem("http", skip_instance_cache=True)
         self._timeout = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
         self._proxy = None if urllib.request.proxy_bypass(url.host) else urllib.request.getproxies().get(url.scheme)
 
-    async def stat(self, url: Url) -> Info:
+    async def stat(self, url: Address) -> Info:
         """Asks for the first byte, since a signature for GET does not cover HEAD."""
         async with self._get(url, (0, 1)) as reply:
             if reply.status == 416:
@@ -41,7 +41,7 @@ class Web:
             size = _total(reply)
             return Info(size, _version(reply), reply.content_type == "text/html", reply.status == 206 and bool(size))
 
-    async def read(self, url: Url, span: tuple[int, int] | None) -> bytes:
+    async def read(self, url: Address, span: tuple[int, int] | None) -> bytes:
         async with self._get(url, span) as reply:
             if span:
                 _require_same(url, reply)
@@ -52,7 +52,7 @@ class Web:
             raise BadReply("its reply was cut short")
         return data
 
-    async def download(self, url: Url, path: Path) -> None:
+    async def download(self, url: Address, path: Path) -> None:
         async with self._get(url, None) as reply:
             if url.info and url.info.version:
                 _require_same(url, reply)
@@ -62,7 +62,7 @@ class Web:
         if url.info and url.info.size and reply.content_length is None and path.stat().st_size < url.info.size:
             raise BadReply("its reply was cut short")
 
-    async def children(self, url: Url) -> tuple[list[str], list[str]]:
+    async def children(self, url: Address) -> tuple[list[str], list[str]]:
         """The files and the folders that a server's own listing links to."""
         async with self._get(url, None, folder=True) as reply:
             page = await reply.text(errors="replace") if reply.content_type == "text/html" else ""
@@ -87,7 +87,7 @@ class Web:
         return sorted(files), sorted(folders)
 
     @contextlib.asynccontextmanager
-    async def _get(self, url: Url, span: tuple[int, int] | None, folder: bool = False) -> AsyncIterator[Any]:
+    async def _get(self, url: Address, span: tuple[int, int] | None, folder: bool = False) -> AsyncIterator[Any]:
         options = {"timeout": self._timeout, "proxy": self._proxy, **self._system.kwargs}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span:
@@ -131,7 +131,7 @@ def _total(reply: Any) -> int | None:
     return int(match[1]) if match else None
 
 
-def _require_same(url: Url, reply: Any) -> None:
+def _require_same(url: Address, reply: Any) -> None:
     known = url.info or Info()
     sizes = {known.size, _total(reply)} - {None}
     versions = {known.version, _version(reply)} - {""}

@@ -14,10 +14,11 @@ from logitcache.cache.store import Store
 from logitcache.config.clips import DEFAULT_FRAMES
 from logitcache.config.data import DataConfig
 from logitcache.data import holdout, modalities, patterns, sources, tables
-from logitcache.data.listing import PixelRange, Root, open_source
+from logitcache.data.listing import PixelRange, Root
 from logitcache.data.locate import Located, locate
 from logitcache.data.names import canonical
 from logitcache.data.samples import PADDING, UNLABELLED, Samples, in_share
+from logitcache.data.source import open_source
 from logitcache.errors import CacheError, some
 from logitcache.replay import cache_data, draws
 from logitcache.replay.pairing import Pairing

@@ -1,4 +1,4 @@
-"""Sources for data at URLs. Local data never imports this package."""
+"""Archives at URLs: which a pattern names, and whether each is copied to the spool or read by ranges."""
 
 import gc
 from collections.abc import Sequence
@@ -8,9 +8,6 @@ from typing import Any
 from logitcache import console
 from logitcache.data import patterns
 from logitcache.data.at_urls import ranged, spooled
-from logitcache.data.at_urls.folder import RemoteFolder
-from logitcache.data.source import Source
-from logitcache.data.sources.table import ImageList
 from logitcache.data.sources.tar import ENDINGS
 from logitcache.errors import ConfigError, counted, some
 from logitcache.remote import requests, spool
@@ -23,11 +20,6 @@ _ARCHIVES = (*ENDINGS, ".zip", ".parquet", ".arrow", ".npz")
 
 def is_archive(url: Url) -> bool:
     return url.name.lower().endswith(_ARCHIVES)
-
-
-def open_source(url: Url) -> Source | None:
-    """For a folder or a list. How an archive is read depends on the others: see `open_archives`."""
-    return RemoteFolder(url) if url.is_dir() else ImageList.open(url)
 
 
 def expand(pattern: Url) -> list[Url]:

@@ -11,11 +11,10 @@ from typing import Any, BinaryIO
 from logitcache import files
 from logitcache.config.data import DataConfig
 from logitcache.data import spool as unpacking
-from logitcache.data.at_urls.folder import unless_gone
-from logitcache.data.listing import require_size
 from logitcache.data.seekable import Seekable
-from logitcache.data.source import Contents, Entry, Stat, modality_of
+from logitcache.data.source import Contents, Entry, Stat, modality_of, require_size
 from logitcache.data.sources import tar, zip
+from logitcache.data.sources.remote_folder import unless_gone
 from logitcache.remote import requests, spool
 from logitcache.remote.requests import Span
 from logitcache.remote.url import Url

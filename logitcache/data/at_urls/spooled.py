@@ -8,8 +8,7 @@ from pathlib import Path
 
 from logitcache import console
 from logitcache.config.data import DataConfig
-from logitcache.data import listing
-from logitcache.data.source import Contents, Entry, Source, Stat
+from logitcache.data.source import Contents, Entry, Source, Stat, open_source
 from logitcache.errors import ConfigError
 from logitcache.remote import environment, requests, spool
 from logitcache.remote.url import Url
@@ -87,7 +86,7 @@ class Spooled:
 
     def _source(self) -> Source:
         self.prepare()
-        while (local := self._local or listing.open_source(self._file)) is None:
+        while (local := self._local or open_source(self._file)) is None:
             self.prepare()
         self._local = local
         return local

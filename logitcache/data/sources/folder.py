@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from logitcache.config.data import DataConfig
-from logitcache.data.listing import require_size
-from logitcache.data.source import NO_SPAN, Contents, Entry, Place, Stat, file_stat, is_clutter, is_sample
+from logitcache.data.source import NO_SPAN, Contents, Entry, Place, Stat, file_stat, is_clutter, is_sample, require_size
+from logitcache.data.sources.remote_folder import RemoteFolder
 from logitcache.remote.url import Location, Url
 
 
@@ -69,8 +69,4 @@ class Folder:
 
 def open_folder(path: Location) -> Any:
     """The source for a folder on disk or at a URL."""
-    if isinstance(path, Url):
-        from logitcache.data.at_urls.folder import RemoteFolder
-
-        return RemoteFolder(path)
-    return Folder(path)
+    return RemoteFolder(path) if isinstance(path, Url) else Folder(path)

@@ -13,8 +13,7 @@ from typing import Any, BinaryIO, Self
 
 from logitcache.config.data import DataConfig
 from logitcache.data import spool
-from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Place, Span, Stat, member_stats
+from logitcache.data.source import Contents, Entry, Place, Span, Stat, member_stats, require_size
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"\xfd7z": lzma, b"BZh": bz2}

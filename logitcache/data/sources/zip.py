@@ -9,8 +9,7 @@ from typing import Any, BinaryIO, Self
 
 from logitcache.config.data import DataConfig
 from logitcache.data import spool
-from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Place, Stat, member_stats
+from logitcache.data.source import Contents, Entry, Place, Stat, member_stats, require_size
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Location
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 import xxhash
 
 from logitcache.config.data import DataConfig
-from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Stat, is_clutter, is_sample
+from logitcache.data.source import Contents, Entry, Stat, is_clutter, is_sample, require_size
 from logitcache.remote import requests
-from logitcache.remote.url import Info, Url
+from logitcache.remote.address import Info
+from logitcache.remote.url import Url
 
 
 class RemoteFolder:
