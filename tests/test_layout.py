@@ -21,6 +21,7 @@ LAYERS = [
     "scoring",
     "models",
     "replay",
+    "migrations",
     "targets",
 ]
 LAYERS += [

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from logitcache import files
 from logitcache.data import patterns
+from logitcache.data.decisions import Record
 from logitcache.errors import CacheError
 from logitcache.remote.url import Location, Url, is_location
 
@@ -51,6 +52,13 @@ class RememberedModel(BaseModel):
         return self.prefix + (str(self.place.find(folder)) if self.place else "")
 
 
+class StoredLayout(BaseModel):
+    """How the data was read. It names folders, files and columns only from within the data."""
+
+    settings: list[str | None]  # the label_column, task and label_separator for which it holds
+    records: dict[str, Record]  # by source
+
+
 class Local(BaseModel):
     data: RememberedPath | None = None
     unlabelled: list[RememberedPath] = []
@@ -59,6 +67,7 @@ class Local(BaseModel):
     task: str | None = None  # as it was given; the manifest has the one that was settled on
     label_separator: str | None = None
     image_root: RememberedPath | None = None
+    layout: StoredLayout | None = None
     teachers: list[RememberedModel] = []
     teacher_settings: dict[str, Any] = {}  # teacher_kwargs, teacher_mean and teacher_std
     epochs: Annotated[int, Field(ge=0, le=99_999)] = 0  # how many were asked for

@@ -100,3 +100,7 @@ def read_all(folder: Location, first: str) -> list[Segment]:
             )
         segments.append(read(paths[0], segments[-1].digest))
     return segments
+
+
+def all_samples(folder: Location, first: str) -> Samples:
+    return Samples.join([segment.samples for segment in read_all(folder, first)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from logitcache.config.data import DataConfig, KnownTags
-from logitcache.data import tags
+from logitcache.data import decisions, tags
 from logitcache.data.names import canonical
 from logitcache.data.source import Notes
 from logitcache.data.tables import Column, Table, plain_title
@@ -54,11 +54,14 @@ def one_label_each(table: Table, column: Column, settings: DataConfig) -> Labels
     labels = [names[0] if names else None for names in cells]
     distinct = {label: row for row, label in reversed(list(enumerate(labels))) if label}
     may_be_split = not as_lists and not column.class_names and settings.task is None
-    if may_be_split and (found := tags.find_split(distinct, plain_title(column.title))):
+    is_decided = decisions.stored().get(_separator_of(column)) == "none"
+    if may_be_split and not is_decided and (found := tags.find_split(distinct, plain_title(column.title))):
         where = f"{table.where(distinct[found.example])}: '{found.example}'"
         if found.certain:
             raise tags.SeveralLabels(f"{where} is several labels.", found.separator)
         raise ConfigError(f"{where} may be one name or several labels. {tags.ASK}")
+    if distinct:
+        decisions.note(_separator_of(column), "none")
     return Labels(labels, f"the column '{column.title}'", column.class_names)
 
 
@@ -66,15 +69,19 @@ def tags_in(table: Table, column: Column, settings: DataConfig, notes: Notes, re
     """`repeated` says whether some image has several rows."""
     cells, as_lists = _read(table, column)
     origin = f"the column '{column.title}'"
-    if not as_lists and not column.class_names:
+    earlier = decisions.stored().get(_separator_of(column))
+    if (earlier or not as_lists) and not column.class_names:
         distinct = dict.fromkeys(names[0] for names in cells if names)
         known = set(map(canonical, settings.classes)) if isinstance(settings, KnownTags) else set()
         separator = (
             settings.label_separator
             or tags.separator_by(known, distinct)
+            or earlier
             or tags.separator_for(distinct, plain_title(column.title), repeated)
         )
-        cells = [names and tags.split(names[0], separator) for names in cells]
+        if distinct:
+            decisions.note(_separator_of(column), separator)
+        cells = [names and [tag for name in names for tag in tags.split(name, separator)] for names in cells]
         if separator != "none":
             notes.facts.append(f"The cells of {origin} are split into tags at each {separator} (label_separator).")
         if distinct and None in cells:
@@ -85,17 +92,29 @@ def tags_in(table: Table, column: Column, settings: DataConfig, notes: Notes, re
     )
 
 
+def _separator_of(column: Column) -> str:
+    return f"separator in {column.title}"
+
+
 def _read(table: Table, column: Column) -> tuple[list[list[str] | None], bool]:
     """Each cell's names, or None for an empty one; and whether the column is written as lists or vectors."""
     values = column.values
     texts = {value for value in values if isinstance(value, str) and value.strip()}
-    if texts and all(tags.is_list(text.strip()) for text in texts):  # as pandas writes lists
-        parsed = {text: tags.parse_list(text.strip()) for text in texts}
+    listed = {text for text in texts if tags.is_list(text.strip())}  # as pandas writes lists
+    if bool(texts) and decisions.settle(f"lists in {column.title}", listed == texts):
+        parsed = {text: tags.parse_list(text.strip()) for text in listed}
         values = [parsed.get(value, value) if isinstance(value, str) else value for value in values]
     lists = [value for value in values if isinstance(value, list | tuple)]
     lengths = set(map(len, lists))
     vectors = len(lengths) == 1 and max(lengths) > 1 and all(_is_bit(part) for value in lists for part in value)
-    boxes = bool(texts) and all(CLASS_AND_BOXES.fullmatch(text.strip()) for text in texts)  # ImageNet's LOC_*.csv
+    if lists and decisions.settle(f"vectors in {column.title}", vectors) != vectors:
+        if not vectors:
+            raise ConfigError(f"'{column.title}' of {table.name} held vectors of 0 and 1. Give each row one as long.")
+        vectors = False
+    # As in ImageNet's LOC_*.csv.
+    boxes = bool(texts) and decisions.once(
+        f"boxes in {column.title}", lambda: all(CLASS_AND_BOXES.fullmatch(text.strip()) for text in texts)
+    )
     cells: list[list[str] | None] = []
     as_lists = bool(lists)
     for row, value in enumerate(values):
@@ -113,7 +132,7 @@ def _read(table: Table, column: Column) -> tuple[list[list[str] | None], bool]:
             cells.append(tags.parse_list(name))
             as_lists = as_lists or name != "[]"
         else:
-            cells.append([name.partition(" ")[0] if boxes else name])
+            cells.append([name.partition(" ")[0] if boxes and CLASS_AND_BOXES.fullmatch(name) else name])
     return cells, as_lists
 
 

@@ -1,5 +1,6 @@
 """Decides which columns of a table hold the labels and the split."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ from logitcache.data.source import Contents, Entry, Notes, is_sample
 from logitcache.data.tables import LABEL_TITLES, Column, Table, plain_title
 from logitcache.errors import ConfigError, some
 
+SPLITS = "splits"  # the question of which column names them
 _SPLIT_TITLES = ("split", "subset", "partition")
 _FLAG_TITLE = re.compile(r"is(valid|val|validation|test|train|training)(ima?ge?)?")
 _BOOKKEEPING = re.compile(r"|(image|img|row|file|sample)?(id|idx|index|number)|unnamed\d*|indexlevel\d+|k?fold")
@@ -50,28 +52,42 @@ def class_names(feature: Any) -> list[str] | None:
 
 def find_splits(table: Table, wanted: str | None) -> tuple[Column | None, list[str | None]]:
     """The column that names each row's split, if there is one, and those splits."""
-    for column in table.columns:
-        title = plain_title(column.title)
-        if title in LABEL_TITLES or column.title == wanted or not table.length:
-            continue
-        if flag := _FLAG_TITLE.fullmatch(title):
-            marked = splits.split_of(flag[1])
-            unmarked = splits.TEST if marked == splits.TRAIN else splits.TRAIN
-            if None not in (truths := [truth(value) for value in column.values]):
-                return column, [marked if is_marked else unmarked for is_marked in truths]
-        if title not in _SPLIT_TITLES and not splits.split_of(str(name_in(column, column.values[0]))[:40]):
-            continue
-        texts = [str(name_in(column, value)) for value in column.values]
-        distinct = {cell: _split_in_cell(cell) for cell in set(texts)}
-        if all(distinct.values()) or (title in _SPLIT_TITLES and splits.TRAIN in distinct.values()):
-            return column, [distinct[cell] or splits.LEFT_OUT for cell in texts]
-        is_meant = title in ("split", "partition") or (title in _SPLIT_TITLES and any(distinct.values()))
-        if is_meant and len(distinct) > 1:
-            raise ConfigError(
-                f"The column '{column.title}' of {table.name} holds {some(sorted(distinct))}, which do not say what is "
-                "for training. Write train, validation or test there, or rename the column."
-            )
-    return None, [None] * table.length
+    candidates = (column for column in table.columns if column.title != wanted and _holds_splits(table, column))
+    chosen = table.decide(SPLITS, lambda: list(itertools.islice(candidates, 1)))
+    if not chosen or chosen[0].title == wanted:
+        return None, [None] * table.length
+    return chosen[0], [split or splits.LEFT_OUT for split in _splits_in(chosen[0])]
+
+
+def _splits_in(column: Column) -> list[str | None]:
+    """None for a cell that names no split."""
+    if flag := _FLAG_TITLE.fullmatch(plain_title(column.title)):
+        marked = splits.split_of(flag[1])
+        meanings = {True: marked, False: splits.TEST if marked == splits.TRAIN else splits.TRAIN, None: None}
+        if any(by_flag := [meanings[truth(value)] for value in column.values]):
+            return by_flag
+    texts = [str(name_in(column, value)) for value in column.values]
+    distinct = {cell: _split_in_cell(cell) for cell in set(texts)}
+    return [distinct[cell] for cell in texts]
+
+
+def _holds_splits(table: Table, column: Column) -> bool:
+    title = plain_title(column.title)
+    if title in LABEL_TITLES or not table.length:
+        return False
+    is_titled = title in _SPLIT_TITLES
+    if not (is_titled or _FLAG_TITLE.fullmatch(title) or splits.split_of(str(name_in(column, column.values[0]))[:40])):
+        return False
+    found = set(_splits_in(column))
+    if None not in found or (is_titled and splits.TRAIN in found):
+        return True
+    distinct = {str(name_in(column, value)) for value in column.values}
+    if (title in ("split", "partition") or (is_titled and any(found))) and len(distinct) > 1:
+        raise ConfigError(
+            f"The column '{column.title}' of {table.name} holds {some(sorted(distinct))}, which do not say what is "
+            "for training. Write train, validation or test there, or rename the column."
+        )
+    return False
 
 
 def _split_in_cell(cell: str) -> str | None:
@@ -109,32 +125,42 @@ def find_labels(
         raise NoLabelColumn(f"label_column is '{wanted}', and {table.name} has only {titles(table.columns)}.")
     columns = [column for column in table.columns if any(value is not None for value in column.values)]
     columns = [column for column in columns if not _BOOKKEEPING.fullmatch(plain_title(column.title))]
-    if titled := _titled(table):
-        labels = read(column := _only(table, titled))
-        if not settings.lists_tags:
-            return labels
-        flags = hot_columns.among([other for other in columns if other is not column])
-        return hot_columns.beside_list(table, flags, labels) or labels
-    if not guess:
+    chosen = table.decide("labels", lambda: _label_columns(table, columns, settings, notes, known, guess))
+    if not chosen:
         return none
-    if table.has_header and (
-        hot := _several_hot(table, columns, settings) if settings.lists_tags else _one_hot(table, columns, settings)
-    ):
-        return hot
+    if len(chosen) > 1:
+        return _read_hot(table, chosen, columns, settings)
+    labels = read(chosen[0])
+    if settings.lists_tags and chosen[0] in _titled(table):
+        flags = hot_columns.among([other for other in columns if other is not chosen[0]])
+        return hot_columns.beside_list(table, flags, labels) or labels
+    return labels
+
+
+def _label_columns(
+    table: Table, columns: list[Column], settings: DataConfig, notes: Notes, known: Collection[str], guess: bool
+) -> list[Column]:
+    """One column of labels, several of 0 and 1, or none."""
+    if titled := _titled(table):
+        return [_only(table, titled)]
+    if not guess:
+        return []
+    if table.has_header and (flags := (_several_hot if settings.lists_tags else _one_hot)(table, columns, settings)):
+        return flags
     columns = [column for column in columns if not _NEVER_LABELS.fullmatch(plain_title(column.title))]
     if verified := [c for c in columns if known and {canonical(str(v)) for v in c.values} <= set(known)]:
-        return read(_only(table, verified))
+        return [_only(table, verified)]
     if not table.has_header and len(columns) == 5 and all(map(_is_numeric, columns[1:])):
         columns = columns[:1]  # a class and its box
     if candidates := [column for column in columns if _could_be_classes(column) or _could_be_tags(column)]:
         # With no header, the other cells may be the rest of a label that holds the delimiter.
-        return read(_only(table, candidates, allow_equivalent=table.has_header))
+        return [_only(table, candidates, allow_equivalent=table.has_header)]
     if columns:
         notes.warnings.append(
             f"{table.name} gives no labels: the values of the column {titles(columns)} look like row numbers, ids or "
             "measurements. If they are classes, name the column with label_column."
         )
-    return none
+    return []
 
 
 def _titled(table: Table) -> list[Column]:
@@ -195,30 +221,37 @@ def _could_be_tags(column: Column) -> bool:
     return bool(found and found.certain and not found.example[0].isdigit())
 
 
-def _one_hot(table: Table, columns: list[Column], settings: DataConfig) -> Labels | None:
+def _one_hot(table: Table, columns: list[Column], settings: DataConfig) -> list[Column]:
     if not (flags := hot_columns.among(columns)):
-        return None
+        return []
     rows = hot_columns.marked(table, flags)
     others = [column for column in columns if column not in flags]
     if any(len(hot) != 1 for hot in rows) and any(map(_could_be_classes, others)):
         listed = any(len(hot) > 1 for hot in rows) and _listing_the_same(table, flags, others, settings)
         if not listed:
-            return None  # attributes beside a label
-    return hot_columns.one_label_each(table, flags, rows)
+            return []  # attributes beside a label
+    return flags
 
 
-def _several_hot(table: Table, columns: list[Column], settings: DataConfig) -> Labels | None:
+def _several_hot(table: Table, columns: list[Column], settings: DataConfig) -> list[Column]:
     if not (flags := hot_columns.among_signed(table, columns)):
-        return None
+        return []
     others = [column for column in columns if column not in flags]
-    if agreed := _listing_the_same(table, flags, others, settings):
-        return agreed
-    if rivals := [column for column in others if _could_be_tags(column)]:
+    rivals = [column for column in others if _could_be_tags(column)]
+    if rivals and not _listing_the_same(table, flags, others, settings):
         raise NoLabelColumn(
             f"{table.name} may have its tags in {titles(rivals)}, or in the columns {titles(flags)}. "
             "Name the column of tags with label_column, or remove it."
         )
-    return hot_columns.tags_in(table, flags)
+    return flags
+
+
+def _read_hot(table: Table, flags: list[Column], columns: list[Column], settings: DataConfig) -> Labels:
+    hot_columns.require_flags(table, flags)
+    if not settings.lists_tags:
+        return hot_columns.one_label_each(table, flags, hot_columns.marked(table, flags))
+    others = [column for column in columns if column not in flags]
+    return _listing_the_same(table, flags, others, settings) or hot_columns.tags_in(table, flags)
 
 
 def _listing_the_same(table: Table, flags: list[Column], others: list[Column], settings: DataConfig) -> Labels | None:

@@ -74,10 +74,6 @@ def divide(paths: Sequence[Location], base: Location, notes: Notes, *, merge: bo
         if not division:
             return dict.fromkeys(paths)
         found = {path: division[trail][0] for path, trail in trails.items() if trail in division}
-    if others := [relative(path, base).as_posix() for path in paths if path not in found]:
-        notes.warnings.append(
-            f"Leaving out {some(others)}, which belong to neither the training nor the validation part."
-        )
     return found
 
 

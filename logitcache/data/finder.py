@@ -31,7 +31,10 @@ class Finder:
 
     def id_column(self, table: Table) -> Column | None:
         """The column whose values name the most images. Of equals, one with a usual title comes first."""
+        chosen = table.decide("ids", lambda: self._guess_id_column(table), keeps_none=False)  # its images may yet come
+        return chosen[0] if chosen else None
 
+    def _guess_id_column(self, table: Table) -> list[Column]:
         def merit(column: Column) -> tuple[int, bool, bool]:
             tried = {str(value) for value in column.values[:_TRIED_ROWS] if value is not None}
             title = plain_title(column.title)
@@ -43,7 +46,7 @@ class Finder:
         best = max(titled or usable, key=merit, default=None)
         # A column of class numbers names a few images by chance.
         enough = 1 if titled else min(table.length, _TRIED_ROWS) / 2
-        return best if best is not None and merit(best)[0] >= max(enough, 1) else None
+        return [best] if best is not None and merit(best)[0] >= max(enough, 1) else []
 
     def find_all(self, table: Table, images: Column, split: str | None, near: str = "") -> list[int | None]:
         """Each row's number in `keys`. Of namesakes, those `near` the table or in the row's split are meant."""

@@ -7,9 +7,10 @@ from typing import Any
 from logitcache.config.data import DataConfig
 from logitcache.config.runtime import LoaderConfig
 from logitcache.data import sources, splits
+from logitcache.data.decisions import Record
 from logitcache.data.index import index
 from logitcache.data.layout import has_labels
-from logitcache.data.listing import Found, Listing, Root
+from logitcache.data.listing import Listing, Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.remote.url import is_location
@@ -17,8 +18,13 @@ from logitcache.remote.url import is_location
 HeldOut = tuple[Samples, tuple[Root, ...]]
 
 
-def own_folder(val: Any, data: Any, config: LoaderConfig, settings: DataConfig | None = None) -> HeldOut | None:
-    """`--val`, or else the validation part of split data. `settings` are those of `config` by default."""
+def own_folder(
+    val: Any, data: Any, config: LoaderConfig, settings: DataConfig | None = None, record: Record | None = None
+) -> HeldOut | None:
+    """`--val`, or else the validation part of split data. `settings` are those of `config` by default.
+
+    `record` has the decisions about `data`.
+    """
     settings = settings or (config if isinstance(config, DataConfig) else sources.DEFAULTS)
     if val is not None:
         of_sound = settings.model_copy(update={"modality": "audio"})
@@ -29,7 +35,9 @@ def own_folder(val: Any, data: Any, config: LoaderConfig, settings: DataConfig |
         return None
     if not is_location(data) and not _names_splits(data):
         return None
-    return own_part(sources.find(data, settings, validation=True, quiet=True), data, config)
+    found = sources.find(data, settings, validation=True, quiet=True, record=record)
+    # A test folder may hold unlabelled images, as in competitions. It is then no validation part.
+    return indexed(found.listings, data, config) if found.has_validation and has_labels(found.listings) else None
 
 
 def _names_splits(items: Any) -> bool:
@@ -37,11 +45,6 @@ def _names_splits(items: Any) -> bool:
     first = items[0] if len(items) else None
     words = [*first, *first.values()] if isinstance(first, Mapping) else []
     return any(isinstance(word, str) and splits.mentions_split(word) for word in words)
-
-
-def own_part(found: Found, data: Any, config: LoaderConfig) -> HeldOut | None:
-    """A test folder may hold unlabelled images, as in competitions. It is then no validation part."""
-    return indexed(found.listings, data, config) if found.has_validation and has_labels(found.listings) else None
 
 
 def indexed(listings: list[Listing], data: Any, config: LoaderConfig) -> HeldOut:

@@ -27,10 +27,7 @@ def among_signed(table: Table, columns: Sequence[Column]) -> list[Column]:
 
     A column that is nearly such a one stops the command, or its class would be lost unseen.
     """
-    odd_rows = {
-        c: [n for n, v in enumerate(c.values) if not (v is None or v in _MINUS_ONE or truth(v) is not None)]
-        for c in columns
-    }
+    odd_rows = {column: _odd_rows(column) for column in columns}
     flags = [column for column in columns if not odd_rows[column]]
     for column, rows in odd_rows.items() if len(flags) > 1 else ():
         if rows and 4 * len(rows) <= sum(value is not None for value in column.values):
@@ -42,6 +39,18 @@ def among_signed(table: Table, columns: Sequence[Column]) -> list[Column]:
     if len(flags) > 1 and signed and any(truth(value) is False for column in flags for value in column.values):
         raise ConfigError(f"{table.name} has -1 beside 0 and 1 in {titles(signed)}. Replace each -1 with 0 or 1.")
     return flags if len(flags) > 1 else []
+
+
+def require_flags(table: Table, flags: Sequence[Column]) -> None:
+    """Rows may have been added since the columns were chosen."""
+    for column in flags:
+        if rows := _odd_rows(column):
+            cell = column.values[rows[0]]
+            raise ConfigError(f"{table.where(rows[0])}: '{column.title}' is {cell}. Write 0 or 1 there.")
+
+
+def _odd_rows(column: Column) -> list[int]:
+    return [n for n, v in enumerate(column.values) if not (v is None or v in _MINUS_ONE or truth(v) is not None)]
 
 
 def marked(table: Table, flags: Sequence[Column]) -> list[list[str]]:

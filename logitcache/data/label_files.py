@@ -4,11 +4,11 @@ import functools
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from logitcache.config.data import DataConfig
-from logitcache.data import columns, splits, tables, tags
+from logitcache.data import columns, decisions, splits, tables, tags
 from logitcache.data.finder import Finder
 from logitcache.data.listing import Root
 from logitcache.data.names import canonical
@@ -26,6 +26,7 @@ _PART = re.compile(r"(.*[-_ ])?(images?|imgs?|part|batch|chunk|shard|folder)[-_ 
 _FLAGS_BY_ID = "train_test_split.txt"  # as in CUB-200 and NABirds: an id of images.txt, and 1 for training
 _UNREAD_TABLES = (".mat", ".npy", ".pkl", ".pickle", ".xls", ".xlsx")
 _HOLD_OUT = "Give a list with the columns path, label and split to hold images out."
+_ANEW = "To read the data anew, set label_column."
 _WAY_OUT = "Give one list as the data, or set label_column=folder to go by the folders alone."
 
 
@@ -46,6 +47,10 @@ class LabelFile:
     @property
     def split(self) -> str | None:
         return splits.split_of(posixpath.splitext(posixpath.basename(self.entry.key))[0])
+
+    def was_used(self) -> bool:
+        with decisions.about(self.path):
+            return "used" in decisions.stored()
 
     def read(self) -> tables.Table:
         (data,) = self.root.read([self.entry.key], [(self.entry.offset, self.entry.size)])
@@ -80,7 +85,11 @@ def warn_of_unread_splits(trees: Sequence[Contents], notes: Notes) -> None:
 class Annotator:
     """Applies label files to the images of one or more trees, whose folders have been read already."""
 
-    def __init__(self, trees: Sequence[tuple[Root, Contents]], settings: DataConfig, notes: Notes) -> None:
+    def __init__(
+        self, trees: Sequence[tuple[Root, Contents]], settings: DataConfig, notes: Notes, earlier: Collection[str]
+    ) -> None:
+        """`earlier` holds the folders that were there when the layout was decided."""
+        self.earlier = earlier
         self.trees = trees
         self.settings = settings
         self.wanted = settings.label_column
@@ -91,8 +100,11 @@ class Annotator:
         self._described: list[LabelFile] = []  # metadata files, which name all the images below them
 
     def apply(self, files: Sequence[LabelFile]) -> None:
-        for file in sorted(files, key=lambda file: (file.split == splits.TRAINVAL, file.path)):
-            if self._apply(file):
+        for file in sorted(files, key=lambda file: (not file.was_used(), file.split == splits.TRAINVAL, file.path)):
+            with decisions.about(file.path):
+                if is_used := self._apply(file):
+                    decisions.note("used", True)
+            if is_used:
                 file.contents.other_files.remove(file.entry)
             elif splits.mentions_split(posixpath.basename(file.path)) and not self._split_by_folders:
                 self.notes.warnings.append(
@@ -150,7 +162,8 @@ class Annotator:
             return False
         rows = {row: number for row, number in enumerate(found) if number is not None}
         # A short table of numbers, such as one of class names, matches images called 0.jpg and 1.jpg by chance.
-        by_chance = by_id and not file.split and str(images.values[0]).isdecimal() and self._is_sparse(rows)
+        is_new = "used" not in decisions.stored()
+        by_chance = is_new and by_id and not file.split and str(images.values[0]).isdecimal() and self._is_sparse(rows)
         if not rows and not by_id and not self._folders_are_classes:
             self.notes.warnings.append(
                 f"{file.path} is not used: its paths, such as {images.values[0]}, fit none of the images, such as "
@@ -158,12 +171,15 @@ class Annotator:
             )
         if not rows or by_chance:
             return False
+        split_column, row_splits = columns.find_splits(table.without(images), self.wanted)
+        if is_new and self._would_change(rows.values(), gives_splits=bool(split_column or file.split)):
+            self.notes.warnings.append(f"{file.path} is not used: the cache reads those images without it. {_ANEW}")
+            return False
         if len(rows) < table.length:
             absent = [str(value) for value, number in zip(images.values, found) if number is None]
             self.notes.warnings.append(f"{len(absent):,} image(s) of {file.path} are not there: {some(absent, 3)}.")
         if len(table.columns) == 2 and images is table.columns[1]:
             self._ids |= {str(table.columns[0].values[row]): number for row, number in rows.items()}
-        split_column, row_splits = columns.find_splits(table.without(images), self.wanted)
         for row, number in rows.items():
             if split := row_splits[row] or file.split:
                 self._set_split(number, split, file)
@@ -174,6 +190,18 @@ class Annotator:
                 _, contents, n = self._images[number]
                 self._labels.setdefault(number, (contents.labels[n], file.path))
         return True
+
+    def _would_change(self, numbers: Collection[int], gives_splits: bool) -> bool:
+        """Whether a table that has been added names images whose label or split was decided without it."""
+        if not self.earlier:
+            return False
+        for number in numbers:
+            _, contents, n = self._images[number]
+            has_label = contents.labels[n] or self._labels.get(number, (None,))[0]
+            is_earlier = posixpath.dirname(self._finder.keys[number]) in self.earlier
+            if is_earlier and (has_label or (gives_splits and contents.splits[n] not in splits.HELD_OUT)):
+                return True
+        return False
 
     def _is_optional(self, file: LabelFile) -> bool:
         """Class folders need no table, so doubt about one beside them stops nothing."""
@@ -206,7 +234,8 @@ class Annotator:
         is_home = file.split and len(set(before.values())) == 1 and not self._is_sparse(rows)
         by_folder = any(before.values())
         named = any(self.wanted in (column.title, str(column.number)) for column in table.columns)
-        if self.wanted and not named and not file.is_metadata:
+        gives_labels = decisions.stored().get("gives labels")
+        if gives_labels is False or (self.wanted and not named and not file.is_metadata):
             return
         guess = not by_folder or not self._folders_are_classes or bool(is_home)
         guess = guess or self.settings.lists_tags
@@ -216,8 +245,9 @@ class Annotator:
                 table, self.settings, self.notes, known=self._known, guess=guess, repeated=repeated
             )
         except ConfigError as error:
-            if not by_folder or not self._is_optional(file):
+            if gives_labels or not by_folder or not self._is_optional(file):
                 raise
+            decisions.note("gives labels", False)
             self.notes.warnings.append(f"The classes are the folders', not those of {file.path}: {error}")
             return
         if not labels.origin:
@@ -225,7 +255,8 @@ class Annotator:
         pairs = {(before[row], labels.values[row]) for row in rows if labels.values[row]}
         divides_home = is_home and len(pairs) > 1
         has_tags = self.settings.lists_tags and (repeated or any(len(tags.names_of(own)) > 1 for _, own in pairs))
-        if by_folder and not (named or divides_home or has_tags) and not self._overrules_folders(file, pairs):
+        is_plain = not by_folder or named or divides_home or has_tags
+        if not decisions.once("gives labels", lambda: bool(is_plain or self._overrules_folders(file, pairs))):
             return
         self._set_labels(file, [(number, labels.values[row]) for row, number in rows.items()])
         for _, contents in self.trees:

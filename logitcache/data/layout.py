@@ -1,16 +1,17 @@
 """Works out which images are for training and which for validation, and what their classes are."""
 
 import itertools
+import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from logitcache import console
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import containers, label_files, sidecars, splits, tags, tree
+from logitcache.data import containers, decisions, label_files, sidecars, splits, tags, tree
 from logitcache.data.listing import Listing, by_extension
 from logitcache.data.names import canonical, natural_order
 from logitcache.data.opening import Opened, open_all
@@ -18,6 +19,8 @@ from logitcache.data.source import NOUNS, Notes, listing_of
 from logitcache.data.tables import LABEL_TITLES
 from logitcache.errors import counted, some
 from logitcache.remote.url import Location, is_location
+
+Verdict = tuple[str | None, str | None]  # a folder's split and class
 
 _MISSING = ("n/a", "#n/a", "na", "nan", "null")
 
@@ -92,16 +95,23 @@ def name_of(data: Any) -> str:
     return str(data) if isinstance(data, str) or is_location(data) else f"the {type(data).__name__}"
 
 
-def understand(data: Any, settings: DataConfig) -> Layout:
-    """One table that plainly has several labels for an image makes all of the data multi-label."""
+def understand(data: Any, settings: DataConfig, record: decisions.Record | None = None) -> Layout:
+    """Obeys what `record` says about this data, and adds to it what had to be guessed.
+
+    One table that plainly has several labels for an image makes all of the data multi-label.
+    """
+    record = {} if record is None else record
     with listing_of(settings.modality):
         try:
-            return _understand(data, settings)
+            with decisions.following(record):
+                return _understand(data, settings.model_copy(update=decisions.settle("implied settings", {})))
         except tags.SeveralLabels as found:
             if settings.task:
                 raise
             several = {"task": "multilabel", "label_separator": found.separator}
-            return _understand(data, settings.model_copy(update=several))
+            with decisions.following(record):
+                decisions.note("implied settings", several)
+                return _understand(data, settings.model_copy(update=several))
 
 
 def _understand(data: Any, settings: DataConfig) -> Layout:
@@ -115,15 +125,20 @@ def _understand(data: Any, settings: DataConfig) -> Layout:
             is_shard = each.file is not None and containers.is_numbered(each.file)
             sidecars.keep_main_images(each.contents, each.root.name, is_shard)
             sidecars.keep_one_format(each.contents, each.root.name)
-            sidecars.read_labels(each.root, each.contents, settings)
-    _read_folders(trees, layout.name, certain=wanted == BY_FOLDER)
+            _read_sidecars(each, settings)
+    earlier = _read_folders(trees, layout, certain=wanted == BY_FOLDER)
     for each in trees:
-        if not each.file and (wanted or not any(each.contents.labels)):
-            sidecars.read_labels(each.root, each.contents, settings)
+        if not each.file and (wanted or not any(each.contents.labels) or _decided(each).get("labels in") == "sidecars"):
+            _read_sidecars(each, settings)
+        if any(each.contents.labels):
+            with decisions.about(each.name):
+                decisions.note("labels in", "sidecars" if each.contents.labelled_by else "folders")
     if trees and wanted != BY_FOLDER:
         holders = [*trees, sources.around] if sources.around else trees
         files = [file for each in holders for file in label_files.among(each.root, each.contents)]
-        label_files.Annotator([(each.root, each.contents) for each in trees], settings, layout.notes).apply(files)
+        listed = [(each.root, each.contents) for each in trees]
+        with decisions.about("(label files)"):
+            label_files.Annotator(listed, settings, layout.notes, earlier).apply(files)
     _split_by_file_names(trees)
     if wanted != BY_FOLDER and settings.modality == "image":
         for each in trees:
@@ -139,14 +154,54 @@ def _understand(data: Any, settings: DataConfig) -> Layout:
     return layout
 
 
-def _read_folders(trees: Sequence[Opened], where: str, certain: bool) -> None:
-    """Gives each image the split and the class that its folders say, unless it has its own."""
+def _decided(opened: Opened) -> Mapping[str, Any]:
+    with decisions.about(opened.name):
+        return decisions.stored()
+
+
+def _read_sidecars(opened: Opened, settings: DataConfig) -> None:
+    if _decided(opened).get("labels in") != "folders":
+        with decisions.about(opened.name), decisions.about("(sidecars)"):
+            sidecars.read_labels(opened.root, opened.contents, settings)
+
+
+def _read_folders(trees: Sequence[Opened], layout: Layout, certain: bool) -> set[str]:
+    """Gives each image the split and the class that its folders say, unless it has its own.
+
+    Returns the folders, as the listings' keys spell them, about which this had been decided before.
+    """
     folders = [[key.rpartition("/")[0] for key in each.contents.keys] for each in trees]
     counts: dict[str | None, Counter[str]] = defaultdict(Counter)  # by the split of the archive
     for each, names in zip(trees, folders):
         counts[each.split].update(names)
     certain = certain or any(each.contents.labelled_by for each in trees)
+    lone_class = not any(each.file for each in trees)  # an archive's only folder just wraps its files
+    with decisions.about("(folders)"):
+        stored = decisions.stored()
+        verdicts = decisions.once_each(
+            [_folder_name(outer, name) for outer in counts for name in counts[outer]],
+            lambda: _like_siblings(_guess_folders(counts, layout.name, certain, lone_class), stored),
+            layout.notes.warnings,
+        )
+    earlier = set()
+    for each, names in zip(trees, folders):
+        own = {name: verdicts.get(_folder_name(each.split, name), (splits.LEFT_OUT, None)) for name in set(names)}
+        earlier |= {(each.root.prefix + name).rstrip("/") for name in own if _folder_name(each.split, name) in stored}
+        contents = each.contents
+        contents.splits = [split or own[name][0] for split, name in zip(contents.splits, names)]
+        if not contents.labelled_by:
+            contents.labels = [label or own[name][1] for label, name in zip(contents.labels, names)]
+    return earlier
 
+
+def _folder_name(outer: str | None, folder: str) -> str:
+    """`outer` is the split of the archive that holds it."""
+    return f"{outer or '.'}/{folder}"
+
+
+def _guess_folders(
+    counts: dict[str | None, Counter[str]], where: str, certain: bool, lone_class: bool
+) -> dict[str, Verdict]:
     divided: dict[tuple[str | None, str], tuple[str | None, tree.Trail]] = {}
     rests: dict[str | None, Counter[tree.Trail]] = defaultdict(Counter)
     for outer, counter in counts.items():
@@ -161,37 +216,55 @@ def _read_folders(trees: Sequence[Opened], where: str, certain: bool) -> None:
 
     known: set[str] = set()
     classes = {}
-    lone_class = not any(each.file for each in trees)  # an archive's only folder just wraps its files
     for split in sorted(rests, key=lambda split: split in splits.HELD_OUT):
         classes[split] = tree.classes(rests[split], where, known, lone_class=lone_class, certain=certain)
         known |= {canonical(label) for label in classes[split].values() if label and split not in splits.HELD_OUT}
 
-    for each, names in zip(trees, folders):
-        verdicts = {}
-        for name in set(names):
-            split, rest = divided.get((each.split, name), (splits.LEFT_OUT, ()))
+    verdicts: dict[str, Verdict] = {}
+    for outer, counter in counts.items():
+        for name in counter:
+            split, rest = divided.get((outer, name), (splits.LEFT_OUT, ()))
             kept = rest in classes.get(split, ())
-            verdicts[name] = (split, classes[split][rest]) if kept else (splits.LEFT_OUT, None)
-        contents = each.contents
-        contents.splits = [own or verdicts[name][0] for own, name in zip(contents.splits, names)]
-        if not contents.labelled_by:
-            contents.labels = [own or verdicts[name][1] for own, name in zip(contents.labels, names)]
+            verdicts[_folder_name(outer, name)] = (split, classes[split][rest]) if kept else (splits.LEFT_OUT, None)
+    return verdicts
+
+
+def _like_siblings(guessed: dict[str, Verdict], stored: Mapping[str, Verdict]) -> dict[str, Verdict]:
+    """Where the guess would no longer take a class folder for one, a new folder beside it is a class all the same."""
+    homes = {
+        posixpath.dirname(name): split
+        for name, (split, label) in stored.items()
+        if label == posixpath.basename(name) and name in guessed and guessed[name][1] != label
+    }
+    verdicts = dict(guessed)
+    for name in guessed:
+        parent, own = posixpath.split(name)
+        if own and parent in homes and not splits.plain_split(own):
+            verdicts[name] = homes[parent], own
+    return verdicts
 
 
 def _split_by_file_names(trees: Sequence[Opened]) -> None:
-    """Images that nothing else has split, and that are all named like train_001.jpg or test_001.jpg."""
+    if decisions.once("splits by file names", lambda: _are_named_for_splits(trees)):
+        for each in trees:
+            named = zip(each.contents.splits, map(_split_in_name, each.contents.keys))
+            each.contents.splits = [own or (split if split != splits.TRAINVAL else None) for own, split in named]
+
+
+def _split_in_name(key: str) -> str | None:
+    return splits.split_of(key.rpartition("/")[2].rpartition(".")[0])
+
+
+def _are_named_for_splits(trees: Sequence[Opened]) -> bool:
+    """Whether nothing else has split the images, and all are named like train_001.jpg or test_001.jpg."""
     if any(each.split or any(each.contents.splits) for each in trees):
-        return
-    found = []
-    for each in trees:
-        names = (key.rpartition("/")[2].rpartition(".")[0] for key in each.contents.keys)
-        found.append(list(itertools.takewhile(bool, map(splits.split_of, names))))
-        if len(found[-1]) < len(each.contents.keys):
-            return
-    kinds = {split for each in found for split in each}
-    if splits.TRAIN in kinds and kinds <= {splits.TRAIN, *splits.HELD_OUT}:
-        for each, own in zip(trees, found):
-            each.contents.splits = own
+        return False
+    kinds = set()
+    for split in (_split_in_name(key) for each in trees for key in each.contents.keys):
+        if split not in (splits.TRAIN, *splits.HELD_OUT):
+            return False
+        kinds.add(split)
+    return splits.TRAIN in kinds
 
 
 def _name_classes_by_files(opened: Sequence[Opened]) -> None:
@@ -207,6 +280,8 @@ def _name_classes_by_files(opened: Sequence[Opened]) -> None:
         is_split = each.split is not None and splits.split_of(containers.stem(file)) == each.split
         if label is None and per_class and each.contents.keys_are_paths and not is_split:
             label = containers.stem(file)
+        with decisions.about(each.name):
+            label = decisions.settle("class", label)
         each.contents.labels = [own or label for own in each.contents.labels]
 
 
@@ -237,8 +312,11 @@ def _collect(layout: Layout, opened: Sequence[Opened]) -> None:
             f"Leaving out {counted(len(left_out), 'picture')} that no split, class or metadata file has: "
             f"{some(left_out, 3)}."
         )
-    if len(layout.parts) == 1:  # a lone test split is all that there is
-        layout.parts = {splits.TRAIN: next(iter(layout.parts.values()))}
+    # A lone test split is all that there is, and stays for training when others are added.
+    lone = next(iter(layout.parts)) if len(layout.parts) == 1 else None
+    lone = decisions.settle("only split", lone) or lone
+    if lone in layout.parts and lone != splits.TRAIN:
+        layout.parts.setdefault(splits.TRAIN, []).extend(layout.parts.pop(lone))
 
 
 def _drop_placeholder_labels(layout: Layout) -> None:

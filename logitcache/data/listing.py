@@ -111,6 +111,10 @@ class Listing:
         self.labels.append(label)
         self.spans.append(span)
 
+    def places(self) -> list[tuple[str, Span]]:
+        """Where each image lies, whichever folder, list or pattern led to it."""
+        return list(zip(self.root.addresses(self.keys), self.spans))
+
     def take(self, numbers: Sequence[int]) -> Self:
         return replace(
             self,

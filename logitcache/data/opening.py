@@ -1,5 +1,6 @@
 """From DATA, as the user gave it, to the sources that hold its images."""
 
+import contextlib
 import os
 import re
 from collections import Counter, defaultdict
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import at_urls, columns, containers, patterns, splits, tree
-from logitcache.data.listing import Root
-from logitcache.data.source import Contents, NoImages, Notes, Source, open_source
+from logitcache.data import at_urls, columns, containers, decisions, patterns, splits, tree
+from logitcache.data.listing import Listing, Root
+from logitcache.data.source import Contents, NoImages, Notes, Source, listing_of, open_source
+from logitcache.data.sources import arrow
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, is_location, relative
@@ -25,6 +27,7 @@ class Opened:
     contents: Contents
     file: Location | None = None  # if it is one of the files of a folder or a pattern
     split: str | None = None  # by that file's path
+    name: str = ""  # that path, from the folder
 
 
 @dataclass
@@ -52,6 +55,43 @@ def open_all(data: Any, settings: DataConfig, notes: Notes) -> Sources:
     paths = paths_of(data)
     base = Path(os.path.commonpath([path.parent for path in paths]))
     return _open_files(paths, base, settings, notes, merge=True)
+
+
+def every_sample(data: Any, settings: DataConfig) -> list[Listing]:
+    """All that local data holds, with no labels. Nothing is taken for a split, a mask or another configuration."""
+    opened: list[Opened] = []
+    with listing_of(settings.modality), contextlib.suppress(ConfigError):
+        paths = paths_of(data) if isinstance(data, Path) else [data]
+        if isinstance(data, Path) and data.is_dir():
+            opened.append(_open(data, settings))
+            paths = containers.among(data, opened[0].contents.other_files)
+        for path in paths:
+            opened += _open_whole(path, settings)
+    opened = [each for each in opened if each.contents.keys]
+    listings = []
+    for each in opened:
+        contents = each.contents
+        root = each.root
+        if os.path.isfile(root.name) and not (len(opened) == 1 and contents.keys_are_paths):
+            name = Path(os.path.relpath(root.name, data if data.is_dir() else os.path.dirname(root.name)))
+            root = replace(root, prefix=f"{name.as_posix()}/")
+        keys = [root.prefix + key for key in contents.keys]
+        listings.append(Listing(root, keys, [None] * len(keys), contents.spans))
+    return listings
+
+
+def _open_whole(data: Any, settings: DataConfig) -> list[Opened]:
+    """Rows give their first column of images too, which may be another than is guessed."""
+    suffix = data.suffix.lower() if isinstance(data, Path) else ""
+    readings: list[dict[str, Any]] = [{}, {arrow.IMAGE_COLUMN: 0}] if suffix in (".parquet", ".arrow") else [{}]
+    opened = []
+    try:
+        for answers in readings:
+            with decisions.following({"": answers | {columns.SPLITS: None}}):
+                opened.append(_open(data, settings))
+    except ConfigError:
+        return []
+    return opened[:1] if opened[0].contents.spans == opened[-1].contents.spans else opened
 
 
 def _open_url(url: Url, settings: DataConfig, notes: Notes) -> Sources:
@@ -108,9 +148,13 @@ def _open_folder(folder: Location, settings: DataConfig, notes: Notes) -> Source
     """The folder's own images, or else the files in it that hold images."""
     top = _open(folder, settings)
     files = containers.among(folder, top.contents.other_files)
-    if not files or not _could_be_strays(top.contents.keys):
-        return Sources([top])
     loose = top.contents.keys
+    earlier = decisions.stored().get("loose images")  # how many were the data; 0 if the files were
+    if earlier and 2 * len(loose) <= earlier:  # they may have been packed since
+        earlier = None
+    decisions.note("loose images", len(loose))
+    if not files or earlier or (earlier is None and not _could_be_strays(loose)):
+        return Sources([top])
     about_files = Notes()
     try:
         packed = _open_files(files, folder, settings, about_files, merge=settings.label_column == BY_FOLDER)
@@ -119,8 +163,9 @@ def _open_folder(folder: Location, settings: DataConfig, notes: Notes) -> Source
             raise
         return Sources([top])
     main = [key for key in loose if not any(map(tree.is_side_folder, key.split("/")[:-1]))]
-    if loose and sum(len(each.contents.keys) for each in packed.opened) <= len(main):
+    if earlier is None and loose and sum(len(each.contents.keys) for each in packed.opened) <= len(main):
         return Sources([top])
+    decisions.note("loose images", 0)
     notes.facts += about_files.facts
     notes.warnings += about_files.warnings
     if loose:
@@ -140,7 +185,7 @@ def _open_files(
     paths: Sequence[Location], base: Location, settings: DataConfig, notes: Notes, *, merge: bool
 ) -> Sources:
     """With `merge`, all the files belong together, even in folders that look like configurations."""
-    by_path = containers.divide(paths, base, notes, merge=merge)
+    by_path = _splits_of(paths, base, notes, merge)
     remote = _archives_at_urls(by_path, notes)
     sources = Sources([])
     empty = []
@@ -150,8 +195,11 @@ def _open_files(
         ):
             sources.unopened.append(path)
             continue
+        name = relative(path, base).as_posix()
         try:
-            sources.opened.append(replace(_open_part(path, split, settings, remote.get(path)), file=path, split=split))
+            with decisions.about(name):
+                opened = _open_part(path, split, settings, remote.get(path))
+            sources.opened.append(replace(opened, file=path, split=split, name=name))
         except NoImages as error:
             empty.append(error)
     if empty and not any(each.contents.keys for each in sources.opened):
@@ -159,12 +207,29 @@ def _open_files(
     notes.warnings += [f"{error} That file is not used." for error in empty[:3]]
     per_split = Counter(each.split for each in sources.opened)
     for each in sources.opened:
-        assert each.file
-        alone = each.contents.keys_are_paths and per_split[each.split] == 1
+        with decisions.about(each.name):
+            alone = decisions.settle("alone", each.contents.keys_are_paths and per_split[each.split] == 1)
         if not each.contents.folder and not alone:
-            each.root = replace(each.root, prefix=f"{relative(each.file, base).as_posix()}/")
+            each.root = replace(each.root, prefix=f"{each.name}/")
     _refuse_mixtures(sources.opened, base, merge)
     return sources
+
+
+def _splits_of(paths: Sequence[Location], base: Location, notes: Notes, merge: bool) -> dict[Location, str | None]:
+    names = {relative(path, base).as_posix(): path for path in paths}
+
+    def guess() -> dict[str, str | None]:
+        found = containers.divide(paths, base, notes, merge=merge)
+        return {name: found.get(path, splits.LEFT_OUT) for name, path in names.items()}
+
+    with decisions.about("(files)"):
+        found = decisions.once_each(names, guess, notes.warnings)
+    used = [name for name in names if found.get(name, splits.LEFT_OUT) != splits.LEFT_OUT]
+    if others := [name for name in names if found.get(name) == splits.LEFT_OUT]:
+        notes.warnings.append(
+            f"Leaving out {some(others)}, which belong to neither the training nor the validation part."
+        )
+    return {names[name]: found[name] for name in used}
 
 
 def _refuse_mixtures(opened: Sequence[Opened], base: Location, merge: bool) -> None:

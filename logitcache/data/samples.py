@@ -158,6 +158,13 @@ class Samples:
     def labels(self, index: dict[str, int]) -> np.ndarray:
         return self.label_table(index)[self.rows["label"]]
 
+    def label_names(self) -> list[Label]:
+        """Each sample's label, as `of` takes them."""
+        distinct: list[Label] = [*self.classes]
+        if self.tag_sets is not None:
+            distinct = [Tags.of(self.classes[n] for n in row if n != PADDING) for row in self.tag_sets.tolist()]
+        return [distinct[n] if n >= 0 else None for n in self.rows["label"].tolist()]
+
     def digest(self) -> str:
         """Identifies the images and their order, whatever they are called."""
         return checksum(np.ascontiguousarray(self.rows["hash"]))

@@ -4,10 +4,11 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from logitcache.data import decisions
 from logitcache.data.source import is_sample
 from logitcache.errors import ConfigError, missing_extra
 from logitcache.text import decode_text, parse_rows
@@ -59,6 +60,21 @@ class Table:
     def without(self, column: Column | None) -> Self:
         return replace(self, columns=[other for other in self.columns if other is not column])
 
+    def decide(self, question: str, guess: Callable[[], Sequence[Column]], *, keeps_none: bool = True) -> list[Column]:
+        """The columns that were chosen for a role before, or else the guess. Other titles make it another table."""
+        titles = [column.title for column in self.columns]
+        earlier = decisions.stored().get(question, {})
+        if earlier is None:  # none, whatever the table
+            return []
+        # With no header, one long row adds a column.
+        if earlier and earlier["among"] == (titles if self.has_header else titles[: len(earlier["among"])]):
+            return [self.columns[place] for place in earlier["chosen"]]
+        chosen = list(guess())
+        may_be_filled = any(all(value is None for value in column.values) for column in self.columns)
+        if chosen or (keeps_none and not may_be_filled):
+            decisions.note(question, {"among": titles, "chosen": [self.columns.index(column) for column in chosen]})
+        return chosen
+
     def path_column(self) -> Column | None:
         """The column of images' file names. Of several, one with a usual title comes first."""
         found = [c for c in self.columns if any(isinstance(v, str) and is_sample(v) for v in c.values[:_TRIED_ROWS])]
@@ -90,23 +106,24 @@ def parse(data: bytes, name: str) -> Table:
         return replace(_of_json(records, name), lines=list(lines))
     if extension == ".json":
         return _of_json(_json(text, name), name)
-    rows = parse_rows(text, name, delimiters(extension))
-    if extension == ".txt" and not re.search(r"[\t;,|]", text):
-        rows = _with_whole_labels(rows)
+    rows = parse_rows(text, name, _delimiters(extension))
+    is_wide = extension == ".txt" and any(len(cells) > 2 for _, cells in rows)
+    if is_wide and decisions.once("label is the rest of the line", lambda: _has_whole_labels(text, rows)):
+        rows = [(line, [cells[0], " ".join(cells[1:])] if len(cells) > 2 else cells) for line, cells in rows]
     return _of_text(rows, name)
 
 
-def _with_whole_labels(rows: list[TextRow]) -> list[TextRow]:
+def _has_whole_labels(text: str, rows: list[TextRow]) -> bool:
     """Where spaces part the cells and the rows differ in length, the label is the rest of the line: 7.jpg sea lion."""
     body = [cells for _, cells in rows if len(cells) > 1 and not _is_comment(cells)]
-    if len(set(map(len, body))) < 2 or any(is_sample(cell) for cells in body for cell in cells[1:]):
-        return rows
-    if len(set(map(len, body[1:]))) < 2 and not is_sample(body[0][0]):  # only a count or a title differs
-        return rows
-    return [(line, [cells[0], " ".join(cells[1:])] if len(cells) > 2 else cells) for line, cells in rows]
+    if re.search(r"[\t;,|]", text) or len(set(map(len, body))) < 2:
+        return False
+    if any(is_sample(cell) for cells in body for cell in cells[1:]):
+        return False
+    return len(set(map(len, body[1:]))) > 1 or is_sample(body[0][0])  # or else only a count or a title differs
 
 
-def delimiters(extension: str) -> str:
+def _delimiters(extension: str) -> str:
     return "\t;,| " if extension == ".txt" else "\t;,|"
 
 

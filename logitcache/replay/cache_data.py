@@ -1,20 +1,37 @@
-"""Lists the data of an existing cache by the rules and settings that the cache was made with."""
+"""Lists the data of an existing cache with the settings and the layout that the cache has stored."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
-from logitcache.cache.local import Local
+from pydantic import SkipValidation
+
+from logitcache import migrations
+from logitcache.cache import segments
+from logitcache.cache.local import Local, StoredLayout
 from logitcache.cache.manifest import Manifest
 from logitcache.config.data import DataConfig, for_tags
 from logitcache.config.runtime import LoaderConfig
-from logitcache.data import as_released, holdout, released, sources
+from logitcache.data import holdout, sources
+from logitcache.data.decisions import Record
 from logitcache.data.listing import Listing
-from logitcache.data.locate import Located
+from logitcache.data.samples import Samples
 from logitcache.errors import CacheError
 from logitcache.remote.url import Location
 
 
-def settings_for(folder: Location, local: Local, manifest: Manifest | None, given: DataConfig) -> DataConfig:
+class CacheSettings(DataConfig):
+    """The settings for the data of one cache, with what has been decided about its layout."""
+
+    folder: Any
+    records: SkipValidation[dict[str, Record]]  # listing adds what it decides
+    lacks_layout: bool  # as the caches of earlier releases do
+
+    def layout_to_store(self) -> StoredLayout | None:
+        return StoredLayout(settings=_of_labels(self), records=self.records) if self.records else None
+
+
+def settings_for(folder: Location, local: Local, manifest: Manifest | None, given: DataConfig) -> CacheSettings:
     """What was given, over what the cache remembers. `manifest` is None for a cache that is yet to be made."""
     remembered: dict[str, Any] = {
         "label_column": local.label_column,
@@ -32,29 +49,30 @@ def settings_for(folder: Location, local: Local, manifest: Manifest | None, give
                 f"{folder} was saved with other settings:\n  {key}: the cache has {remembered[key]}, "
                 f"you gave {getattr(settings, key)}\nDrop it, or use another --cache."
             )
-    return settings
+    # Other settings for the labels ask for the data to be read anew.
+    holds = _of_labels(settings) == (local.layout.settings if local.layout else _of_labels(local))
+    records = copy.deepcopy(local.layout.records) if holds and local.layout else {}
+    return CacheSettings(**dict(settings), folder=folder, records=records, lacks_layout=holds and not local.layout)
 
 
-def has_released_rules(manifest: Manifest, settings: DataConfig) -> bool:
-    return manifest.versions.get("logitcache") == released.VERSION and as_released.allows(settings)
-
-
-def listings(manifest: Manifest, data: Any, unlabelled: Sequence[Any], settings: DataConfig) -> list[Listing]:
-    if not has_released_rules(manifest, settings):
-        return sources.list_training(data, unlabelled, settings)
-    return sources.list_training(data, unlabelled, settings, as_released.find)
+def listings(samples: Samples | None, data: Any, unlabelled: Sequence[Any], settings: CacheSettings) -> list[Listing]:
+    """The training images. `samples` are the cache's, if it has them yet."""
+    if samples is not None and settings.lacks_layout:
+        return migrations.listings_without_record(samples, data, unlabelled, settings, settings.records)
+    return sources.list_training(data, unlabelled, settings, settings.records)
 
 
 def validation(
-    manifest: Manifest, val: Any, data: Any, config: LoaderConfig, settings: DataConfig
+    manifest: Manifest, val: Any, data: Any, config: LoaderConfig, settings: CacheSettings
 ) -> holdout.HeldOut | None:
     """`--val`, or else the validation part of the cache's data."""
-    if val is None and has_released_rules(manifest, settings):
-        return as_released.validation(data, config, settings)
-    settings = for_tags(settings, manifest.classes) if manifest.multi_label else settings
-    return holdout.own_folder(val, data, config, settings)
+    scoring = for_tags(settings, manifest.classes) if manifest.multi_label else settings
+    if val is None and settings.lacks_layout:
+        return migrations.validation_without_record(
+            segments.all_samples(settings.folder, manifest.samples), data, config, scoring
+        )
+    return holdout.own_folder(val, data, config, scoring, settings.records.get(sources.DATA))
 
 
-def warn_of_held_out(manifest: Manifest, located: Located, given: Sequence[Any], settings: DataConfig) -> None:
-    if has_released_rules(manifest, settings):
-        as_released.warn_of_held_out("cache", located.samples, located.roots, given)
+def _of_labels(settings: DataConfig | Local) -> list[str | None]:
+    return [settings.label_column, settings.task, settings.label_separator]

@@ -65,11 +65,9 @@ def find_images(
         # Listing millions of files takes minutes. Each is still verified when it is read.
         console.say(f"Data as saved: {len(samples):,} images, {len(samples.classes):,} classes; too many to list again")
         return Located(samples, roots, np.zeros(0, np.int64), [], [], 0, [], len(samples))
-    listings = cache_data.listings(store.manifest, found, extra, settings)
+    listings = cache_data.listings(samples, found, extra, settings)
     sources.warn_of_unused(given, listings, [found, *extra])
-    located = locate(samples, listings, thorough=thorough)
-    cache_data.warn_of_held_out(store.manifest, located, [found, *extra], settings)
-    return located
+    return locate(samples, listings, thorough=thorough)
 
 
 def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range: PixelRange | None) -> tuple[Root, ...]:

@@ -47,20 +47,18 @@ def test_save_extends_such_a_cache(empty, capsys):
     teacher = logitcache.Teacher(Brightest(), size=16, mean=[0] * 3, std=[1] * 3, classes=["ant", "bee", "cow"])
     result = logitcache.save(logitcache.SaveConfig(teacher=teacher, cache="copy/list-cache", epochs=2, append=True))
     assert (result.samples, result.new_records) == (9, 9) and "3 of the cache's 9 images" in capsys.readouterr().err
+    assert logitcache.check(logitcache.CheckConfig(cache="copy/list-cache", teacher=teacher)).ok
 
 
 def class_names(run):
     return json.loads(Path(run, "model/config.json").read_text())["label_names"]
 
 
-def test_a_run_on_misread_data_goes_on_with_its_images_and_a_new_one_does_not(empty):
+def test_a_run_on_misread_data_is_refused_and_a_new_one_reads_it_rightly(empty):
     """That version ran this command for one epoch, and took Training and Testing for the classes."""
     shutil.copytree(FIXTURES, "copy")
     command = ["train", "--model", "resnet10t", *STUDENT, "--data", "copy/folders"]
-    for epochs in "23":  # the second start is from a checkpoint of today
-        result = cli(*command, "--output", "copy/folders-run", "--epochs", epochs)
-        assert "Resuming" in result.stderr and "3 of the run's 9 images are validation or test" in result.stderr
-    assert class_names("copy/folders-run") == ["Testing", "Training"]
+    assert "0.1.0 misread it" in cli(*command, "--output", "copy/folders-run", "--epochs", "2", status=2).stderr
     for epochs in "12":
         assert "validation or test" not in cli(*command, "--output", "new", "--epochs", epochs).stderr
     assert class_names("new") == ["ant", "bee", "cow"]

@@ -33,7 +33,10 @@ def joined(separator):
 
 
 def read(data, **settings):
-    listings = sources.find(Path(data) if isinstance(data, str) else data, DataConfig(**settings)).listings
+    data = Path(data) if isinstance(data, str) else data
+    listings = sources.find(data, DataConfig(**settings), record=(record := {})).listings
+    obeyed = sources.find(data, DataConfig(**settings), quiet=True, record=record).listings
+    assert [listing.labels for listing in obeyed] == [listing.labels for listing in listings]
     pairs = sorted((pair for listing in listings for pair in zip(listing.keys, listing.labels)), key=lambda p: p[0])
     return [label and list(tags.names_of(label)) for _, label in pairs]
 

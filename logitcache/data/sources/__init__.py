@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from logitcache import console
+from logitcache import console, files
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import layout, splits, tables
+from logitcache.data import layout, opening, splits, tables
+from logitcache.data.decisions import Record
 from logitcache.data.listing import Found, Listing, PixelRange, Root
 from logitcache.data.source import NOUNS, is_clutter, modality_of
 from logitcache.data.sources.folder import open_folder
 from logitcache.errors import ConfigError, some
-from logitcache.remote.url import Location, is_location
+from logitcache.remote.url import Location, Url, is_location
 
 DEFAULTS = DataConfig()
+DATA = "data"  # among the records of a cache's sources, the one that is not `unlabelled`
 _MANY_CLASSES = 64
 
 
@@ -27,16 +29,27 @@ def name_of(data: Any) -> str:
     return data.name if isinstance(data, Root) else layout.name_of(data)
 
 
-def find(data: Any, settings: DataConfig = DEFAULTS, *, validation: bool = False, quiet: bool = False) -> Found:
+def find(
+    data: Any,
+    settings: DataConfig = DEFAULTS,
+    *,
+    validation: bool = False,
+    quiet: bool = False,
+    record: Record | None = None,
+) -> Found:
     """The training or validation part of split data; all of any other. It says what it understood, unless `quiet`."""
-    understood = layout.understand(data, settings)
+    understood = layout.understand(data, settings, record)
     if not quiet:
         understood.report()
+    return _part(understood, validation)
+
+
+def _part(understood: "layout.Layout", validation: bool) -> Found:
     held_out = understood.validation_split
     split = held_out if validation and held_out else splits.TRAIN
     if split not in understood.parts and held_out:
         raise ConfigError(
-            f"{name_of(data)} has validation and test images, but none for training. Give one of the two."
+            f"{understood.name} has validation and test images, but none for training. Give one of the two."
         )
     return Found(understood.parts.get(split, []), held_out is not None)
 
@@ -72,35 +85,57 @@ def list_training(
     data: Any,
     unlabelled: Sequence[Any] = (),
     settings: DataConfig = DEFAULTS,
-    finder: Callable[[Any, DataConfig], Found] | None = None,
+    records: dict[str, Record] | None = None,
+    report: Callable[["layout.Layout"], None] | None = None,
 ) -> list[Listing]:
-    """A file under both `data` and `unlabelled` is listed once, with its label. `finder` replaces today's rules."""
-    listings = [] if data is None else list((finder or find)(data, settings).listings)
-    for extra in unlabelled:
+    """A file under both `data` and `unlabelled` is listed once, with its label.
+
+    `records` has the decisions about each source, and gets new ones. `report` gets each layout, in place of the user.
+    """
+    records = {} if records is None else records
+    report = report or layout.Layout.report
+    listings: list[Listing] = []
+    if data is not None:
+        report(understood := layout.understand(data, settings, records.setdefault(DATA, {})))
+        listings += _part(understood, validation=False).listings
+    for number, extra in enumerate(unlabelled):
+        # It stands for the source wherever that lies, and tells nothing to those who get a copy of the cache.
+        name = files.checksum(files.pack([number, os.path.basename(name_of(extra))]))
+        understood = layout.understand(extra, _without_labels(settings), records.setdefault(name, {}))
+        for listing in (listing for part in understood.parts.values() for listing in part):
+            listing.labels = [None] * len(listing.keys)
+        report(understood)
         taken = {address for listing in listings for address in listing.root.addresses(listing.keys)}
-        # The labels are dropped, so no doubt about them may stop the command.
-        kept = {key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")}
-        plain = DataConfig(label_column=BY_FOLDER, **kept)
-        found = finder(extra, plain).listings if finder else _unlabelled(extra, plain)
-        for whole in found:
+        for whole in understood.parts.get(splits.TRAIN, []):
             new = whole.take([n for n, address in enumerate(whole.root.addresses(whole.keys)) if address not in taken])
-            listings.append(replace(new, labels=[None] * len(new.keys), class_order=None, labelled_by=""))
+            listings.append(replace(new, class_order=None, labelled_by=""))
     return listings
 
 
-def _unlabelled(data: Any, settings: DataConfig) -> list[Listing]:
-    understood = layout.understand(data, settings)
-    for listing in (listing for listings in understood.parts.values() for listing in listings):
-        listing.labels = [None] * len(listing.keys)
-    understood.report()
-    return understood.parts.get(splits.TRAIN, [])
+def other_files(given: Sequence[Any], settings: DataConfig, listed: Sequence[Listing]) -> list[Listing]:
+    """The samples in local data that are not `listed`, whatever their split, and with no labels."""
+    taken = {place for listing in listed for place in listing.places()}
+    others = []
+    for data in given:
+        if data is not None and not isinstance(data, Url):
+            for whole in opening.every_sample(data, _without_labels(settings)):
+                others.append(whole.take([n for n, place in enumerate(whole.places()) if place not in taken]))
+    return others
 
 
-def listings_of(data: Any, unlabelled: Sequence[Any], settings: DataConfig = DEFAULTS) -> list[Listing]:
+def _without_labels(settings: DataConfig) -> DataConfig:
+    """For data whose labels are dropped, so that no doubt about them stops the command."""
+    kept = {key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")}
+    return DataConfig(label_column=BY_FOLDER, **kept)
+
+
+def listings_of(
+    data: Any, unlabelled: Sequence[Any], settings: DataConfig = DEFAULTS, records: dict[str, Record] | None = None
+) -> list[Listing]:
     """The training images for a new cache or run."""
     if data is None and not unlabelled:
         raise ConfigError("Give the images with --data, --unlabelled or both.")
-    listings = list_training(data, unlabelled, settings)
+    listings = list_training(data, unlabelled, settings, records)
     require_images(listings, unlabelled[0] if data is None else data)
     warn_of_unused(settings, listings, [data, *unlabelled])
     return listings

@@ -12,12 +12,13 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from logitcache.config.data import DataConfig
-from logitcache.data import columns, spool, tree
+from logitcache.data import columns, decisions, spool, tree
 from logitcache.data.source import Contents, Entry, NoImages, Place, Span, Stat, member_stats
 from logitcache.data.sources.tar import read_spans
 from logitcache.data.tables import Column, Table, import_pyarrow
 from logitcache.errors import ConfigError
 
+IMAGE_COLUMN = "image column"  # the question of which binary column it is, from 0
 _TITLES = {
     "image": ("image", "img", "jpg", "png", "webp"),
     "audio": ("audio", "wav", "flac"),
@@ -103,7 +104,10 @@ class Arrow:
         contents = Contents()
         with self.rows() as rows:
             binary = rows.binary_columns()
-            images, *rivals = _image_columns(rows, binary, settings.modality)
+            claimants = _image_columns(rows, binary, settings.modality)
+            place = decisions.settle(IMAGE_COLUMN, binary.index(claimants[0]))
+            images = binary[place] if place < len(binary) else claimants[0]
+            rivals = [title for title in claimants if title != images]
             if rivals:
                 contents.notes.warnings.append(
                     f"The images are taken from the column {images}, and not from {', '.join(rivals)}. "

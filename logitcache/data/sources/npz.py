@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import cells, columns, depth, splits, spool
+from logitcache.data import cells, columns, decisions, depth, splits, spool
 from logitcache.data.source import Contents, Entry, NoImages, Stat, member_stats
 from logitcache.data.tables import Column, Table
 from logitcache.errors import ConfigError
@@ -41,7 +41,8 @@ class Npz:
                 split = splits.split_of(name)
                 first = len(contents.keys)
                 entries = [Entry(f"{name}/{number}", number) for number in range(len(self._images(name)))]
-                columns.add_rows(contents, entries, *self._beside(name, shapes, settings))
+                with decisions.about(name):
+                    columns.add_rows(contents, entries, *self._beside(name, shapes, settings))
                 if split:
                     contents.splits[first:] = [splits.TRAIN if split == splits.TRAINVAL else split] * len(entries)
         except (zipfile.BadZipFile, EOFError, zlib.error) as error:

@@ -82,14 +82,14 @@ class ImageSequence:
         return buffer.getvalue()
 
 
-def image_and_label(item: Any) -> tuple[Any, Any]:
+def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         return next((item[key] for key in _IMAGE_KEYS if key in item), None), item.get("label")
     return (item[0], item[1]) if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
 
 
 def _sample_of(item: Any) -> Any:
-    sample = image_and_label(item)[0]
+    sample = _image_and_label(item)[0]
     if isinstance(sample, Mapping):  # a Hugging Face file that is not decoded
         return sample.get("bytes") or sample.get("path")
     return sample
@@ -97,7 +97,7 @@ def _sample_of(item: Any) -> Any:
 
 def _fields(item: Any) -> dict[str, Any]:
     """All but the images, as plain values."""
-    fields = item if isinstance(item, Mapping) else {"label": image_and_label(item)[1]}
+    fields = item if isinstance(item, Mapping) else {"label": _image_and_label(item)[1]}
     return {
         str(key): value.tolist() if hasattr(value, "tolist") else value
         for key, value in fields.items()

@@ -25,9 +25,6 @@ class Zip:
     def open(cls, data: Any) -> Self | None:
         return cls(data) if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file() else None
 
-    def members(self) -> Iterator[zipfile.ZipInfo]:
-        return _members(self.path, self.path)
-
     def list(self, settings: DataConfig) -> Contents:
         return contents_of(self.path, self.path)
 

@@ -127,7 +127,7 @@ def _open(
     folder = config.cache
     local = Local.read(folder)
     data, unlabelled = local.sources(folder, config.data, config.unlabelled, adding=config.append)
-    listings = sample_lists.list_data(config, local, data, unlabelled)
+    listings, layout = sample_lists.list_data(config, local, data, unlabelled)
     teachers = None
     if not (folder / manifests.NAME).exists():
         teachers = load_teachers(config, folder, local, [config.img_size], config.topk)
@@ -166,7 +166,6 @@ def _open(
         if len(store.segments) > segments:
             finished = 0
     open_cache.notices(store, located)
-    cache_data.warn_of_held_out(manifest, located, [data, *unlabelled], settings)
     local = Local(
         data=RememberedPath.of(data, folder) if is_location(data) else None,
         unlabelled=[RememberedPath.of(path, folder) for path in unlabelled if is_location(path)],
@@ -175,6 +174,7 @@ def _open(
         task=settings.task,
         label_separator=settings.label_separator,
         image_root=RememberedPath.of(settings.image_root, folder) if settings.image_root else None,
+        layout=layout,
         teachers=teachers_to_remember(config, folder, local),
         teacher_settings=teacher_settings(config, local),
         epochs=epochs,

@@ -6,7 +6,7 @@ from typing import Any
 from logitcache import console
 from logitcache.cache import manifest as manifests
 from logitcache.cache import segments
-from logitcache.cache.local import Local
+from logitcache.cache.local import Local, StoredLayout
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
@@ -22,16 +22,22 @@ from logitcache.replay import cache_data, open_cache
 COUNT_UP_TO = 5000  # images that `plan` opens to count them
 
 
-def list_data(config: SaveConfig, local: Local, data: Any, unlabelled: list[Any]) -> list[Listing]:
-    """The training images, by the rules of the cache if it exists."""
+def list_data(
+    config: SaveConfig, local: Local, data: Any, unlabelled: list[Any]
+) -> tuple[list[Listing], StoredLayout | None]:
+    """The training images, by the layout of the cache if it exists; and the layout to store."""
     manifest = Manifest.read(config.cache) if (config.cache / manifests.NAME).exists() else None
     settings = cache_data.settings_for(config.cache, local, manifest, config)
     if manifest is None or (data is None and not unlabelled):
-        return sources.listings_of(data, unlabelled, settings)
-    listings = cache_data.listings(manifest, data, unlabelled, settings)
-    sources.require_images(listings, unlabelled[0] if data is None else data)
-    sources.warn_of_unused(config, listings, [data, *unlabelled])
-    return listings
+        listings = sources.listings_of(data, unlabelled, settings, settings.records)
+    else:
+        samples = None
+        with contextlib.suppress(CacheError):  # a lost list is made again from this listing
+            samples = segments.all_samples(config.cache, manifest.samples) if settings.lacks_layout else None
+        listings = cache_data.listings(samples, data, unlabelled, settings)
+        sources.require_images(listings, unlabelled[0] if data is None else data)
+        sources.warn_of_unused(config, listings, [data, *unlabelled])
+    return listings, settings.layout_to_store()
 
 
 def inherited(config: SaveConfig, notes: dict[str, Any], key: str) -> Any:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from logitcache import console, files
+from logitcache import console, files, migrations
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
 from logitcache.config.data import for_tags
-from logitcache.data import as_released, holdout, sources
+from logitcache.data import holdout, sources
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import MEMO, index
 from logitcache.data.listing import Root
@@ -32,8 +32,6 @@ from logitcache.training.outcome import TrainResult
 from logitcache.training.output.run_folder import RunFolder, output_folder
 from logitcache.training.validation_images import default_share, is_by_default
 
-_OLD_RULES = "listed as in 0.1.0"  # that version's checkpoints lack the key
-
 
 @puts_back_settings
 def train(config: TrainConfig) -> TrainResult:
@@ -54,28 +52,29 @@ def train(config: TrainConfig) -> TrainResult:
 def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.RunSpec:
     if not config.label_weight and not config.extra_objectives:
         raise ConfigError("With label_weight=0 nothing would be learnt. Add -c simclr or -c moco.")
-    old_rules = bool(folder.resumed and folder.resumed["identity"].get(_OLD_RULES, True)) and as_released.allows(config)
-    if old_rules:
-        listings = sources.list_training(config.data, [], config, as_released.find)
-        sources.require_images(listings, config.data)
-    else:
-        listings = sources.listings_of(config.data, [], config)
+    listings = sources.listings_of(config.data, [], config)
     roots, memo = sources.roots_of(listings), folder.path / MEMO
     start, hears = world.rank / world.size, config.hears and config.modality == "video"
     everything = index(listings, config, strict=config.strict, memo=memo, start=start, hears=hears).samples
     labels = {canonical(name): number for number, name in enumerate(everything.classes)}
     resumes_share = bool(folder.resumed) and is_by_default(config, None, folder.resumed)
-    samples, held_out = _split(config, everything, roots, old_rules, 0 if resumes_share else config.val_fraction)
+    samples, held_out = _split(config, everything, roots, 0 if resumes_share else config.val_fraction)
     share = None
     if is_by_default(config, held_out, folder.resumed):
         share = default_share(samples, labels, np.zeros(len(samples), bool), False, folder.resumed)
     if share:
         samples, held_out = samples.take(~share.mask), (share.samples, roots)
-    if old_rules:
-        as_released.warn_of_held_out("run", samples, roots, [config.data])
+    multi_label = samples.is_tagged or config.lists_tags
+    stated = samples.tags(labels) if multi_label else samples.labels(labels)
+    identity = {
+        "images": samples.digest(),
+        "labels": files.checksum(files.pack([samples.classes, stated.tobytes()])),
+        "task": "multilabel" if multi_label else "single",
+    }
+    if folder.resumed:
+        migrations.refuse_misread_run(folder.path, folder.resumed["identity"], identity, sources.name_of(config.data))
     data = samples.facts()
     model = assemble.new_student(config.model, samples.classes if config.label_weight else [], config, data)
-    multi_label = samples.is_tagged or config.lists_tags
     model = sigmoids.as_student(model, multi_label)
     recipe = config.resolve_recipe(data, model.size, clips=[model.clip])
     clips.doubt_length(recipe, data)
@@ -85,7 +84,6 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
     loader = ViewLoader(
         samples, roots, recipe, pairing, model.size, labels, tag_classes=len(labels) if multi_label else 0
     )
-    stated = samples.tags(labels) if multi_label else samples.labels(labels)
     epochs = config.epochs or defaults.epochs(data, students.is_pretrained(model))
     return assemble.RunSpec(
         command="train",
@@ -96,18 +94,13 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
         held_out=held_out,
         val_fraction=config.val_fraction if resumes_share or not share else share.fraction,
         holds_out=share.kind if share else None,
-        identity={
-            _OLD_RULES: old_rules,
-            "images": samples.digest(),
-            "labels": files.checksum(files.pack([samples.classes, stated.tobytes()])),
-            "task": "multilabel" if multi_label else "single",
-        },
+        identity=identity,
         notes={"data": Path(sources.name_of(config.data)).name, "pixel_range": config.pixel_range},
     )
 
 
 def _split(
-    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], old_rules: bool, fraction: float
+    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], fraction: float
 ) -> tuple[Samples, HeldOut | None]:
     """The images to train on, and those to validate on."""
     name = sources.name_of(config.data)
@@ -127,7 +120,5 @@ def _split(
         return training, (samples.take(held), roots)
     if not len(training):
         raise ConfigError(f"{name} has no images to learn from: they need labels.")
-    if old_rules and config.val is None:
-        return training, as_released.validation(config.data, config, config)
     settings = for_tags(config, samples.classes) if samples.is_tagged else config
     return training, holdout.own_folder(config.val, config.data, config, settings)

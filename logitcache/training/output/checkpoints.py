@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from logitcache import console, files
+from logitcache import console, files, migrations
 from logitcache.errors import LogitcacheError
 from logitcache.training.defaults import AUTOMATIC
 
@@ -47,7 +47,7 @@ class Checkpoints:
         state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if state["format"] > FORMAT:
             raise LogitcacheError(f"{path} has format {state['format']}, newer than this logitcache reads. Upgrade it.")
-        return state if state["format"] == FORMAT else _from_format_1(state)
+        return state if state["format"] == FORMAT else migrations.checkpoint_of_format_1(state, AUTOMATIC)
 
     def newest(self) -> dict[str, Any] | None:
         paths = self.paths()
@@ -60,18 +60,3 @@ class Checkpoints:
                 f"Every checkpoint in {self.folder} is damaged. Restore one, or delete that folder to start again."
             )
         return None
-
-
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It does not say which keys were given, so all count as chosen whose default or preset has changed since."""
-    from_presets = {"lr_base", "start_size", "smoothing", "freeze_epochs", "layer_decay"}
-    return state | {
-        "identity": state["identity"] | {"relative_lr": None},
-        "chosen": sorted(AUTOMATIC | from_presets),
-        "unasked": [],
-        "chose_length": False,
-        "holds_out": None,
-        "precision": "fp32",
-        "crop_mode": "center",
-        "tensor_sizes": None,
-    }
