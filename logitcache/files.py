@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and that notice damage."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import uuid
@@ -21,11 +22,8 @@ def checksum(data: Any) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    state = xxhash.xxh3_64()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def pack(value: Any) -> bytes:

@@ -81,8 +81,8 @@ class Local(BaseModel):
             return cls()
         except ValueError as error:
             raise CacheError(
-                f"{folder / NAME} is damaged. It holds only paths: run `logitcache check --repair`, "
-                "then give --data (and --teacher) again.",
+                f"{folder / NAME} is damaged. It holds only paths and how the data is read: run "
+                "`logitcache check --repair`, then give --data (and --teacher) again.",
                 "local",
             ) from error
 
