@@ -89,7 +89,7 @@ def test_a_refused_save_leaves_nothing(bucket, web):
 
 
 def test_a_head_goes_on_embeddings_in_a_bucket(bucket):
-    cli(*SAVE, "-c", "embeddings", "--data", "data", "--cache", f"{bucket.url}/features", "--epochs", "2")
+    cli(*SAVE, "--set", "embeddings=fp16", "--data", "data", "--cache", f"{bucket.url}/features", "--epochs", "2")
     cli("save", "--from", f"{bucket.url}/features", "--topk", "2", "--cache", f"{bucket.url}/logits")
     shutil.rmtree("cache")
     cli(*SAVE, "--data", "data", "--epochs", "2")
