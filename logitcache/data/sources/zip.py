@@ -9,8 +9,7 @@ from typing import Any, BinaryIO, Self
 
 from logitcache.config.data import DataConfig
 from logitcache.data import spool
-from logitcache.data.listing import require_size
-from logitcache.data.source import Contents, Entry, Place, Stat, member_stats
+from logitcache.data.source import Contents, Entry, Place, Stat, member_stats, require_size
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Location
 
@@ -25,9 +24,6 @@ class Zip:
     @classmethod
     def open(cls, data: Any) -> Self | None:
         return cls(data) if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file() else None
-
-    def members(self) -> Iterator[zipfile.ZipInfo]:
-        return _members(self.path, self.path)
 
     def list(self, settings: DataConfig) -> Contents:
         return contents_of(self.path, self.path)
