@@ -11,6 +11,7 @@ from PIL import Image
 
 from logitcache.config.data import DataConfig
 from logitcache.data import sources
+from logitcache.files import pack, unpack
 
 ANIMALS = ["ant", "bee", "cow"]
 _serial = itertools.count()
@@ -85,5 +86,11 @@ def counts(data, names=ANIMALS, **settings):
     """The numbers of training images, of those with a label, and of labelled validation images."""
     data = Path(data) if isinstance(data, str) else data
     held_out = sources.find(data, DataConfig(**settings), validation=True, quiet=True)
-    training = labelled(sources.listings_of(data, [], DataConfig(**settings)), names)
+    listings = sources.listings_of(data, [], DataConfig(**settings), records := {})
+    # Obeying what was decided gives the same as deciding it.
+    record = unpack(pack(records[sources.DATA]))
+    for first, validation in ((listings, False), (held_out.listings, True)):
+        again = sources.find(data, DataConfig(**settings), validation=validation, quiet=True, record=record).listings
+        assert [(each.keys, each.labels) for each in again] == [(each.keys, each.labels) for each in first]
+    training = labelled(listings, names)
     return *training, labelled(held_out.listings, names)[1] if held_out.has_validation else 0
