@@ -1,4 +1,4 @@
-"""Prints the int8 table of docs/shipping.md. Run it again to resume.
+"""Prints the int8 table of docs/results.md. Run it again to resume.
 
 python benchmarks/cifar_int8.py VAL --cache CACHE --resnet RUN --mobilenet RUN [--tuning DATA] [--work DIR]
 

@@ -1,4 +1,4 @@
-"""`-c prune` against even narrowing, and `-c dyrep` against `-c dbb`, for docs/shapes.md. Run it again to resume.
+"""`-c prune` against even narrowing, and `-c dyrep` against `-c dbb`, for docs/results.md. Run it again to resume.
 
 python benchmarks/cifar_reshaping.py CACHE VAL [--work DIR] [--seeds N] [--only WORD] [--set KEY=VALUE]
 

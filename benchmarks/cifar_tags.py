@@ -1,4 +1,4 @@
-"""Multi-label distillation against labels alone, for docs/tags.md. Run it again to resume.
+"""Multi-label distillation against labels alone, for docs/results.md. Run it again to resume.
 
 python benchmarks/cifar_tags.py CIFAR10 [WORK] [--mosaics N] [--epochs N] [--set KEY=VALUE ...]
 

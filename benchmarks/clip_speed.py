@@ -1,4 +1,4 @@
-"""Clips per second of replay on one core, beside the decoder's own rate, for docs/audio.md and docs/video.md.
+"""Clips per second of replay on one core, beside the decoder's own rate, for docs/results.md.
 
 python benchmarks/clip_speed.py [--sounds FOLDER] [--photos FOLDER] [--files N]
 
@@ -23,7 +23,7 @@ from PIL import Image, ImageOps
 
 from logitcache.config.clips import DEFAULT_FRAMES, DEFAULT_RATE, DEFAULT_SECONDS, ClipInput
 from logitcache.config.commands import SaveConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.index import index
 from logitcache.replay.pairing import Pairing, Views
 from logitcache.replay.plan import Window
@@ -79,11 +79,13 @@ def rate(clips: int, work: Callable[[], object]) -> float:
 
 def row(title: str, folder: Path, modality: str, decode: Callable[[Path, float], None]) -> None:
     config = SaveConfig(modality=modality, workers=0)
-    listings = sources.listings_of(folder, [], config)
+    listings = discovery.listings_of(folder, [], config)
     samples = index(listings, config).samples
     clip = ClipInput(seconds=DEFAULT_SECONDS[modality], frames=DEFAULT_FRAMES)
     recipe = config.resolve_recipe(samples.facts(), (224, 224), clips=[clip])
-    loader = ViewLoader(samples, sources.roots_of(listings), recipe, Pairing(0, [len(samples)], EPOCHS), (224, 224), {})
+    loader = ViewLoader(
+        samples, discovery.roots_of(listings), recipe, Pairing(0, [len(samples)], EPOCHS), (224, 224), {}
+    )
     paths = sorted(folder.iterdir()) * EPOCHS
     own = rate(len(paths), lambda: list(map(decode, paths, np.random.default_rng(0).random(len(paths)))))
 

@@ -1,4 +1,4 @@
-"""Reproduces the ESC-10 table of docs/audio.md, on one core. Run it again to resume.
+"""Reproduces the ESC-10 table of docs/results.md, on one core. Run it again to resume.
 
 python benchmarks/esc10.py ESC10 [--work DIR] [--epochs N] [--tune]
 

@@ -30,7 +30,7 @@ import logitcache.stages.check
 import logitcache.stages.distill
 from logitcache.cache import manifest
 from logitcache.cli import main as command_line
-from logitcache.data import sources
+from logitcache.data import discovery
 
 TINY = {"channels": [8, 8, 8, 8], "stem_width": 8}
 SAVE = ["save", "--teacher", "teacher", "--unlabelled", "data", "--epochs", "3", "--topk", "4", "-b", "8"]
@@ -96,7 +96,7 @@ def compare(truth: list[tuple[np.ndarray, np.ndarray]], whole: bool) -> int:
 def set_up(images: Path, chance: random.Random) -> float:
     """Returns how long an undisturbed `save` takes."""
     Path("data").mkdir()
-    for number, key in enumerate(chance.sample(sources.find(images).listings[0].keys, 40)):
+    for number, key in enumerate(chance.sample(discovery.find(images).listings[0].keys, 40)):
         shutil.copy(images / key, f"data/{number}{Path(key).suffix}")
     torch.manual_seed(0)
     model = timm.create_model("resnet10t", num_classes=12, **TINY)

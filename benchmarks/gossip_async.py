@@ -1,4 +1,4 @@
-"""Asynchronous gossip against all-reduce with one slow rank of four, for docs/scale.md.
+"""Asynchronous gossip against all-reduce with one slow rank of four, for docs/results.md.
 
 python benchmarks/gossip_async.py CIFAR10 [WORK] [--sync NAME ...] [--epochs N] [--slowdown N] [--step-ms MS]
                                   [--set KEY=VALUE ...]

@@ -15,7 +15,7 @@ from PIL import Image
 
 import logitcache
 from logitcache.config.recipe import Recipe
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.replay import open_cache, order
 from logitcache.replay.train_data import TrainData
 from logitcache.runtime.processes import WorkerOptions
@@ -72,7 +72,7 @@ def compared(title: str, rates: dict[str, list[float]], name: str, peer: str = "
 
 
 def paths_in(data: Path) -> list[Path]:
-    return [data / key for key in sources.find(data).listings[0].keys]
+    return [data / key for key in discovery.find(data).listings[0].keys]
 
 
 def photos(data: Path, work: Path) -> Iterator[Row]:

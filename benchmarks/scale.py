@@ -1,4 +1,4 @@
-"""Opens synthetic caches of ImageNet-22k's shape (21,841 classes, k=100), for the table in docs/scale.md.
+"""Opens synthetic caches of ImageNet-22k's shape (21,841 classes, k=100), for the table in docs/results.md.
 
 python benchmarks/scale.py PHOTOS [--samples 1400000 14000000]
 

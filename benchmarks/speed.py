@@ -1,4 +1,4 @@
-"""Prints the tables of docs/speed.md. Run it on an idle machine, with the `benchmarks` and `onnx` extras.
+"""Prints the tables of docs/results.md. Run it on an idle machine, with the `benchmarks` and `onnx` extras.
 
 python benchmarks/speed.py PHOTOS --small CIFAR/val [--only photos teacher ...]
 

@@ -1,4 +1,4 @@
-"""`train -c audio` with no other flag on ten short words, for docs/audio.md. It needs espeak-ng, and resumes.
+"""`train -c audio` with no other flag on ten short words, for docs/results.md. It needs espeak-ng, and resumes.
 
 python benchmarks/spoken_words.py [WORK]
 

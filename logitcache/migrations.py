@@ -12,8 +12,9 @@ import numpy as np
 from logitcache import console
 from logitcache.config.data import DataConfig
 from logitcache.config.runtime import LoaderConfig
-from logitcache.data import holdout, layout, sources, splits
+from logitcache.data import discovery, holdout, splits
 from logitcache.data.decisions import Record
+from logitcache.data.layouts import layout
 from logitcache.data.listing import Listing
 from logitcache.data.locate import locate
 from logitcache.data.samples import Samples
@@ -59,13 +60,13 @@ def listings_without_record(
     layouts: list[layout.Layout] = []
     refusal = None
     try:
-        training = sources.list_training(data, unlabelled, settings, guessed, layouts.append)
+        training = discovery.list_training(data, unlabelled, settings, guessed, layouts.append)
     except ConfigError as error:
         training, layouts, refusal = [], [], error
     stored = samples.label_names()
     is_distant = any(listing.root.is_at_url for listing in training)  # version 0.1.0 could not read URLs
     if not is_distant and not _lie_as_stored(samples, stored, training):
-        others = sources.other_files([data, *unlabelled], settings, training)
+        others = discovery.other_files([data, *unlabelled], settings, training)
         located = locate(samples, [*training, *others])
         present = np.setdiff1d(np.arange(len(samples)), located.lost)
         if refusal and not len(present):
@@ -154,7 +155,7 @@ def validation_without_record(
     try:
         held_out = holdout.own_folder(None, data, config, settings)
     except ConfigError:
-        if sources.holds(data, settings):
+        if discovery.holds(data, settings):
             raise
         return None
     if held_out is None:
@@ -162,6 +163,6 @@ def validation_without_record(
     validation, roots = held_out
     suspects = samples.take(np.isin(samples.rows["hash"], validation.rows["hash"]))
     if len(suspects):  # those that the training part has too are mere duplicates
-        lost = locate(suspects, sources.find(data, settings, quiet=True).listings).lost
+        lost = locate(suspects, discovery.find(data, settings, quiet=True).listings).lost
         validation = validation.take(~np.isin(validation.rows["hash"], suspects.rows["hash"][lost]))
     return (validation, roots) if len(validation) else None

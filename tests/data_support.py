@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from logitcache.config.data import DataConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.files import pack, unpack
 
 ANIMALS = ["ant", "bee", "cow"]
@@ -85,12 +85,12 @@ def labelled(listings, names):
 def counts(data, names=ANIMALS, **settings):
     """The numbers of training images, of those with a label, and of labelled validation images."""
     data = Path(data) if isinstance(data, str) else data
-    held_out = sources.find(data, DataConfig(**settings), validation=True, quiet=True)
-    listings = sources.listings_of(data, [], DataConfig(**settings), records := {})
+    held_out = discovery.find(data, DataConfig(**settings), validation=True, quiet=True)
+    listings = discovery.listings_of(data, [], DataConfig(**settings), records := {})
     # Obeying what was decided gives the same as deciding it.
-    record = unpack(pack(records[sources.DATA]))
+    record = unpack(pack(records[discovery.DATA]))
     for first, validation in ((listings, False), (held_out.listings, True)):
-        again = sources.find(data, DataConfig(**settings), validation=validation, quiet=True, record=record).listings
+        again = discovery.find(data, DataConfig(**settings), validation=validation, quiet=True, record=record).listings
         assert [(each.keys, each.labels) for each in again] == [(each.keys, each.labels) for each in first]
     training = labelled(listings, names)
     return *training, labelled(held_out.listings, names)[1] if held_out.has_validation else 0

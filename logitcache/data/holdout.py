@@ -6,10 +6,10 @@ from typing import Any
 
 from logitcache.config.data import DataConfig
 from logitcache.config.runtime import LoaderConfig
-from logitcache.data import sources, splits
+from logitcache.data import discovery, splits
 from logitcache.data.decisions import Record
 from logitcache.data.index import index
-from logitcache.data.layout import has_labels
+from logitcache.data.layouts.layout import has_labels
 from logitcache.data.listing import Listing, Root
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
@@ -25,17 +25,17 @@ def own_folder(
 
     `record` has the decisions about `data`.
     """
-    settings = settings or (config if isinstance(config, DataConfig) else sources.DEFAULTS)
+    settings = settings or (config if isinstance(config, DataConfig) else discovery.DEFAULTS)
     if val is not None:
         of_sound = settings.model_copy(update={"modality": "audio"})
-        if getattr(config, "hears", False) and sources.holds(val, of_sound):
+        if getattr(config, "hears", False) and discovery.holds(val, of_sound):
             settings = of_sound  # a student that hears a cache of videos
-        return indexed(sources.find(val, settings, validation=True).listings, val, config)
-    if data is None or (isinstance(data, Path) and data.is_dir() and not sources.may_be_split(data)):
+        return indexed(discovery.find(val, settings, validation=True).listings, val, config)
+    if data is None or (isinstance(data, Path) and data.is_dir() and not discovery.may_be_split(data)):
         return None
     if not is_location(data) and not _names_splits(data):
         return None
-    found = sources.find(data, settings, validation=True, quiet=True, record=record)
+    found = discovery.find(data, settings, validation=True, quiet=True, record=record)
     # A test folder may hold unlabelled images, as in competitions. It is then no validation part.
     return indexed(found.listings, data, config) if found.has_validation and has_labels(found.listings) else None
 
@@ -50,8 +50,8 @@ def _names_splits(items: Any) -> bool:
 def indexed(listings: list[Listing], data: Any, config: LoaderConfig) -> HeldOut:
     samples = index(listings, config, strict=config.strict).samples
     if not len(samples):
-        raise ConfigError(f"There are no validation images in {sources.name_of(data)}.")
-    return samples, sources.roots_of(listings)
+        raise ConfigError(f"There are no validation images in {discovery.name_of(data)}.")
+    return samples, discovery.roots_of(listings)
 
 
 def require_both(held: int, rest: int, fraction: float) -> None:

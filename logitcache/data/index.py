@@ -10,8 +10,8 @@ import numpy as np
 
 from logitcache import console, files
 from logitcache.config.runtime import RuntimeConfig
-from logitcache.data import depth, modalities
 from logitcache.data.listing import Listing, PixelRange, Root
+from logitcache.data.media import depth, modalities
 from logitcache.data.samples import ROW, Samples, is_silent
 from logitcache.data.source import NOUNS, Span
 from logitcache.errors import ConfigError, LogitcacheError, some

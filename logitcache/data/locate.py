@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from logitcache.data import modalities, sources
+from logitcache.data import discovery
 from logitcache.data.listing import Listing, Root
+from logitcache.data.media import modalities
 from logitcache.data.samples import Samples
 from logitcache.data.source import Span
 
@@ -36,7 +37,7 @@ class Located:
 
 def locate(samples: Samples, listings: Sequence[Listing], *, thorough: bool = False) -> Located:
     """Only listed files are opened, so a key in a cache cannot name anything outside the data."""
-    roots = sources.roots_of(listings)
+    roots = discovery.roots_of(listings)
     entries = [(origin, *pair) for origin, listing in enumerate(listings) for pair in zip(listing.keys, listing.spans)]
     labels = [label for listing in listings for label in listing.labels]
     keys, named = list(samples.keys), _by_name(samples, entries)

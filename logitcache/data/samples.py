@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from logitcache.config.recipe import DataFacts
-from logitcache.data.names import canonical, natural_order
+from logitcache.data.class_names import canonical, natural_order
 from logitcache.data.tags import Label, Tags, classes_in, names_of
 from logitcache.files import checksum
 

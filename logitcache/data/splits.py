@@ -22,6 +22,11 @@ _WORDS = {
 }
 _FILLERS = ("images", "image", "imgs", "img", "dataset", "data", "set", "split", "list", "files", "labels", "partial")
 _SPLIT_WORD = re.compile(f"({'|'.join(_WORDS)})(?:{'|'.join(_FILLERS)})?")
+_SIDE_FOLDER = re.compile(
+    r"(.*[-_ ])?(masks?|annotations?|segmentation\w*|trimaps?|labels|gt|ground.?truth|thumb(nail)?s|previews?"
+    r"|assets|docs?|figures?|figs|examples?|samples?|static)",
+    re.IGNORECASE,
+)
 
 
 def _words(name: str) -> list[str]:
@@ -105,3 +110,8 @@ def several_configurations(where: str, names: Collection[str], more: str = "") -
         f"{where} holds several data sets, or several configurations of one: {some(sorted(names), 8)}. "
         f"Give the one that you mean as the data.{more}"
     )
+
+
+def is_side_folder(name: str) -> bool:
+    """Whether pictures in a folder of this name usually accompany a data set, as masks and figures do."""
+    return bool(_SIDE_FOLDER.fullmatch(name))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from logitcache.data.names import canonical, natural_order
+from logitcache.data.class_names import canonical, natural_order
 from logitcache.errors import ConfigError
 
 SEPARATORS = {"bar": "|", "semicolon": ";", "comma": ",", "space": " "}  # in the order in which they are tried

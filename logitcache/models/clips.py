@@ -10,7 +10,7 @@ from logitcache.config.clips import DEFAULT_FRAMES, DEFAULT_RATE, DEFAULT_SECOND
 from logitcache.config.data import DataConfig
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.source import modality_of
 from logitcache.errors import ConfigError
 from logitcache.models import fronts, resizing
@@ -155,12 +155,12 @@ def _modality_for(models: Sequence[Model], config: DataConfig) -> str:
     if not all(model.hears for model in models):
         return "video" if any(model.clip for model in models) else "image"
     for modality in ("audio", "video") if data is not None else ():
-        if sources.holds(data, config.model_copy(update={"modality": modality})):
+        if discovery.holds(data, config.model_copy(update={"modality": modality})):
             return modality
     return "audio"
 
 
-def doubt_length(recipe: Recipe, data: DataFacts) -> None:
+def warn_of_padding(recipe: Recipe, data: DataFacts) -> None:
     """Warns if most of what the model would get is padding."""
     if recipe.clip_seconds and max(data.seconds, 0.5) < recipe.clip_seconds / 2:
         console.warn(

@@ -11,7 +11,7 @@ from logitcache import console
 from logitcache.config.clips import ClipInput
 from logitcache.config.recipe import SMALL_IMAGE_SIDE, DataFacts
 from logitcache.config.training import TrainerConfig
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import activations, clips, fronts, heads, hooks, loading, macs
 from logitcache.models.checkpoints import from_checkpoint

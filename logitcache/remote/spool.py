@@ -19,7 +19,7 @@ import xxhash
 
 from logitcache import console
 from logitcache.errors import ConfigError
-from logitcache.remote import environment, requests
+from logitcache.remote import client, environment
 from logitcache.remote.url import Url
 
 DEFAULT_BYTES = 50 * 10**9  # or half of the room on its disk
@@ -100,10 +100,10 @@ def fetch(file: Path, make: Callable[[Path], None]) -> bool:
 
 def opened(kind: str, url: Url) -> BinaryIO:
     """The copy of a file. It stays readable while it is open, even if it is evicted."""
-    url = url.with_info(requests.stat(url).result())
+    url = url.with_info(client.stat(url).result())
     file = entry(kind, url, url.stat().size or 0) / url.name
     while True:
-        fetch(file, lambda path: requests.download(url, path))
+        fetch(file, lambda path: client.download(url, path))
         with contextlib.suppress(FileNotFoundError):
             return open(file, "rb")
 

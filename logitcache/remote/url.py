@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, TypeGuard
 
-from logitcache.remote import requests
+from logitcache.remote import client
 from logitcache.remote.address import Address, Info
 
 
@@ -18,7 +18,7 @@ class Url(Address):
 
     def stat(self) -> Info:
         """Raises FileNotFoundError."""
-        return self.info or requests.stat(self).result()
+        return self.info or client.stat(self).result()
 
     def exists(self) -> bool:
         return self._found() is not None
@@ -32,7 +32,7 @@ class Url(Address):
         return info is not None and info.is_folder
 
     def read_bytes(self) -> bytes:
-        return requests.read(self).result()
+        return client.read(self).result()
 
     def open(self, mode: str = "rb") -> BinaryIO:
         """The whole file, in memory."""
@@ -41,13 +41,13 @@ class Url(Address):
 
     def write_bytes(self, data: bytes, *, overwrite: bool = True) -> None:
         """An object appears whole or not at all. Without `overwrite`, the first writer wins."""
-        requests.write(self, data, overwrite).result()
+        client.write(self, data, overwrite).result()
 
     def unlink(self) -> None:
-        requests.delete(self).result()
+        client.delete(self).result()
 
     def remove_tree(self) -> None:
-        for deletion in [requests.delete(url) for url in self.files().values()]:
+        for deletion in [client.delete(url) for url in self.files().values()]:
             deletion.result()
 
     def replace(self, target: Any) -> None:
@@ -56,7 +56,7 @@ class Url(Address):
 
     def files(self) -> dict[str, "Url"]:
         """Every file below this folder, by its path from here. Each has the `info` that the listing gives."""
-        listed = requests.listing(self).result()
+        listed = client.listing(self).result()
         return {key: (self / key).with_info(listed[key]) for key in sorted(listed)}
 
     def glob(self, pattern: str) -> Iterator["Url"]:

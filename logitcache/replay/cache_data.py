@@ -12,7 +12,7 @@ from logitcache.cache.local import Local, StoredLayout
 from logitcache.cache.manifest import Manifest
 from logitcache.config.data import DataConfig, for_tags
 from logitcache.config.runtime import LoaderConfig
-from logitcache.data import holdout, sources
+from logitcache.data import discovery, holdout
 from logitcache.data.decisions import Record
 from logitcache.data.listing import Listing
 from logitcache.data.samples import Samples
@@ -59,7 +59,7 @@ def listings(samples: Samples | None, data: Any, unlabelled: Sequence[Any], sett
     """The training images. `samples` are the cache's, if it has them yet."""
     if samples is not None and settings.lacks_layout:
         return migrations.listings_without_record(samples, data, unlabelled, settings, settings.records)
-    return sources.list_training(data, unlabelled, settings, settings.records)
+    return discovery.list_training(data, unlabelled, settings, settings.records)
 
 
 def validation(
@@ -71,7 +71,7 @@ def validation(
         return migrations.validation_without_record(
             segments.all_samples(settings.folder, manifest.samples), data, config, scoring
         )
-    return holdout.own_folder(val, data, config, scoring, settings.records.get(sources.DATA))
+    return holdout.own_folder(val, data, config, scoring, settings.records.get(discovery.DATA))
 
 
 def _of_labels(settings: DataConfig | Local) -> list[str | None]:

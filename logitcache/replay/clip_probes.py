@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from logitcache.config.recipe import Recipe
-from logitcache.data import modalities, sound, video
+from logitcache.data.media import modalities, sound, video
 from logitcache.replay import clip_choices, clip_render, draws, image_probes
 
 RATE = 22_050

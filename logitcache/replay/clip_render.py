@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from logitcache.config.recipe import Recipe
-from logitcache.data import modalities, samples, sound, streams, video
+from logitcache.data import samples
+from logitcache.data.media import modalities, sound, streams, video
 from logitcache.replay import clip_choices, render
 from logitcache.replay.decoded import ImageReader, ImageRefs, stop_opencv_threads
 from logitcache.replay.plan import Plan, ViewSpec, twin_seeds

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 import cv2
 import numpy as np
 
-from logitcache.data import images, sources
+from logitcache.data import discovery
 from logitcache.data.listing import Root
+from logitcache.data.media import images
 from logitcache.runtime.shared_memory import SharedBytes
 
 
@@ -56,7 +57,7 @@ class ImageReader:
         if self.kept is not None:
             wanted &= self.kept.ready.array[refs.positions] == 0
         keys = [refs.keys[position] for position in refs.positions[wanted].tolist()]
-        return replace(self, roots=sources.requested(self.roots, keys, refs.rows[wanted]))
+        return replace(self, roots=discovery.requested(self.roots, keys, refs.rows[wanted]))
 
     def read(self, refs: ImageRefs) -> Iterator[np.ndarray]:
         """uint8 [height, width, 3] for each image in turn."""

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from logitcache.config.recipe import OPERATIONS, Recipe
-from logitcache.data import decode
+from logitcache.data.media import decode
 from logitcache.replay import draws, operations, render
 
 _AMOUNTS = {"rotate": 23.0, "posterize": 2, "solarize": 100, "solarize_add": 70}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitcache.config.recipe import Recipe
-from logitcache.data import decode, sound, video
+from logitcache.data.media import decode, sound, video
 from logitcache.replay import clip_probes, clip_render, image_probes
 from logitcache.replay.render import Renderer
 

@@ -13,12 +13,14 @@ from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.clips import DEFAULT_FRAMES
 from logitcache.config.data import DataConfig
-from logitcache.data import holdout, modalities, patterns, sources, tables
+from logitcache.data import discovery, holdout, patterns
+from logitcache.data.class_names import canonical
 from logitcache.data.listing import PixelRange, Root
 from logitcache.data.locate import Located, locate
-from logitcache.data.names import canonical
+from logitcache.data.media import modalities
 from logitcache.data.samples import PADDING, UNLABELLED, Samples, in_share
 from logitcache.data.source import open_source
+from logitcache.data.tables import table_files
 from logitcache.errors import CacheError, some
 from logitcache.replay import cache_data, draws
 from logitcache.replay.pairing import Pairing
@@ -50,7 +52,7 @@ def find_images(
     store: Store,
     data: Any,
     unlabelled: Sequence[Any],
-    given: DataConfig = sources.DEFAULTS,
+    given: DataConfig = discovery.DEFAULTS,
     *,
     thorough: bool = False,
     local: Local | None = None,
@@ -66,7 +68,7 @@ def find_images(
         console.say(f"Data as saved: {len(samples):,} images, {len(samples.classes):,} classes; too many to list again")
         return Located(samples, roots, np.zeros(0, np.int64), [], [], 0, [], len(samples))
     listings = cache_data.listings(samples, found, extra, settings)
-    sources.warn_of_unused(given, listings, [found, *extra])
+    discovery.warn_of_unused(given, listings, [found, *extra])
     return locate(samples, listings, thorough=thorough)
 
 
@@ -92,7 +94,7 @@ def settled_roots(store: Store, located: Located, given: Sequence[Any]) -> list[
     """What lets `find_images` skip the listing. Labels in a table can change unseen, so those never qualify."""
     if len(located.samples) <= LIST_UP_TO or not all(isinstance(data, Path) for data in given):
         return []
-    lists = any(data.suffix.lower() in tables.EXTENSIONS for data in given)
+    lists = any(data.suffix.lower() in table_files.EXTENSIONS for data in given)
     if lists or any(root.is_distant for root in located.roots):
         return []
     if any(listing.labelled_by and os.path.isdir(listing.root.name) for listing in located.unknown):

@@ -18,7 +18,7 @@ import PIL
 from logitcache import __version__, files
 from logitcache.cache.manifest import Manifest
 from logitcache.config.recipe import Recipe
-from logitcache.data import decode
+from logitcache.data.media import decode
 from logitcache.errors import CacheError
 from logitcache.replay import choices, clip_probes, modalities
 from logitcache.replay.image_probes import amount as amount

@@ -12,8 +12,8 @@ import torch
 from logitcache.cache.store import Store
 from logitcache.config.clips import DEFAULT_FRAMES, ClipInput
 from logitcache.config.recipe import Recipe
-from logitcache.data.decode import decoded_shape
 from logitcache.data.listing import Root
+from logitcache.data.media.decode import decoded_shape
 from logitcache.data.samples import Samples, several_hot
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Url

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 import torch
 
-from logitcache.data import samples, sound, streams, video
+from logitcache.data import samples
+from logitcache.data.media import sound, streams, video
 from logitcache.models import fronts
 from logitcache.replay.clip_render import frame_times
 from logitcache.replay.view_loader import ViewLoader

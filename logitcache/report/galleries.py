@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ImageOps
 from torch import Tensor
 
-from logitcache.data import images
+from logitcache.data.media import images
 from logitcache.errors import CacheError, counted, some
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import clips, markup

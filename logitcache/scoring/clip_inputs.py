@@ -7,8 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from logitcache.data import modalities, samples, streams, video
+from logitcache.data import samples
 from logitcache.data.listing import Root
+from logitcache.data.media import modalities, streams, video
 from logitcache.models.model import Model
 from logitcache.replay.clip_render import frame_times
 

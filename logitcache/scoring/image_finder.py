@@ -16,7 +16,7 @@ from logitcache.config.data import for_tags
 from logitcache.config.presets import RUN_SETTINGS
 from logitcache.config.runtime import LoaderConfig
 from logitcache.config.shipping import ScoringConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.index import Index, index, with_sound
 from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.locate import Located
@@ -91,7 +91,7 @@ class ImageFinder:
             open_cache.data_paths(self.store, None, ())
         except CacheError:
             data = self._config.data
-        settings = self._config if self._config.data is data else sources.DEFAULTS
+        settings = self._config if self._config.data is data else discovery.DEFAULTS
         located = open_cache.find_images(self.store, data, (), settings, local=local)
         if len(located.lost) == len(located.samples):
             raise open_cache.image_problems(located)[0]
@@ -122,7 +122,9 @@ class ImageFinder:
         if self._config.cache is None and self._config.data is not None:
             images, is_split = self._given
             return (
-                self._listed(sources.find(self._config.data, self._config, quiet=True).listings) if is_split else images
+                self._listed(discovery.find(self._config.data, self._config, quiet=True).listings)
+                if is_split
+                else images
             )
         if self.store is None:
             return None
@@ -163,20 +165,20 @@ class ImageFinder:
         """The images of `--data` that `eval` would read, and whether they are the validation part of split data."""
         config = self._config
         tags = [name for model in self._models if model.output.multi_label for name in model.classes or ()]
-        found = sources.find(
+        found = discovery.find(
             config.data, for_tags(config, tags) if tags else config, validation=not config.val_fraction
         )
-        sources.warn_of_unused(config, found.listings, [config.data])
+        discovery.warn_of_unused(config, found.listings, [config.data])
         return self._listed(found.listings), found.has_validation and not config.val_fraction
 
     def _listed(self, listings: Sequence[Listing]) -> Images:
-        name = sources.name_of(self._config.data)
-        sources.require_images(listings, self._config.data)
-        listings = sources.with_pixel_range(listings, self._pixel_range())
+        name = discovery.name_of(self._config.data)
+        discovery.require_images(listings, self._config.data)
+        listings = discovery.with_pixel_range(listings, self._pixel_range())
         samples = index(listings, self._loader).samples
         if not len(samples):
             raise ConfigError(f"No image in {name} can be decoded.")
-        return Images(samples, sources.roots_of(listings), f"images of {name}", listings)
+        return Images(samples, discovery.roots_of(listings), f"images of {name}", listings)
 
     def _share_of(self, images: Images) -> Images:
         if not (fraction := self._config.val_fraction):

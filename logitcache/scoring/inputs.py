@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from logitcache import console
-from logitcache.data import images, sources
+from logitcache.data import discovery
 from logitcache.data.listing import Root
+from logitcache.data.media import images
 from logitcache.data.samples import Samples
 from logitcache.data.source import NOUNS
 from logitcache.errors import CacheError, ConfigError, LogitcacheError
@@ -75,7 +76,7 @@ class Pictures:
     def _requested(self, part: Sequence[int]) -> Sequence[Root]:
         if not any(root.is_distant for root in self.roots):
             return self.roots
-        return sources.requested(self.roots, [self.samples.keys[n] for n in part], self.samples.rows[list(part)])
+        return discovery.requested(self.roots, [self.samples.keys[n] for n in part], self.samples.rows[list(part)])
 
     def _one(self, roots: Sequence[Root], position: int) -> np.ndarray:
         key, row = self.samples.keys[position], self.samples.rows[position]

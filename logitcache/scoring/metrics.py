@@ -11,7 +11,7 @@ from torch import Tensor
 from logitcache import console
 from logitcache.cache.local import Local
 from logitcache.config.shipping import CompareConfig, ScoringConfig
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.models import output_kinds, sigmoids
 from logitcache.models.model import Model

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from logitcache import console
+from logitcache.data.class_names import canonical
 from logitcache.data.listing import Listing, Root
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError, some
 from logitcache.models import students

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from logitcache import console, files
+from logitcache.data.class_names import canonical
 from logitcache.data.listing import Root
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples, several_hot
 from logitcache.data.tags import Tags
 from logitcache.errors import ConfigError, some

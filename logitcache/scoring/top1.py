@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from logitcache import console, files
+from logitcache.data.class_names import canonical
 from logitcache.data.listing import Root
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models.model import Model

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.config.commands import EvalConfig, PredictConfig
-from logitcache.data import sources
+from logitcache.data import discovery
+from logitcache.data.class_names import canonical
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples, several_hot
 from logitcache.models.model import Model
 from logitcache.scoring.top1 import image_hashes
@@ -24,9 +24,9 @@ def other_images(config: EvalConfig | PredictConfig, model: Model, is_split: boo
     own = config.reference is None
     if own and not is_split:
         return None
-    found = sources.find(config.data if own else config.reference, config, quiet=own)
-    listings = sources.with_pixel_range(found.listings, config.pixel_range or model.notes.get("pixel_range"))
-    return index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
+    found = discovery.find(config.data if own else config.reference, config, quiet=own)
+    listings = discovery.with_pixel_range(found.listings, config.pixel_range or model.notes.get("pixel_range"))
+    return index(listings, config, hears=model.hears).samples, discovery.roots_of(listings)
 
 
 def labelled(samples: Samples) -> Samples:

@@ -6,7 +6,7 @@ from logitcache import console
 from logitcache.config.commands import EvalConfig
 from logitcache.config.data import for_tags
 from logitcache.config.prompts import prompts_of
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.index import index
 from logitcache.errors import ConfigError
 from logitcache.models import clips, hooks, loading, sigmoids
@@ -50,23 +50,23 @@ def evaluate(config: EvalConfig) -> EvalResult:
     with ranks.joined(compute.device) as world:
         model, config = clips.for_data(loading.load(config.model), config)
         settings = for_tags(config, model.classes) if model.output.multi_label else config
-        found = sources.find(config.data, settings, validation=not config.val_fraction)
-        sources.require_images(found.listings, config.data)
-        sources.warn_of_unused(config, found.listings, [config.data, config.reference])
+        found = discovery.find(config.data, settings, validation=not config.val_fraction)
+        discovery.require_images(found.listings, config.data)
+        discovery.warn_of_unused(config, found.listings, [config.data, config.reference])
         model = zero_shot.classifier(model, prompts_of(config), compute.device)
         if zero_shot.reads_text(model) and not config.neighbours and config.reference is None:
             console.warn(f"{zero_shot.ask_for_names(model)} Without them, its features are scored by neighbours.")
         outputs, _ = ensemble.examine(model)
         pixel_range = config.pixel_range or model.notes.get("pixel_range")
-        listings = sources.with_pixel_range(found.listings, pixel_range)
-        everything, roots = index(listings, config, hears=model.hears).samples, sources.roots_of(listings)
+        listings = discovery.with_pixel_range(found.listings, pixel_range)
+        everything, roots = index(listings, config, hears=model.hears).samples, discovery.roots_of(listings)
         held = everything.held_out(config.val_fraction)
         samples = everything.take(held) if config.val_fraction else everything
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
             voters = other_images(config, model, found.has_validation and not config.val_fraction)
             if voters and config.reference is not None and not voters[0].classes:
-                raise ConfigError(f"The reference {sources.name_of(config.reference)} has no labelled images.")
+                raise ConfigError(f"The reference {discovery.name_of(config.reference)} has no labelled images.")
             voters = voters or (everything.take(~held) if held.any() else samples, roots)
             tagged = voters[0].is_tagged or config.lists_tags
             validation = scorers.by_neighbours(model, (samples, roots), voters, config.neighbours, tagged)

@@ -12,7 +12,7 @@ import torch
 
 from logitcache.cache.local import Local
 from logitcache.config.commands import PlanConfig, SaveConfig, TrainConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.errors import ConfigError
 from logitcache.models import arithmetic
 from logitcache.models.model import Model
@@ -61,11 +61,11 @@ def plan(config: PlanConfig) -> PlanResult:
     if config.from_cache:
         raise ConfigError("`save --from` takes seconds and runs no teacher, so there is nothing to plan.")
     compute = Compute.set_up(config)
-    listings = sources.listings_of(config.data, config.unlabelled, config)
+    listings = discovery.listings_of(config.data, config.unlabelled, config)
     teachers = load_teachers(config, config.cache, Local(), [config.img_size], config.topk)
     given, config = config, create_cache.resolve_embeddings(config, teachers, sum(len(each.keys) for each in listings))
-    notes = dict(teachers.models[0].notes)
-    listings = sources.with_pixel_range(listings, sample_lists.inherited(config, notes, "pixel_range"))
+    notes = teachers.models[0].notes
+    listings = discovery.with_pixel_range(listings, sample_lists.inherited(config, notes, "pixel_range"))
     classes = create_cache.class_plan(config, listings, teachers)
     trial = pilot.run(config, listings, teachers, classes, compute)
     images = sample_lists.count_stored(listings, config, sample_lists.inherited(config, notes, "val_fraction"))

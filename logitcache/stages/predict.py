@@ -11,7 +11,7 @@ from torch import Tensor
 from logitcache import console
 from logitcache.config.commands import PredictConfig
 from logitcache.config.prompts import prompts_of
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import Listing
@@ -73,10 +73,10 @@ def predict(config: PredictConfig) -> PredictResult:
     model, config = clips.for_data(loading.load(config.model), config)
     listings, is_split = _listings(config)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
-    listings = sources.with_pixel_range(listings, config.pixel_range or model.notes.get("pixel_range"))
-    found, roots = index(listings, config, hears=model.hears), sources.roots_of(listings)
+    listings = discovery.with_pixel_range(listings, config.pixel_range or model.notes.get("pixel_range"))
+    found, roots = index(listings, config, hears=model.hears), discovery.roots_of(listings)
     if not len(found.samples):
-        raise LogitcacheError(f"No {NOUNS[config.modality]} in {sources.name_of(config.data)} can be decoded.")
+        raise LogitcacheError(f"No {NOUNS[config.modality]} in {discovery.name_of(config.data)} can be decoded.")
     if model.headless or config.neighbours or config.reference is not None:
         model = hooks.features_alone(model)
         images = voters.other_images(config, model, is_split) or (found.samples, roots)
@@ -118,13 +118,13 @@ def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     """The images, and whether they are the validation part of split data."""
     data = config.data
     if is_location(data) and modality_of(data.name) == config.modality and data.is_file():
-        return [sources.one_image(data, config)], False
-    found = sources.find(data, config, validation=True)
-    sources.require_images(found.listings, data)
-    sources.warn_of_unused(config, found.listings, [data, config.reference])
+        return [discovery.one_image(data, config)], False
+    found = discovery.find(data, config, validation=True)
+    discovery.require_images(found.listings, data)
+    discovery.warn_of_unused(config, found.listings, [data, config.reference])
     if found.has_validation:
         console.say(
-            f"{sources.name_of(data)} is split, so this is about its validation part. Name another to get that."
+            f"{discovery.name_of(data)} is split, so this is about its validation part. Name another to get that."
         )
     return found.listings, found.has_validation
 

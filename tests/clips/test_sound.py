@@ -17,8 +17,9 @@ from support import CLASSES, cli, everything_in, flip_bit, make_images, make_tea
 import logitcache
 from logitcache.cache.manifest import Manifest
 from logitcache.config.data import DataConfig
-from logitcache.data import sound, sources
-from logitcache.data.decode import Header, Undecodable
+from logitcache.data import discovery
+from logitcache.data.media import sound
+from logitcache.data.media.decode import Header, Undecodable
 from logitcache.models import fronts
 from logitcache.replay import clip_render
 
@@ -278,8 +279,8 @@ def test_an_mp3_file_that_does_not_state_its_length_is_whole_or_listed():
 
 def test_rules_for_images_do_not_reach_sounds(sounds):
     shutil.copy("data/blue/0-0.wav", "data/blue/0-0_mask.wav")
-    assert "blue/0-0_mask.wav" in sources.find(Path("data"), DataConfig(modality="audio")).listings[0].keys
+    assert "blue/0-0_mask.wav" in discovery.find(Path("data"), DataConfig(modality="audio")).listings[0].keys
     np.savez("waves.npz", x=np.zeros((4, 1, 8000)))
     for arrays in (Path("waves.npz"), [np.zeros(8000)]):
         with pytest.raises(logitcache.ConfigError, match="For audio"):
-            sources.find(arrays, DataConfig(modality="audio"))
+            discovery.find(arrays, DataConfig(modality="audio"))

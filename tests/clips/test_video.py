@@ -33,7 +33,8 @@ from servers import WebServer
 from support import CLASSES, cli, plain_timm
 
 import logitcache
-from logitcache.data import samples, video
+from logitcache.data import samples
+from logitcache.data.media import video
 
 av = pytest.importorskip("av")
 QUICK = ["--student", "resnet10t", *SMALL, "--set", "lr=0.01", "--set", "val_every=99", "--set", "recalibrate_bn=4"]

@@ -11,8 +11,8 @@ from PIL import Image
 from support import CLASSES, STUDENT, assert_same_cache, cli, make_images, make_teacher
 
 import logitcache
-from logitcache.data import listing, sources
-from logitcache.data.names import natural_order
+from logitcache.data import discovery, listing
+from logitcache.data.class_names import natural_order
 
 SAVE = ["save", "--teacher", "teacher", "--cache", "new", "--topk", "2", "--epochs", "5"]
 
@@ -98,7 +98,7 @@ def test_numeric_names_mean_the_same_class_everywhere(empty):
 
 def test_a_class_called_train_is_no_split(empty):
     make_images("data", 4, classes=["car", "train"])
-    assert set(sources.find(Path("data")).listings[0].labels) == {"car", "train"}
+    assert set(discovery.find(Path("data")).listings[0].labels) == {"car", "train"}
 
 
 def test_images_in_both_training_and_validation_get_a_warning(project):
@@ -126,7 +126,7 @@ def test_a_list_is_the_same_data_as_its_folder(project):
 )
 def test_lists_as_spreadsheets_write_them(empty, content):
     Path("list.csv").write_bytes(content)
-    found = sources.find(Path("list.csv")).listings[0]
+    found = discovery.find(Path("list.csv")).listings[0]
     assert (found.keys, found.labels) == (["a/1.jpg", "b/2 x.png", "c.jpg"], ["cat", "7", None])
 
 
@@ -147,7 +147,7 @@ def test_lists_as_spreadsheets_write_them(empty, content):
 def test_bad_lists_name_the_cause(empty, content, words):
     Path("list.csv").write_bytes(content)
     with pytest.raises(logitcache.ConfigError, match=words):
-        sources.find(Path("list.csv")).listings[0]
+        discovery.find(Path("list.csv")).listings[0]
 
 
 @pytest.mark.parametrize("extra", [["ant", "bee", "cow"], ["0"]])

@@ -11,7 +11,8 @@ import logitcache
 from logitcache import files
 from logitcache.cache.local import Local
 from logitcache.config.data import DataConfig
-from logitcache.data import layout, tags
+from logitcache.data import tags
+from logitcache.data.layouts import layout
 from logitcache.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("empty")

@@ -11,8 +11,9 @@ from support import CLASSES, STUDENT, cli, views
 import logitcache
 from logitcache.config.data import DataConfig
 from logitcache.config.runtime import RuntimeConfig
-from logitcache.data import images, sources
+from logitcache.data import discovery
 from logitcache.data.index import index
+from logitcache.data.media import images
 
 RAMP = np.tile(np.linspace(0, 1, 16), (4, 1))
 COLOUR = np.stack([RAMP, RAMP / 2, RAMP * 0], 2)
@@ -38,19 +39,19 @@ def test_the_warning_suggests_the_range_that_shows_the_picture(empty, capsys, fo
     write, expected, pixel_range = FORMS[form]
     Path("d").mkdir()
     write()
-    index(sources.listings_of(Path("d"), []), RuntimeConfig())
+    index(discovery.listings_of(Path("d"), []), RuntimeConfig())
     assert f"pixel_range={list(pixel_range)}" in capsys.readouterr().err
-    listings = sources.listings_of(Path("d"), [], DataConfig(pixel_range=pixel_range))
+    listings = discovery.listings_of(Path("d"), [], DataConfig(pixel_range=pixel_range))
     samples = index(listings, RuntimeConfig()).samples
     assert "warning" not in capsys.readouterr().err
-    sample = sources.roots_of(listings), samples.keys[0], samples.rows[0]
+    sample = discovery.roots_of(listings), samples.keys[0], samples.rows[0]
     for pixels in (np.asarray(images.whole(*sample)), images.decoded(*sample, (4, 16))):
         assert np.abs(pixels - 255 * np.atleast_3d(expected)).max() <= 1
 
 
 def test_the_full_16_bits_need_no_setting(empty, capsys):
     Image.fromarray(scaled(RAMP, 0, 65535, "u2")).save("a.png")
-    index(sources.listings_of(Path("."), []), RuntimeConfig())
+    index(discovery.listings_of(Path("."), []), RuntimeConfig())
     assert "warning" not in capsys.readouterr().err
 
 

@@ -7,7 +7,7 @@ import pytest
 from data_support import ANIMALS, classes_in, counts, picture, pictures, rows, write
 
 from logitcache import ConfigError
-from logitcache.data import sources
+from logitcache.data import discovery
 
 pytestmark = pytest.mark.usefixtures("empty")
 FORMS = pytest.mark.parametrize("top", ["d", "d.zip", "d.tar"])
@@ -257,7 +257,7 @@ def test_zip_names_in_utf8_with_no_flag():
 
 def test_unlabelled_data_keeps_its_splits_and_raises_no_doubt_about_labels():
     write(pictures("train/{n}.png", 4) | pictures("test/{n}.png", 2) | {"l.csv": "path,a,b\ntrain/0.png,x,y"})
-    (listing,) = sources.listings_of(None, [Path("d")])
+    (listing,) = discovery.listings_of(None, [Path("d")])
     assert listing.keys == [f"train/{n}.png" for n in range(4)]
 
 

@@ -9,7 +9,7 @@ from data_support import ANIMALS, classes_in, counts, picture, pictures, pixels,
 
 from logitcache import ConfigError
 from logitcache.config.data import DataConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 
 pytestmark = pytest.mark.usefixtures("empty")
 ORDER = ["cow", "ant", "bee"]
@@ -50,7 +50,7 @@ def test_a_saved_data_set_after_map_and_filter(datasets, animals):
     mapped = datasets.load_from_disk("d").map(lambda row: {"extra": 1.5}).filter(lambda row: row["animal"] > 0)
     assert list(Path("d/training").glob("cache-*.arrow"))
     assert counts("d") == SPLIT and counts("d/training") == WHOLE
-    assert sources.find(Path("d")).listings[0].class_order == ORDER
+    assert discovery.find(Path("d")).listings[0].class_order == ORDER
     mapped.save_to_disk("e")
     assert counts("e") == (8, 8, 2)
 
@@ -108,12 +108,12 @@ def test_columns_of_a_parquet_file(datasets, animals):
         counts("two.parquet")
     assert counts("two.parquet", label_column="animal") == WHOLE
     parquet(animals(2, labels=[[0], [0, 2]]), "many.parquet")
-    assert list(map(str, sources.find(Path("many.parquet")).listings[0].labels)) == ["0", "0|2"]
+    assert list(map(str, discovery.find(Path("many.parquet")).listings[0].labels)) == ["0", "0|2"]
 
 
 def test_a_data_set_in_memory_is_labelled_by_name(animals):
     assert counts(animals(12)) == WHOLE
-    assert sources.find(animals(3)).listings[0].class_order == ORDER
+    assert discovery.find(animals(3)).listings[0].class_order == ORDER
 
 
 def test_an_image_folder_is_split_as_datasets_splits_it(datasets):
@@ -202,7 +202,7 @@ def test_a_column_of_masks_is_not_the_images(datasets, animals, capsys):
         return Path(f"{title}.parquet")
 
     assert counts(with_first("mask")) == WHOLE
-    sources.find(with_first("before"), DataConfig())
+    discovery.find(with_first("before"), DataConfig())
     assert "warning: The images are taken from the column before, and not from photo" in capsys.readouterr().err
 
 

@@ -7,7 +7,7 @@ import pytest
 from data_support import ANIMALS, counts, pictures, rows, write
 
 from logitcache import ConfigError
-from logitcache.data import sources
+from logitcache.data import discovery
 
 NUMBERS = ["0", "1", "2"]
 
@@ -51,7 +51,7 @@ def test_one_hot_columns_give_the_order_of_the_classes():
     text = "id,cow,ant,bee\n0,0.0,1.0,0.0\n1,0.0,0.0,1.0\n2,1.0,0.0,0.0\n3,0,0,0"
     path = write({"train.csv": text}) / "train.csv"
     assert counts(path) == (4, 3, 0)
-    assert sources.find(path).listings[0].class_order == ["cow", "ant", "bee"]
+    assert discovery.find(path).listings[0].class_order == ["cow", "ant", "bee"]
 
 
 def test_label_column_by_title_or_number():
@@ -76,7 +76,7 @@ def test_image_root():
 def test_names_of_several_words_are_one_label():
     names = ["sea lion", "lion", "sea urchin", "tench, Tinca tinca", "hot dog", "dog"]
     text = "path;labels\n" + "\n".join(f"{n}.png;{name}" for n, name in enumerate(names))
-    assert sources.find(write({"l.csv": text}) / "l.csv").listings[0].labels == names
+    assert discovery.find(write({"l.csv": text}) / "l.csv").listings[0].labels == names
 
 
 def test_a_split_column_of_numbers_is_refused():
@@ -92,7 +92,7 @@ def test_settings_with_no_effect_get_a_warning(capsys):
 
 def test_slips_in_labels_get_a_warning(capsys):
     text = "path,label\n" + "\n".join(f"{n}.png,{name}" for n, name in enumerate(["ant", "Ant.", "bee", "#N/A"]))
-    sources.find(write({"l.csv": text}) / "l.csv")
+    discovery.find(write({"l.csv": text}) / "l.csv")
     said = capsys.readouterr().err
     assert "'ant' and 'Ant.'" in said and "'#N/A' counts as a class" in said
 
@@ -104,4 +104,4 @@ def test_a_split_column_with_no_training_rows_is_refused():
 
 def test_one_hot_columns_with_any_title_and_number_format():
     path = write({"l.csv": "file,date,fig\na.png,1.00E+00,0.00E+00\nb.png,,TRUE"}) / "l.csv"
-    assert sources.find(path).listings[0].labels == ["date", "fig"]
+    assert discovery.find(path).listings[0].labels == ["date", "fig"]

@@ -16,7 +16,7 @@ from support import CLASSES, STUDENT, assert_same_cache, cli, flip_bit, kinds, v
 
 import logitcache
 from logitcache.cache.local import Local
-from logitcache.data import patterns, sources
+from logitcache.data import discovery, patterns
 
 SAVE = ["save", "--teacher", "teacher", "--cache", "new", "--topk", "2", "--epochs", "5", "--data"]
 
@@ -146,7 +146,7 @@ def test_a_cut_archive_is_refused(project, form):
 @pytest.mark.parametrize("form", ["tar", "deflated zip"])
 def test_a_changed_member_is_noticed(project, form):
     cli(*SAVE, data := FORMS[form]())
-    flip_bit(data, sources.find(Path(data)).listings[0].spans[3][0] + 300)
+    flip_bit(data, discovery.find(Path(data)).listings[0].spans[3][0] + 300)
     assert set(kinds("--cache", "new")) == {"changed_image"}
 
 
@@ -169,7 +169,7 @@ def test_huge_data_opens_without_a_listing_and_is_still_verified(project, monkey
     expected = views("cache", 0)[0]
     cli("save")
     with monkeypatch.context() as patch:
-        patch.setattr(sources, "list_training", None)
+        patch.setattr(discovery, "list_training", None)
         assert torch.equal(views("cache", 0)[0], expected)
         images()[0].rename("data/red/moved.jpg")
         with pytest.raises(logitcache.CacheError, match="give --data"):
@@ -190,4 +190,4 @@ def test_class_archives_that_sound_like_a_split(project):
     names = ["bullet_train", "blood_test", "test_tube"]
     for name, path in zip(names, images()):
         write_tar(f"classes/{name}.tar", {"a.jpg": path.read_bytes()})
-    assert sorted(listing.labels[0] for listing in sources.find(Path("classes")).listings) == sorted(names)
+    assert sorted(listing.labels[0] for listing in discovery.find(Path("classes")).listings) == sorted(names)

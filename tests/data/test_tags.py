@@ -9,7 +9,7 @@ from data_support import picture, pictures, pixels, write
 
 from logitcache import ConfigError
 from logitcache.config.data import DataConfig, for_tags
-from logitcache.data import sources, tags
+from logitcache.data import discovery, tags
 from logitcache.data.samples import ROW, Samples, several_hot
 from logitcache.data.tags import Tags
 
@@ -34,8 +34,8 @@ def joined(separator):
 
 def read(data, **settings):
     data = Path(data) if isinstance(data, str) else data
-    listings = sources.find(data, DataConfig(**settings), record=(record := {})).listings
-    obeyed = sources.find(data, DataConfig(**settings), quiet=True, record=record).listings
+    listings = discovery.find(data, DataConfig(**settings), record=(record := {})).listings
+    obeyed = discovery.find(data, DataConfig(**settings), quiet=True, record=record).listings
     assert [listing.labels for listing in obeyed] == [listing.labels for listing in listings]
     pairs = sorted((pair for listing in listings for pair in zip(listing.keys, listing.labels)), key=lambda p: p[0])
     return [label and list(tags.names_of(label)) for _, label in pairs]
@@ -93,7 +93,7 @@ def test_one_table_settles_how_the_others_are_read():
             "val.csv": "path,tags\n4.png,bee cow",
         }
     )
-    assert sources.find(Path("d"), validation=True).listings[0].labels == [Tags(("bee", "cow"))]
+    assert discovery.find(Path("d"), validation=True).listings[0].labels == [Tags(("bee", "cow"))]
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_names_that_share_their_words_are_not_taken_for_tags():
 )
 def test_the_classes_of_a_model_settle_how_a_short_list_is_read(cells, expected):
     write({"val.csv": table("path,tags", cells)})
-    (listing,) = sources.find(
+    (listing,) = discovery.find(
         Path("d/val.csv"), for_tags(DataConfig(), ["sea lion", "sea otter", "ant", "sky"])
     ).listings
     assert listing.labels == [Tags(tuple(names)) for names in expected]

@@ -12,8 +12,9 @@ from support import CLASSES, cli, picture
 
 import logitcache
 from logitcache.config.runtime import RuntimeConfig
-from logitcache.data import images, sources
+from logitcache.data import discovery
 from logitcache.data.index import index
+from logitcache.data.media import images
 from logitcache.errors import CacheError, ConfigError
 from logitcache.remote.url import Url
 
@@ -62,9 +63,9 @@ def pack(form):
 
 
 def everything(data):
-    listings = sources.listings_of(data, [])
+    listings = discovery.listings_of(data, [])
     found = index(listings, RuntimeConfig(workers=0), strict=True).samples
-    roots = sources.requested(sources.roots_of(listings), found.keys, found.rows)
+    roots = discovery.requested(discovery.roots_of(listings), found.keys, found.rows)
     pixels = [images.whole(roots, key, row).tobytes() for key, row in zip(found.keys, found.rows)]
     return list(found.keys), found.classes, found.rows["label"].tolist(), found.digest(), pixels
 
@@ -105,9 +106,9 @@ def test_archives_that_do_not_fit_are_read_by_concurrent_ranges(web, spool, monk
 def test_a_tar_is_passed_over_once(web, monkeypatch):
     url = Url.parse(f"{web.url}/{pack('shards')}")
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", TINY_SPOOL)
-    sources.find(url)
+    discovery.find(url)
     web.log.clear()
-    assert {label for listing in sources.find(url).listings for label in listing.labels} == set(CLASSES)
+    assert {label for listing in discovery.find(url).listings for label in listing.labels} == set(CLASSES)
     assert {request.range for request in web.log} == {"bytes=0-0"}
 
 
@@ -118,7 +119,7 @@ def test_what_cannot_fit_is_refused_with_the_room_that_it_needs(web, spool, monk
     web.ranges = form != "tar"
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", TINY_SPOOL)
     with pytest.raises(ConfigError, match=cause) as refusal:
-        sources.find(url)
+        discovery.find(url)
     assert not spooled_bytes(spool)
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", str(refusal.value).partition("LOGITCACHE_SPOOL_MB=")[2].split()[0])
     assert everything(url) == everything(Path(data))
@@ -139,7 +140,7 @@ def test_the_spool_never_serves_an_old_or_damaged_copy(web, spool, versions):
 
 
 def test_an_evicted_archive_is_fetched_again(web, spool):
-    (listing,) = sources.find(Url.parse(f"{web.url}/{pack('tar.gz')}")).listings
+    (listing,) = discovery.find(Url.parse(f"{web.url}/{pack('tar.gz')}")).listings
     shutil.rmtree(spool)
     assert list(listing.root.read(listing.keys, listing.spans)) == [Path(key).read_bytes() for key in listing.keys]
 
@@ -148,7 +149,7 @@ def test_an_archive_that_changes_while_it_is_indexed_stops_that(bucket, web, mon
     data = pack("tar")
     bucket.upload(data)
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", TINY_SPOOL)
-    listed = [sources.listings_of(Url.parse(f"{server.url}/{data}"), []) for server in (bucket, web)]
+    listed = [discovery.listings_of(Url.parse(f"{server.url}/{data}"), []) for server in (bucket, web)]
     Path(data).write_bytes(bytes(Path(data).stat().st_size))
     bucket.upload(data)
     for listings in listed:
@@ -184,12 +185,12 @@ def test_what_is_not_there_is_named(web):
     data = pack("shards")
     Path("packed/train-001.tar").unlink()
     with pytest.raises(ConfigError, match=f"no data at {web.url}/packed/train-001.tar"):
-        sources.find(Url.parse(f"{web.url}/{data}"))
+        discovery.find(Url.parse(f"{web.url}/{data}"))
     with pytest.raises(ConfigError, match="gives no listing"):
-        sources.find(Url.parse(f"{web.url}/data"))
+        discovery.find(Url.parse(f"{web.url}/data"))
     Path("cut.tar").write_bytes(Path("packed/train-000.tar").read_bytes()[:9000])
     with pytest.raises(ConfigError, match=f"{web.url}/cut.tar is damaged"):
-        sources.find(Url.parse(f"{web.url}/cut.tar"))
+        discovery.find(Url.parse(f"{web.url}/cut.tar"))
 
 
 @pytest.mark.parametrize("name", ["cut.tar", "cut.zip"])
@@ -198,11 +199,11 @@ def test_a_damaged_archive_that_is_read_by_ranges_is_named(web, monkeypatch, nam
     Path(name).write_bytes(Path(pack(name[-3:])).read_bytes()[:length])
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", "0")
     with pytest.raises(ConfigError, match=f"{web.url}/{name} is damaged"):
-        sources.find(Url.parse(f"{web.url}/{name}"))
+        discovery.find(Url.parse(f"{web.url}/{name}"))
 
 
 def test_an_archive_whose_name_holds_an_escaped_slash(web):
-    found = sources.find(Url.parse(f"{web.url}/{pack('zip').replace('/', '%2F')}"))
+    found = discovery.find(Url.parse(f"{web.url}/{pack('zip').replace('/', '%2F')}"))
     assert len(found.listings[0].keys) == 37
 
 

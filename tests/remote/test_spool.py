@@ -12,7 +12,7 @@ import pytest
 from support import assert_same_cache, cli, flip_bit
 
 import logitcache
-from logitcache.remote import requests, spool
+from logitcache.remote import client, spool
 from logitcache.remote.address import Info
 from logitcache.remote.url import Url
 
@@ -80,12 +80,12 @@ def test_a_bound_that_cannot_work_is_refused(web, shard_bytes, monkeypatch, boun
 
 
 def test_a_large_file_comes_in_blocks_that_are_retried_alone(web, bucket):
-    data = np.random.default_rng(0).bytes(2 * requests.BLOCK_BYTES + 5)
+    data = np.random.default_rng(0).bytes(2 * client.BLOCK_BYTES + 5)
     Path("large.bin").write_bytes(data)
     bucket.upload("large.bin")
     for url, server in ((web.url, web), (bucket.url, bucket.front)):
         server.fault = lambda method, path, server=server: "cut" if len(server.log) == 2 else None
-        requests.download(Url.parse(f"{url}/large.bin"), Path("copy.bin"))
+        client.download(Url.parse(f"{url}/large.bin"), Path("copy.bin"))
         assert Path("copy.bin").read_bytes() == data
         assert sum(request.range not in (None, "bytes=0-0") for request in server.log) == 4
 
@@ -114,8 +114,8 @@ def test_a_missing_back_end_names_its_extra(project, monkeypatch, scheme, module
 
 def test_local_use_imports_no_back_end_and_copy_no_torch(project):
     code = (
-        "import sys, logitcache; from pathlib import Path; from logitcache.data import sources; "
-        "sources.find(Path('data')); logitcache.copy(logitcache.CopyConfig(output='new')); "
+        "import sys, logitcache; from pathlib import Path; from logitcache.data import discovery; "
+        "discovery.find(Path('data')); logitcache.copy(logitcache.CopyConfig(output='new')); "
         "sys.exit(str({'torch', 'fsspec', 'aiohttp'} & set(sys.modules) or '') or 0)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

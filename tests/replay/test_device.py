@@ -123,7 +123,7 @@ def test_each_feed_is_named_and_gives_the_same_views(template, unproved, monkeyp
 
 
 def test_resident_images_are_decoded_once_and_others_once_for_a_window(template, unproved, monkeypatch):
-    from logitcache.data import images
+    from logitcache.data.media import images
 
     decodes, decode = [], images.decoded
     monkeypatch.setattr(images, "decoded", lambda *given: decodes.append(given[1]) or decode(*given))

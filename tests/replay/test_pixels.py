@@ -12,7 +12,7 @@ from timm.data import auto_augment
 
 import logitcache
 from logitcache.config.recipe import OPERATIONS
-from logitcache.data import decode
+from logitcache.data.media import decode
 from logitcache.replay import operations
 
 IMAGE = picture(np.random.default_rng(0), 0, 60, 80)

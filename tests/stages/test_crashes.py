@@ -68,7 +68,7 @@ def test_a_damaged_journal_costs_one_batch(project, damage):
 
 def test_indexing_resumes(project, monkeypatch):
     Command(*SAVE, prepare=at(Ensemble, "__call__", 1)).wait(-signal.SIGKILL)
-    monkeypatch.setattr("logitcache.data.modalities.examined", None)
+    monkeypatch.setattr("logitcache.data.media.modalities.examined", None)
     cli(*SAVE)
     assert_same_cache("cache", "new")
     assert not Path("new/.indexing").exists()

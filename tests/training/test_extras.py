@@ -108,7 +108,7 @@ def hugging_face_vit():
     transformers = pytest.importorskip("transformers")
     shape = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
     network = transformers.ViTForImageClassification(transformers.ViTConfig(initializer_range=0.3, **shape))
-    return logitcache.models.hugging_face.Network(network, True)
+    return logitcache.models.formats.hugging_face.Network(network, True)
 
 
 def relation(student, teacher, **arguments):

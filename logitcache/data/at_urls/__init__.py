@@ -10,7 +10,7 @@ from logitcache.data import patterns
 from logitcache.data.at_urls import ranged, spooled
 from logitcache.data.sources.tar import ENDINGS
 from logitcache.errors import ConfigError, counted, some
-from logitcache.remote import requests, spool
+from logitcache.remote import client, spool
 from logitcache.remote.url import Url
 
 DATA_SHARE = 0.75  # of the spool; the rest is for the cache's shards
@@ -39,7 +39,7 @@ def expand(pattern: Url) -> list[Url]:
 
 
 def examined(urls: Sequence[Url]) -> list[Url]:
-    asked = [None if url.info else requests.stat(url) for url in urls]
+    asked = [None if url.info else client.stat(url) for url in urls]
     found = []
     try:
         for url, answer in zip(urls, asked):

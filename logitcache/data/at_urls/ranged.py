@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 
 from logitcache import files
 from logitcache.config.data import DataConfig
-from logitcache.data import spool as unpacking
-from logitcache.data.seekable import Seekable
+from logitcache.data import unpacking as unpacking
+from logitcache.data.media.seekable import Seekable
 from logitcache.data.source import Contents, Entry, Stat, modality_of, require_size
 from logitcache.data.sources import tar, zip
 from logitcache.data.sources.remote_folder import unless_gone
-from logitcache.remote import requests, spool
-from logitcache.remote.requests import Span
+from logitcache.remote import client, spool
+from logitcache.remote.client import Span
 from logitcache.remote.url import Url
 
 SMALL_BYTES = 4096  # other files up to this size, such as each image's label, are kept in a tar's catalog
@@ -52,18 +52,18 @@ class _Ranged:
         return [Stat(entry.size or None, f"{self._size} {version}" if version else None) for entry in entries]
 
     def request(self, entry: Entry) -> Callable[[], bytes | None]:
-        future = requests.read(self.url, self._span(entry))
+        future = client.read(self.url, self._span(entry))
         return lambda: None if (data := unless_gone(future)) is None else self._content(entry, data)
 
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes | None]:
         runs = list(self._runs(entries))
-        with contextlib.closing(requests.in_turn((self.url, span) for span, _ in runs)) as reads:
+        with contextlib.closing(client.in_turn((self.url, span) for span, _ in runs)) as reads:
             for number, future in enumerate(reads):
                 (first, _), members = runs[number]
                 data = unless_gone(future)
                 # Indexing has no hashes yet that would show another version's bytes.
                 if data is not None and len(entries) > 1 and number == len(runs) - 1:
-                    requests.require_unchanged(self.url)
+                    client.require_unchanged(self.url)
                 for entry in members:
                     start, end = self._span(entry)
                     yield None if data is None else self._content(entry, data[start - first : end - first])
@@ -161,7 +161,7 @@ class RangedTar(_Ranged):
                 spans = tar.members(file, keep)
             except tarfile.TarError as error:
                 raise unpacking.damaged(self.url, error) from error
-        requests.require_unchanged(self.url)
+        client.require_unchanged(self.url)
         members = [(name, at, size, kept.get(at)) for name, (at, size) in spans.items()]
         path.write_bytes(zlib.compress(files.pack(members), 1))
 
@@ -176,7 +176,7 @@ class _RemoteFile(Seekable):
         self._url = url
 
     def readinto(self, buffer: Any) -> int:
-        data = requests.read(self._url, (self.position, min(self.position + len(buffer), self.size))).result()
+        data = client.read(self._url, (self.position, min(self.position + len(buffer), self.size))).result()
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)

@@ -10,7 +10,7 @@ from logitcache import console
 from logitcache.config.data import DataConfig
 from logitcache.data.source import Contents, Entry, Source, Stat, open_source
 from logitcache.errors import ConfigError
-from logitcache.remote import environment, requests, spool
+from logitcache.remote import client, environment, spool
 from logitcache.remote.url import Url
 
 _READ_IN_PLACE = (".tar", ".zip", ".arrow")
@@ -93,7 +93,7 @@ class Spooled:
 
     def _download(self, path: Path) -> None:
         try:
-            requests.download(self.url, path)
+            client.download(self.url, path)
         except FileNotFoundError:
             raise ConfigError(f"{self.url} has gone since this command opened it. Restore it.") from None
 

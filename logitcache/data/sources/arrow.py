@@ -12,10 +12,11 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from logitcache.config.data import DataConfig
-from logitcache.data import columns, decisions, spool, tree
+from logitcache.data import decisions, splits, unpacking
 from logitcache.data.source import Contents, Entry, NoImages, Place, Span, Stat, member_stats
 from logitcache.data.sources.tar import read_spans
-from logitcache.data.tables import Column, Table, import_pyarrow
+from logitcache.data.tables import label_columns
+from logitcache.data.tables.table_files import Column, Table, import_pyarrow
 from logitcache.errors import ConfigError
 
 IMAGE_COLUMN = "image column"  # the question of which binary column it is, from 0
@@ -78,7 +79,7 @@ class Rows:
         for title, values in zip(flat.column_names, flat.columns):
             first = values[0].as_py() if len(values) else None
             if not types.is_struct(values.type) and not (isinstance(first, list) and len(first) > _LONGEST_LIST):
-                yield Column(title, values.to_pylist(), columns.class_names(self.features.get(title)))
+                yield Column(title, values.to_pylist(), label_columns.class_names(self.features.get(title)))
 
 
 class Arrow:
@@ -97,7 +98,7 @@ class Arrow:
             with pyarrow.memory_map(os.fspath(self._plain)) as mapped:
                 yield Rows(self.path, mapped.read_buffer())
         except pyarrow.ArrowException as error:
-            raise spool.damaged(self.path, error) from error
+            raise unpacking.damaged(self.path, error) from error
 
     def list(self, settings: DataConfig) -> Contents:
         """A row's key is its number."""
@@ -117,7 +118,7 @@ class Arrow:
                 contents.notes.facts.append(f"Of the columns {', '.join(binary)}, the images are taken from {images}.")
             entries = [Entry(str(number), *span) for number, span in enumerate(rows.spans(images))]
             table = Table(str(self.path), [*rows.plain_columns(binary)], len(entries))
-        columns.add_rows(contents, entries, table, settings)
+        label_columns.add_rows(contents, entries, table, settings)
         return contents
 
     def stat(self, entries: Sequence[Entry]) -> Iterable[Stat]:
@@ -131,7 +132,7 @@ class Arrow:
 
     @functools.cached_property
     def _plain(self) -> Path:
-        return spool.unpacked(self.path, self._to_arrow) if self.path.suffix.lower() == ".parquet" else self.path
+        return unpacking.unpacked(self.path, self._to_arrow) if self.path.suffix.lower() == ".parquet" else self.path
 
     def _to_arrow(self, out: BinaryIO) -> None:
         pyarrow = import_pyarrow()
@@ -145,4 +146,4 @@ def _image_columns(rows: Rows, binary: list[str], modality: str) -> list[str]:
     titled = [title for title in binary if title.lower() in _TITLES[modality]]
     declared = [title for title in binary if rows.features.get(title, {}).get("_type") == modality.title()]
     found = titled or declared or binary
-    return [title for title in found if not tree.is_side_folder(title)] or found
+    return [title for title in found if not splits.is_side_folder(title)] or found

@@ -10,9 +10,11 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import cells, columns, decisions, depth, splits, spool
+from logitcache.data import decisions, splits, unpacking
+from logitcache.data.media import depth
 from logitcache.data.source import Contents, Entry, NoImages, Stat, member_stats
-from logitcache.data.tables import Column, Table
+from logitcache.data.tables import cells, label_columns
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.errors import ConfigError
 
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -42,11 +44,11 @@ class Npz:
                 first = len(contents.keys)
                 entries = [Entry(f"{name}/{number}", number) for number in range(len(self._images(name)))]
                 with decisions.about(name):
-                    columns.add_rows(contents, entries, *self._beside(name, shapes, settings))
+                    label_columns.add_rows(contents, entries, *self._beside(name, shapes, settings))
                 if split:
                     contents.splits[first:] = [splits.TRAIN if split == splits.TRAINVAL else split] * len(entries)
         except (zipfile.BadZipFile, EOFError, zlib.error) as error:
-            raise spool.damaged(self.path, error) from error
+            raise unpacking.damaged(self.path, error) from error
         except ValueError as error:
             raise ConfigError(f"Cannot read {self.path}: {error}. Save plain arrays, not Python objects.") from error
         return contents
@@ -79,7 +81,7 @@ class Npz:
                 shutil.copyfileobj(member, out, 1 << 20)
 
         if name not in self._unpacked:
-            self._unpacked[name] = spool.unpacked(self.path, unpack, name)
+            self._unpacked[name] = unpacking.unpacked(self.path, unpack, name)
         array = np.load(self._unpacked[name], mmap_mode="r")
         if array.ndim == 3 or (array.ndim == 4 and array.shape[3] in _CHANNELS):
             return array

@@ -9,7 +9,7 @@ import xxhash
 
 from logitcache.config.data import DataConfig
 from logitcache.data.source import Contents, Entry, Stat, is_clutter, is_sample, require_size
-from logitcache.remote import requests
+from logitcache.remote import client
 from logitcache.remote.address import Info
 from logitcache.remote.url import Url
 
@@ -28,7 +28,7 @@ class RemoteFolder:
 
     def list(self, settings: DataConfig) -> Contents:
         contents = Contents(keys_are_paths=True)
-        listed = requests.listing(self.path).result()
+        listed = client.listing(self.path).result()
         for key in sorted(listed, key=_as_on_disk):
             if any(map(is_clutter, key.split("/"))):
                 continue
@@ -48,11 +48,11 @@ class RemoteFolder:
         return (Stat(entry.size or None, str(entry.offset) if entry.offset < -1 else None) for entry in entries)
 
     def read(self, entries: Sequence[Entry]) -> Iterator[bytes | None]:
-        with contextlib.closing(requests.in_turn((self._url(entry), None) for entry in entries)) as reads:
+        with contextlib.closing(client.in_turn((self._url(entry), None) for entry in entries)) as reads:
             yield from map(unless_gone, reads)
 
     def request(self, entry: Entry) -> Callable[[], bytes | None]:
-        future = requests.read(self._url(entry))
+        future = client.read(self._url(entry))
         return lambda: unless_gone(future)
 
     def _url(self, entry: Entry) -> Url:

@@ -10,9 +10,10 @@ import numpy as np
 from PIL import Image
 
 from logitcache.config.data import DataConfig
-from logitcache.data import cells, columns, depth
+from logitcache.data.media import depth
 from logitcache.data.source import Contents, Entry, Stat
-from logitcache.data.tables import Column, Table
+from logitcache.data.tables import cells, label_columns
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.errors import ConfigError
 
 _IMAGE_KEYS = ("image", "img", "audio", "video")
@@ -44,7 +45,7 @@ class ImageSequence:
         table.columns = [Column(column.title, column.values, self._names(column.title)) for column in table.columns]
         entries = [Entry(str(number), number) for number in range(len(records))]
         contents = Contents()
-        columns.add_rows(contents, entries, table, settings)
+        label_columns.add_rows(contents, entries, table, settings)
         return contents
 
     def stat(self, entries: Sequence[Entry]) -> Iterator[Stat]:
@@ -56,7 +57,7 @@ class ImageSequence:
     def _names(self, title: str) -> Any:
         features = getattr(self.items, "features", None)
         if isinstance(features, Mapping):
-            return columns.class_names(features.get(title))
+            return label_columns.class_names(features.get(title))
         owner = self.items
         while not hasattr(owner, "classes") and hasattr(owner, "dataset"):  # such as torch's Subset
             owner = owner.dataset

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from logitcache.config.data import DataConfig
-from logitcache.data import spool
+from logitcache.data import unpacking
 from logitcache.data.source import Contents, Entry, Place, Span, Stat, member_stats, require_size
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
@@ -34,7 +34,7 @@ class Tar:
                 for name, span in members(file).items():
                     contents.add_file(name, *span)
         except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-            raise spool.damaged(self.path, error) from error
+            raise unpacking.damaged(self.path, error) from error
         return contents
 
     def stat(self, entries: Sequence[Entry]) -> Iterable[Stat]:
@@ -55,7 +55,7 @@ class Tar:
             with module.open(self.path) as packed:  # type: ignore[union-attr]
                 shutil.copyfileobj(packed, out, 1 << 20)
 
-        return spool.unpacked(self.path, decompress) if module else self.path
+        return unpacking.unpacked(self.path, decompress) if module else self.path
 
 
 def read_spans(path: Path, entries: Sequence[Entry]) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from logitcache.config.data import DataConfig
-from logitcache.data import spool
+from logitcache.data import unpacking
 from logitcache.data.source import Contents, Entry, Place, Stat, member_stats, require_size
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Location
@@ -49,7 +49,7 @@ def _members(file: Path | BinaryIO, path: Location) -> Iterator[zipfile.ZipInfo]
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
     except (zipfile.BadZipFile, EOFError, UnicodeDecodeError) as error:
-        raise spool.damaged(path, error) from error
+        raise unpacking.damaged(path, error) from error
     for member in members:
         if member.flag_bits & _ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ConfigError(f"{member.filename} in {path} is encrypted or not deflated. Unpack the archive.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from logitcache import console
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, some
 from logitcache.models.classes.imagenet import loose
 from logitcache.text import read_rows, read_yaml

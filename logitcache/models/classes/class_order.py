@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.models.classes import matching
 from logitcache.models.classes.matching import Outputs
 

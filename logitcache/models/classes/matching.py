@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitcache import console
-from logitcache.data.names import canonical, natural_order
+from logitcache.data.class_names import canonical, natural_order
 from logitcache.errors import ConfigError, some
 from logitcache.models.classes import class_map, imagenet
 from logitcache.models.output_kinds import SOFTMAX, ClassScores

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from logitcache import console
 from logitcache.cache.manifest import MAX_MANIFEST_BYTES, TeacherInfo
 from logitcache.config.prompts import Prompts
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, LogitcacheError, first_line, some
 from logitcache.models import loading, weights
 from logitcache.models.formats import hugging_face

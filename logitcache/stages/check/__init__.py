@@ -29,7 +29,7 @@ from logitcache.targets.store import TargetStore
 @dataclass(frozen=True)
 class Problem:
     kind: str
-    """One of the kinds in docs/troubleshooting.md."""
+    """One of the kinds in docs/commands.md."""
     message: str
 
 

@@ -11,9 +11,10 @@ from torch import nn
 from logitcache import console
 from logitcache.config.commands import DemoConfig
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
-from logitcache.data import images, sources
+from logitcache.data import discovery
+from logitcache.data.class_names import natural_order
 from logitcache.data.index import index
-from logitcache.data.names import natural_order
+from logitcache.data.media import images
 from logitcache.errors import ConfigError
 from logitcache.models import loading
 from logitcache.models.model import Teacher
@@ -82,8 +83,8 @@ def built_in(config: DemoConfig) -> Case:
 
 
 def own(config: DemoConfig) -> Case:
-    listings = subset(sources.listings_of(config.data, [], config), OWN_IMAGES)
-    samples, roots = index(listings, config).samples, sources.roots_of(listings)
+    listings = subset(discovery.listings_of(config.data, [], config), OWN_IMAGES)
+    samples, roots = index(listings, config).samples, discovery.roots_of(listings)
     if samples.is_tagged or config.lists_tags:
         raise ConfigError(
             "The demo needs one class for each image. docs/tags.md has the commands for multi-label data."
@@ -93,7 +94,7 @@ def own(config: DemoConfig) -> Case:
         if row["label"] >= 0:
             image: Any
             file = os.path.join(roots[row["origin"]].name, key)
-            image = file if os.path.isfile(file) else sources.read_sample(roots, key, row)
+            image = file if os.path.isfile(file) else discovery.read_sample(roots, key, row)
             if config.pixel_range:  # the stages are given pixels, and need not know the range
                 image = images.whole(roots, key, row)
             items[int(held)].append((image, samples.classes[row["label"]]))

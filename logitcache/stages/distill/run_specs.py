@@ -16,7 +16,7 @@ from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
@@ -167,7 +167,7 @@ def _run_spec(
             "teachers": [loading.short_name(info.name) for info in manifest.teachers],
             "aliases": manifest.aliases | open_cache.renamed_classes(store, located),
             "pixel_range": located.roots[0].pixel_range,
-            "data": Path(sources.name_of(located.roots[0])).name,
+            "data": Path(discovery.name_of(located.roots[0])).name,
         },
         holds_out=share.kind if share else None,
         choices=choices,

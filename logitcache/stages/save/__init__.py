@@ -15,7 +15,7 @@ from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
 from logitcache.config.commands import SaveConfig
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.index import MEMO
 from logitcache.data.locate import Located, locate
 from logitcache.data.source import NOUNS
@@ -135,7 +135,7 @@ def _open(
             teachers = create_cache.create(config, listings, teachers, compute, start)
     manifest = Manifest.read(folder)  # perhaps another writer's
     settings = cache_data.settings_for(folder, local, manifest, config)
-    listings = sources.with_pixel_range(listings, settings.pixel_range)
+    listings = discovery.with_pixel_range(listings, settings.pixel_range)
     if not (folder / "samples" / f"000-{manifest.samples}.bin").exists():
         sample_lists.restore_samples(config, manifest, listings)
     store = TargetStore(folder)

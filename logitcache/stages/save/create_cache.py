@@ -11,9 +11,9 @@ from logitcache.cache.manifest import MAX_CLASSES, Manifest
 from logitcache.cache.store import HEAD, open_shard
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import LARGE_DATA
-from logitcache.data import sources, tags
+from logitcache.data import discovery, tags
+from logitcache.data.class_names import natural_order
 from logitcache.data.listing import Listing
-from logitcache.data.names import natural_order
 from logitcache.errors import CacheError, ConfigError
 from logitcache.models import clips, hooks, sigmoids
 from logitcache.models.classes import class_map, matching
@@ -90,22 +90,22 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     orders = teacher_classes.possible_orders(config, names, listings, teachers)
     # Where the labels are not needed, classes that do not fit are refused before the images are indexed.
     plan = None if any(orders) else plan_classes(config, names, teachers, _tagged(listings))
-    notes = dict(teachers.models[0].notes)
+    notes = teachers.models[0].notes
     val_fraction = inherited(config, notes, "val_fraction")
     pixel_range = inherited(config, notes, "pixel_range")
-    listings = sources.with_pixel_range(listings, pixel_range)
+    listings = discovery.with_pixel_range(listings, pixel_range)
     survivor = surviving_list(config.cache)
     found = survivor or training_index(listings, config, val_fraction, start, teachers.infos)
     if not len(found.samples):
         raise ConfigError("No image is left to save: all are undecodable or held out.")
-    data, roots = found.samples.facts(), sources.roots_of(listings)
+    data, roots = found.samples.facts(), discovery.roots_of(listings)
     teachers = views.with_fitted_clips(config, teachers, data)
     if plan is None:
         teachers = teacher_classes.resolve_orders(config, teachers, orders, names, found.samples, roots, compute.device)
         plan = plan_classes(config, names, teachers, _tagged(listings))
     trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
     recipe = views.recipe_for(config, trial, data, compute)
-    clips.doubt_length(recipe, data)
+    clips.warn_of_padding(recipe, data)
     require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
         for model in shared:

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitcache.cache import codec
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import DataFacts, Recipe
-from logitcache.data import sources
+from logitcache.data import discovery
 from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.errors import ConfigError
@@ -61,12 +61,12 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
         raise ConfigError("None of the images tried can be decoded.")
     data = samples.facts()._replace(size=sum(len(listing.keys) for listing in listings))
     teachers = with_fitted_clips(config, teachers, data)
-    trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), samples, sources.roots_of(listings))
+    trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), samples, discovery.roots_of(listings))
     recipe, compute = recipe_for(config, trial, data, compute), teachers.fastest(config, compute)
     size = next((model.size for model in teachers.models if not model.hears), (1, 1))
     classes = len(plan.classes)
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
-    loader = ViewLoader(samples, sources.roots_of(listings), recipe, pairing, size, {})
+    loader = ViewLoader(samples, discovery.roots_of(listings), recipe, pairing, size, {})
     teacher = ensemble.Ensemble(
         teachers.models, plan.projections, classes, bool(config.embeddings), config, compute, plan.output
     )

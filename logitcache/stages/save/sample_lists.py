@@ -1,6 +1,7 @@
 """A cache's sample lists: the first, its restoration, and those that `--append` adds."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from logitcache import console
@@ -10,11 +11,11 @@ from logitcache.cache.local import Local, StoredLayout
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
-from logitcache.data import sources
+from logitcache.data import discovery
+from logitcache.data.class_names import canonical
 from logitcache.data.index import MEMO, Index, index
 from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
-from logitcache.data.names import canonical
 from logitcache.errors import CacheError, some
 from logitcache.remote.url import Location
 from logitcache.replay import cache_data, open_cache
@@ -29,18 +30,18 @@ def list_data(
     manifest = Manifest.read(config.cache) if (config.cache / manifests.NAME).exists() else None
     settings = cache_data.settings_for(config.cache, local, manifest, config)
     if manifest is None or (data is None and not unlabelled):
-        listings = sources.listings_of(data, unlabelled, settings, settings.records)
+        listings = discovery.listings_of(data, unlabelled, settings, settings.records)
     else:
         samples = None
         with contextlib.suppress(CacheError):  # a lost list is made again from this listing
             samples = segments.all_samples(config.cache, manifest.samples) if settings.lacks_layout else None
         listings = cache_data.listings(samples, data, unlabelled, settings)
-        sources.require_images(listings, unlabelled[0] if data is None else data)
-        sources.warn_of_unused(config, listings, [data, *unlabelled])
+        discovery.require_images(listings, unlabelled[0] if data is None else data)
+        discovery.warn_of_unused(config, listings, [data, *unlabelled])
     return listings, settings.layout_to_store()
 
 
-def inherited(config: SaveConfig, notes: dict[str, Any], key: str) -> Any:
+def inherited(config: SaveConfig, notes: Mapping[str, Any], key: str) -> Any:
     """A setting as it was given, or else as it was given when the teacher was trained."""
     is_own = key in config.model_fields_set or key in notes.get("unasked", ())
     return getattr(config, key) if is_own else notes.get(key, getattr(config, key))

@@ -8,8 +8,8 @@ import torch
 from logitcache.cache.identity import refuse_changes
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
+from logitcache.data.class_names import canonical
 from logitcache.data.listing import Listing, Root
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.models.classes import class_order, matching
 from logitcache.models.classes.class_order import Orders

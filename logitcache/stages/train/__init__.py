@@ -9,11 +9,11 @@ from logitcache import console, files, migrations
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
 from logitcache.config.data import for_tags
-from logitcache.data import holdout, sources
+from logitcache.data import discovery, holdout
+from logitcache.data.class_names import canonical
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import MEMO, index
 from logitcache.data.listing import Root
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError
 from logitcache.models import clips, sigmoids, students
@@ -52,8 +52,8 @@ def train(config: TrainConfig) -> TrainResult:
 def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.RunSpec:
     if not config.label_weight and not config.extra_objectives:
         raise ConfigError("With label_weight=0 nothing would be learnt. Add -c simclr or -c moco.")
-    listings = sources.listings_of(config.data, [], config)
-    roots, memo = sources.roots_of(listings), folder.path / MEMO
+    listings = discovery.listings_of(config.data, [], config)
+    roots, memo = discovery.roots_of(listings), folder.path / MEMO
     start, hears = world.rank / world.size, config.hears and config.modality == "video"
     everything = index(listings, config, strict=config.strict, memo=memo, start=start, hears=hears).samples
     labels = {canonical(name): number for number, name in enumerate(everything.classes)}
@@ -72,12 +72,12 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
         "task": "multilabel" if multi_label else "single",
     }
     if folder.resumed:
-        migrations.refuse_misread_run(folder.path, folder.resumed["identity"], identity, sources.name_of(config.data))
+        migrations.refuse_misread_run(folder.path, folder.resumed["identity"], identity, discovery.name_of(config.data))
     data = samples.facts()
     model = assemble.new_student(config.model, samples.classes if config.label_weight else [], config, data)
     model = sigmoids.as_student(model, multi_label)
     recipe = config.resolve_recipe(data, model.size, clips=[model.clip])
-    clips.doubt_length(recipe, data)
+    clips.warn_of_padding(recipe, data)
     if config.label_weight and (risky := ", ".join(recipe.label_changing())):
         console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
@@ -95,7 +95,7 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
         val_fraction=config.val_fraction if resumes_share or not share else share.fraction,
         holds_out=share.kind if share else None,
         identity=identity,
-        notes={"data": Path(sources.name_of(config.data)).name, "pixel_range": config.pixel_range},
+        notes={"data": Path(discovery.name_of(config.data)).name, "pixel_range": config.pixel_range},
     )
 
 
@@ -103,7 +103,7 @@ def _split(
     config: TrainConfig, samples: Samples, roots: tuple[Root, ...], fraction: float
 ) -> tuple[Samples, HeldOut | None]:
     """The images to train on, and those to validate on."""
-    name = sources.name_of(config.data)
+    name = discovery.name_of(config.data)
     if config.label_weight and len(samples.classes) < 2:
         raise ConfigError(
             f"`train` needs two classes or more, unlike {name}. For images with no labels, add -c simclr or -c moco."

@@ -16,9 +16,9 @@ from logitcache.config.commands import TrainConfig
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import PromptConfig
 from logitcache.config.training import LossConfig, OptimizerConfig, OutputConfig, StepConfig
-from logitcache.data import holdout, sources
+from logitcache.data import discovery, holdout
+from logitcache.data.class_names import canonical
 from logitcache.data.index import index
-from logitcache.data.names import canonical
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models import loading, students, weights
@@ -83,8 +83,8 @@ def probe(config: TrainConfig) -> ProbeResult:
 def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     started = time.monotonic()
     prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates))
-    listings = sources.listings_of(config.data, [], config)
-    roots = sources.roots_of(listings)
+    listings = discovery.listings_of(config.data, [], config)
+    roots = discovery.roots_of(listings)
     samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots)
     names = prompts.names if prompts else samples.classes
     places = _places(samples, names)
@@ -108,7 +108,7 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     notes: ModelNotes = {
         "command": "train",
         "recipe": json.loads(json.dumps(config.given_recipe())),  # for `save`
-        "data": Path(sources.name_of(config.data)).name,
+        "data": Path(discovery.name_of(config.data)).name,
         "val_fraction": config.val_fraction,
         "pixel_range": config.pixel_range,
         "images": len(samples),
@@ -137,7 +137,7 @@ def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Sample
         )
     if len(samples.classes) < 2:
         raise ConfigError(
-            f"A probe needs labelled images of two classes or more, unlike {sources.name_of(config.data)}. "
+            f"A probe needs labelled images of two classes or more, unlike {discovery.name_of(config.data)}. "
             "With no labels, use --class-names in `save`."
         )
     if not labelled.all():

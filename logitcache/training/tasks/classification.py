@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.config.training import LossConfig
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError
 from logitcache.models import hooks
 from logitcache.models.model import Model

@@ -4,10 +4,11 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from logitcache.data import columns, splits, tree
-from logitcache.data.names import canonical
+from logitcache.data import splits
+from logitcache.data.class_names import canonical
 from logitcache.data.source import is_sample
-from logitcache.data.tables import ID_TITLES, LABEL_TITLES, Column, Table, plain_title
+from logitcache.data.tables import label_columns
+from logitcache.data.tables.table_files import ID_TITLES, LABEL_TITLES, Column, Table, plain_title
 from logitcache.errors import ConfigError, some
 
 _TRIED_ROWS = 200
@@ -50,7 +51,7 @@ class Finder:
 
     def find_all(self, table: Table, images: Column, split: str | None, near: str = "") -> list[int | None]:
         """Each row's number in `keys`. Of namesakes, those `near` the table or in the row's split are meant."""
-        row_splits = columns.find_splits(table.without(images), None)[1]
+        row_splits = label_columns.find_splits(table.without(images), None)[1]
         found = []
         for row, value in enumerate(images.values):
             matches = self._matches(str(value), row_splits[row] or split, near)
@@ -76,7 +77,7 @@ class Finder:
             lambda trail: "/".join([*trail, ""]).startswith(f"{near}/"),
             lambda trail: split is not None and split in map(splits.split_of, trail),
             lambda trail: split != splits.TEST and splits.TEST not in map(splits.split_of, trail),
-            lambda trail: not any(map(tree.is_side_folder, trail)),
+            lambda trail: not any(map(splits.is_side_folder, trail)),
         ]
         for prefers in preferences if len(matches) > 1 else ():
             matches = [n for n in matches if prefers(self.keys[n].split("/")[:-1])] or matches

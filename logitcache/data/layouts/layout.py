@@ -11,12 +11,13 @@ from typing import Any
 
 from logitcache import console
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import containers, decisions, label_files, sidecars, splits, tags, tree
+from logitcache.data import decisions, splits, tags
+from logitcache.data.class_names import canonical, natural_order
+from logitcache.data.layouts import containers, folder_tree, label_files, sidecars
+from logitcache.data.layouts.opening import Opened, open_all
 from logitcache.data.listing import Listing, by_extension
-from logitcache.data.names import canonical, natural_order
-from logitcache.data.opening import Opened, open_all
 from logitcache.data.source import NOUNS, Notes, listing_of
-from logitcache.data.tables import LABEL_TITLES
+from logitcache.data.tables.table_files import LABEL_TITLES
 from logitcache.errors import counted, some
 from logitcache.remote.url import Location, is_location
 
@@ -202,11 +203,11 @@ def _folder_name(outer: str | None, folder: str) -> str:
 def _guess_folders(
     counts: dict[str | None, Counter[str]], where: str, certain: bool, lone_class: bool
 ) -> dict[str, Verdict]:
-    divided: dict[tuple[str | None, str], tuple[str | None, tree.Trail]] = {}
-    rests: dict[str | None, Counter[tree.Trail]] = defaultdict(Counter)
+    divided: dict[tuple[str | None, str], tuple[str | None, folder_tree.Trail]] = {}
+    rests: dict[str | None, Counter[folder_tree.Trail]] = defaultdict(Counter)
     for outer, counter in counts.items():
         trails = {name: tuple(name.split("/")) if name else () for name in counter}
-        division = tree.divide({trails[name]: count for name, count in counter.items()}, where, merge=certain)
+        division = folder_tree.divide({trails[name]: count for name, count in counter.items()}, where, merge=certain)
         for name, trail in trails.items():
             if trail in division or not division:
                 split, rest = division.get(trail, (outer, trail))
@@ -217,7 +218,7 @@ def _guess_folders(
     known: set[str] = set()
     classes = {}
     for split in sorted(rests, key=lambda split: split in splits.HELD_OUT):
-        classes[split] = tree.classes(rests[split], where, known, lone_class=lone_class, certain=certain)
+        classes[split] = folder_tree.classes(rests[split], where, known, lone_class=lone_class, certain=certain)
         known |= {canonical(label) for label in classes[split].values() if label and split not in splits.HELD_OUT}
 
     verdicts: dict[str, Verdict] = {}

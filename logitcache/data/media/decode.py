@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from logitcache.data import depth
+from logitcache.data.media import depth
 from logitcache.data.samples import HAS_SOUND
 from logitcache.errors import missing_extra
 

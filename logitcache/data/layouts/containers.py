@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from logitcache.data import at_urls, label_files, splits, tables, tree
+from logitcache.data import at_urls, splits
+from logitcache.data.layouts import folder_tree, label_files
 from logitcache.data.source import Entry, Notes, open_source
+from logitcache.data.tables import table_files
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, relative
 from logitcache.text import parse_yaml, read_text
@@ -16,7 +18,7 @@ from logitcache.text import parse_yaml, read_text
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|tar\.xz|tar\.bz2|zip)$", re.IGNORECASE)
 _NUMBERED = re.compile(r".*[-_.]\d+|0\d\d+|(part|shard|chunk|batch|images|data)\d+", re.IGNORECASE)
 _PART_FOLDER = re.compile(r"0\d+|(part|shard|chunk|batch)[-_]?\d+|.+=.*", re.IGNORECASE)
-_SMALL_FILES = (*tables.EXTENSIONS, ".xml", ".cls", ".md", *label_files.METADATA)
+_SMALL_FILES = (*table_files.EXTENSIONS, ".xml", ".cls", ".md", *label_files.METADATA)
 
 
 def stem(path: Location) -> str:
@@ -70,7 +72,7 @@ def divide(paths: Sequence[Location], base: Location, notes: Notes, *, merge: bo
         trails = {path: (*relative(path, base).parts[:-1], stem(path)) for path in paths}
         may_be_classes = all(_ARCHIVE.search(path.name) and not is_numbered(path) for path in paths)
         counts = dict.fromkeys(trails.values(), 1)
-        division = tree.divide(counts, str(base), files=True, never_classes=not may_be_classes, merge=merge)
+        division = folder_tree.divide(counts, str(base), files=True, never_classes=not may_be_classes, merge=merge)
         if not division:
             return dict.fromkeys(paths)
         found = {path: division[trail][0] for path, trail in trails.items() if trail in division}

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from logitcache.data.decode import Header, Undecodable
+from logitcache.data.media.decode import Header, Undecodable
 from logitcache.errors import missing_extra
 
 SHORTEST_SECONDS = 0.05

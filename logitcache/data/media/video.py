@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import cv2
 import numpy as np
 
-from logitcache.data import sound
-from logitcache.data.decode import MAX_PIXELS, Header, Undecodable
+from logitcache.data.media import sound
+from logitcache.data.media.decode import MAX_PIXELS, Header, Undecodable
 from logitcache.errors import missing_extra
 
 MISSING_SECONDS = 0.5  # a file that ends so long before its stated end is truncated

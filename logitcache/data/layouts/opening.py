@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import at_urls, columns, containers, decisions, patterns, splits, tree
+from logitcache.data import at_urls, decisions, patterns, splits
+from logitcache.data.layouts import containers
 from logitcache.data.listing import Listing, Root
 from logitcache.data.source import Contents, NoImages, Notes, Source, listing_of, open_source
 from logitcache.data.sources import arrow
+from logitcache.data.tables import label_columns
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, is_location, relative
@@ -87,7 +89,7 @@ def _open_whole(data: Any, settings: DataConfig) -> list[Opened]:
     opened = []
     try:
         for answers in readings:
-            with decisions.following({"": answers | {columns.SPLITS: None}}):
+            with decisions.following({"": answers | {label_columns.SPLITS: None}}):
                 opened.append(_open(data, settings))
     except ConfigError:
         return []
@@ -138,7 +140,7 @@ def _open_part(path: Location, split: str | None, settings: DataConfig, source: 
     """A test file often lacks the column of labels."""
     try:
         return _open(path, settings, source)
-    except columns.NoLabelColumn:
+    except label_columns.NoLabelColumn:
         if split != splits.TEST:
             raise
         return _open(path, settings.model_copy(update={"label_column": BY_FOLDER}), source)
@@ -162,7 +164,7 @@ def _open_folder(folder: Location, settings: DataConfig, notes: Notes) -> Source
         if not loose:
             raise
         return Sources([top])
-    main = [key for key in loose if not any(map(tree.is_side_folder, key.split("/")[:-1]))]
+    main = [key for key in loose if not any(map(splits.is_side_folder, key.split("/")[:-1]))]
     if earlier is None and loose and sum(len(each.contents.keys) for each in packed.opened) <= len(main):
         return Sources([top])
     decisions.note("loose images", 0)
@@ -177,7 +179,7 @@ def _open_folder(folder: Location, settings: DataConfig, notes: Notes) -> Source
 
 def _could_be_strays(keys: Sequence[str]) -> bool:
     folders = Counter(key.rpartition("/")[0] for key in keys)
-    main = [count for name, count in folders.items() if not any(map(tree.is_side_folder, name.split("/")))]
+    main = [count for name, count in folders.items() if not any(map(splits.is_side_folder, name.split("/")))]
     return sum(main) <= MOST_STRAYS and sum(count > 1 for count in main) < 2
 
 

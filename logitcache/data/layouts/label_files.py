@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from logitcache.config.data import DataConfig
-from logitcache.data import columns, decisions, splits, tables, tags
-from logitcache.data.finder import Finder
+from logitcache.data import decisions, splits, tags
+from logitcache.data.class_names import canonical
 from logitcache.data.listing import Root
-from logitcache.data.names import canonical
 from logitcache.data.source import Contents, Entry, Notes
+from logitcache.data.tables import label_columns, table_files
+from logitcache.data.tables.row_matching import Finder
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 
@@ -52,14 +53,14 @@ class LabelFile:
         with decisions.about(self.path):
             return "used" in decisions.stored()
 
-    def read(self) -> tables.Table:
+    def read(self) -> table_files.Table:
         (data,) = self.root.read([self.entry.key], [(self.entry.offset, self.entry.size)])
-        return tables.parse(data or b"", posixpath.join(self.root.name, self.entry.key))
+        return table_files.parse(data or b"", posixpath.join(self.root.name, self.entry.key))
 
 
 def among(root: Root, contents: Contents) -> Iterator[LabelFile]:
     """The files that could be tables of labels."""
-    found = [f for f in contents.other_files if f.key.lower().endswith((*tables.EXTENSIONS, "metadata.parquet"))]
+    found = [f for f in contents.other_files if f.key.lower().endswith((*table_files.EXTENSIONS, "metadata.parquet"))]
     if not found:
         return
     images = {key.rpartition(".")[0] for key in contents.keys} | set(contents.keys)
@@ -156,7 +157,7 @@ class Annotator:
         try:
             found = self._finder.find_all(table, images, file.split, posixpath.dirname(file.path))
         except ConfigError as error:
-            if file.split or columns.find_splits(table, None)[0] or not self._is_optional(file):
+            if file.split or label_columns.find_splits(table, None)[0] or not self._is_optional(file):
                 raise
             self.notes.warnings.append(f"{file.path} is not used: {error}")
             return False
@@ -171,7 +172,7 @@ class Annotator:
             )
         if not rows or by_chance:
             return False
-        split_column, row_splits = columns.find_splits(table.without(images), self.wanted)
+        split_column, row_splits = label_columns.find_splits(table.without(images), self.wanted)
         if is_new and self._would_change(rows.values(), gives_splits=bool(split_column or file.split)):
             self.notes.warnings.append(f"{file.path} is not used: the cache reads those images without it. {_ANEW}")
             return False
@@ -207,7 +208,7 @@ class Annotator:
         """Class folders need no table, so doubt about one beside them stops nothing."""
         return self._folders_are_classes and not file.is_metadata and not self.wanted
 
-    def _apply_flags(self, file: LabelFile, table: tables.Table) -> bool:
+    def _apply_flags(self, file: LabelFile, table: table_files.Table) -> bool:
         pairs = list(zip(*(column.values for column in table.columns)))
         if len(table.columns) != 2 or not all(name in self._ids and flag in ("0", "1") for name, flag in pairs):
             return False
@@ -228,7 +229,7 @@ class Annotator:
             key = self._finder.keys[number]
             raise ConfigError(f"{key} is for {earlier} in {origin}, and for {split} in {file.path}. {_WAY_OUT}")
 
-    def _read_labels(self, file: LabelFile, table: tables.Table, rows: dict[int, int]) -> None:
+    def _read_labels(self, file: LabelFile, table: table_files.Table, rows: dict[int, int]) -> None:
         before = {row: self._images[number][1].labels[self._images[number][2]] for row, number in rows.items()}
         # A folder that one split's list fills, such as val_256, is that split's home and no class.
         is_home = file.split and len(set(before.values())) == 1 and not self._is_sparse(rows)
@@ -241,7 +242,7 @@ class Annotator:
         guess = guess or self.settings.lists_tags
         repeated = len(set(rows.values())) < len(rows)
         try:
-            labels = columns.find_labels(
+            labels = label_columns.find_labels(
                 table, self.settings, self.notes, known=self._known, guess=guess, repeated=repeated
             )
         except ConfigError as error:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from logitcache.data import tags
-from logitcache.data.cells import Labels, truth
-from logitcache.data.names import canonical
-from logitcache.data.tables import Column, Table
+from logitcache.data.class_names import canonical
+from logitcache.data.tables.cells import Labels, truth
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.data.tags import Tags
 from logitcache.errors import ConfigError, some
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from logitcache.data import splits
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, some
 
 Trail = tuple[str, ...]  # the names from the top down to a folder
@@ -14,20 +14,10 @@ Division = dict[Trail, tuple[str, Trail]]  # each folder's split, and what its t
 
 _IMAGE_FOLDER = re.compile(r"(jpe?g|png|raw|all)?[-_ ]?(images?|imgs?|jpe?g|png|data|dataset|files)?", re.IGNORECASE)
 _NO_CLASS = re.compile(r"unknown|unlabell?ed", re.IGNORECASE)
-_SIDE_FOLDER = re.compile(
-    r"(.*[-_ ])?(masks?|annotations?|segmentation\w*|trimaps?|labels|gt|ground.?truth|thumb(nail)?s|previews?"
-    r"|assets|docs?|figures?|figs|examples?|samples?|static)",
-    re.IGNORECASE,
-)
 _VERSION = re.compile(r"\d+ ?px|\d+x\d+|(v|version|fold|size)[-_ ]?\d+|original|augmented|resized", re.IGNORECASE)
 _FEW = 5
 _FIGURE_FOLDERS = ("assets", "docs", "figs", "figures")
 _IF_CLASSES = " If these are the classes, set label_column=folder."
-
-
-def is_side_folder(name: str) -> bool:
-    """Whether pictures in a folder of this name usually accompany a data set, as masks and figures do."""
-    return bool(_SIDE_FOLDER.fullmatch(name))
 
 
 def _children(counts: Counts) -> dict[str, Counts]:
@@ -100,7 +90,9 @@ def _splits_by_shape(children: dict[str, Counts]) -> bool:
     if any(splits.split_of(name) and classes & _subfolders(children[name]) for name in others):
         return True
     return bool(splits.plain_split(training[0])) and all(
-        _NO_CLASS.fullmatch(name) or is_side_folder(name) or name.lower() in ("extra", "holdout", "pred", "predict")
+        _NO_CLASS.fullmatch(name)
+        or splits.is_side_folder(name)
+        or name.lower() in ("extra", "holdout", "pred", "predict")
         for name in others
     )
 
@@ -164,12 +156,12 @@ def _side_folders(counts: Counts) -> list[str]:
     names = _subfolders(counts)
     if not any(map(_IMAGE_FOLDER.fullmatch, names)):
         return []
-    return [name for name in names if is_side_folder(name)]
+    return [name for name in names if splits.is_side_folder(name)]
 
 
 def _without_side_folders(children: dict[str, Counts], known: Collection[str]) -> list[str]:
     """Drops masks/ beside images/, and a few figures beside the classes. Beside no_mask/, mask/ is a class."""
-    main = [name for name in children if not is_side_folder(name) or canonical(name) in known]
+    main = [name for name in children if not splits.is_side_folder(name) or canonical(name) in known]
     if len(main) == 1 and (_IMAGE_FOLDER.fullmatch(main[0]) or len(_subfolders(children[main[0]])) > 1):
         return main
     sizes = {name: sum(child.values()) for name, child in children.items()}

@@ -7,9 +7,9 @@ from typing import Any
 
 from logitcache.config.data import DataConfig, KnownTags
 from logitcache.data import decisions, tags
-from logitcache.data.names import canonical
+from logitcache.data.class_names import canonical
 from logitcache.data.source import Notes
-from logitcache.data.tables import Column, Table, plain_title
+from logitcache.data.tables.table_files import Column, Table, plain_title
 from logitcache.data.tags import Label, Tags
 from logitcache.errors import ConfigError
 

@@ -5,9 +5,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from logitcache.data import decode, sound, sources, streams, video
-from logitcache.data.decode import Header, Undecodable
+from logitcache.data import discovery
 from logitcache.data.listing import Root
+from logitcache.data.media import decode, sound, streams, video
+from logitcache.data.media.decode import Header, Undecodable
 from logitcache.data.source import Span
 
 # From a file, a start and a length in seconds, and a rate, to a waveform.
@@ -26,7 +27,7 @@ def examined(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterator
             if file is None:
                 yield "there is no such file"
             elif isinstance(file, bytes):
-                yield sources.content_hash(file), len(file), decode.examine(file)
+                yield discovery.content_hash(file), len(file), decode.examine(file)
             else:
                 yield *streams.hash_and_size(file), _EXAMINERS[root.modality](file)
         except Undecodable as error:
@@ -36,5 +37,5 @@ def examined(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterator
 def hashes(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterator[int]:
     """0 for a file that is gone."""
     if root.modality == "image":
-        return (0 if data is None else sources.content_hash(data) for data in root.read(keys, spans))
+        return (0 if data is None else discovery.content_hash(data) for data in root.read(keys, spans))
     return (0 if file is None else streams.hash_and_size(file)[0] for file in streams.each(root, keys, spans))

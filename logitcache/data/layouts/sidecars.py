@@ -7,9 +7,10 @@ from collections import defaultdict
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import columns, splits, tables
+from logitcache.data import splits
 from logitcache.data.listing import Root
 from logitcache.data.source import Contents, Entry
+from logitcache.data.tables import label_columns, table_files
 from logitcache.errors import ConfigError, some
 
 MAX_BYTES = 1 << 20
@@ -116,10 +117,10 @@ def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
         has_tags = [record.pop("tags", None) for record in records.values()]
         if any(has_tags) and not any(records.values()):
             contents.notes.facts.append("The JSON files' `tags` count only with --set task=multilabel.")
-    table = tables.Table.of_records(root.name, list(records.values()))
+    table = table_files.Table.of_records(root.name, list(records.values()))
     if wanted and not any(column.title == wanted for column in table.columns):
         return
-    labels = columns.find_labels(table, settings, contents.notes, guess=False)
+    labels = label_columns.find_labels(table, settings, contents.notes, guess=False)
     by_sample = dict(zip(records, labels.values))
     contents.labels = [by_sample.get(k.rpartition(".")[0], by_sample.get(_first_dot(k)[0])) for k in contents.keys]
     if labels.origin:
@@ -140,5 +141,5 @@ def _json_fields(data: bytes, settings: DataConfig) -> dict[str, Any]:
     return {
         key: None if value == "-1" else value
         for key, value in content.items()
-        if key == settings.label_column or tables.plain_title(key) in tables.LABEL_TITLES
+        if key == settings.label_column or table_files.plain_title(key) in table_files.LABEL_TITLES
     }

@@ -7,12 +7,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import cells, hot_columns, splits, tags
-from logitcache.data.cells import Labels, name_in, truth
-from logitcache.data.hot_columns import titles
-from logitcache.data.names import canonical
+from logitcache.data import splits, tags
+from logitcache.data.class_names import canonical
 from logitcache.data.source import Contents, Entry, Notes, is_sample
-from logitcache.data.tables import LABEL_TITLES, Column, Table, plain_title
+from logitcache.data.tables import cells, hot_columns
+from logitcache.data.tables.cells import Labels, name_in, truth
+from logitcache.data.tables.hot_columns import titles
+from logitcache.data.tables.table_files import LABEL_TITLES, Column, Table, plain_title
 from logitcache.errors import ConfigError, some
 
 SPLITS = "splits"  # the question of which column names them

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import columns, splits, tables, tags
-from logitcache.data.finder import Finder
+from logitcache.data import splits, tags
 from logitcache.data.source import Contents, Entry, InPlace, Place, Stat, is_sample
 from logitcache.data.sources.folder import open_folder
-from logitcache.data.tables import Column, Table
+from logitcache.data.tables import label_columns, table_files
+from logitcache.data.tables.row_matching import Finder
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, is_location
 from logitcache.text import read_bytes
@@ -25,7 +26,7 @@ class ImageList:
 
     @classmethod
     def open(cls, data: Any) -> Self | None:
-        accepted = is_location(data) and data.suffix.lower() in tables.EXTENSIONS and not data.is_dir()
+        accepted = is_location(data) and data.suffix.lower() in table_files.EXTENSIONS and not data.is_dir()
         return cls(data) if accepted else None
 
     def list(self, settings: DataConfig) -> Contents:
@@ -34,10 +35,10 @@ class ImageList:
             if isinstance(settings.image_root, Path) and not settings.image_root.is_dir():
                 raise ConfigError(f"image_root is {settings.image_root}, and there is no such folder.")
             self.folder = open_folder(settings.image_root)
-        table = tables.parse(read_bytes(self.path), str(self.path))
+        table = table_files.parse(read_bytes(self.path), str(self.path))
         contents = Contents(folder=self.folder.path if self.is_distant else Path(self.folder.path))
         images, keys = self._images(table, settings, contents)
-        columns.add_rows(contents, [Entry(key) for key in keys], table.without(images), settings)
+        label_columns.add_rows(contents, [Entry(key) for key in keys], table.without(images), settings)
         if settings.label_column == BY_FOLDER and not contents.labelled_by:
             contents.labels = [posixpath.basename(posixpath.dirname(key)) or None for key in keys]
 

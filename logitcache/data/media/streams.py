@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from logitcache.data import images
 from logitcache.data.listing import Root
-from logitcache.data.seekable import Seekable
+from logitcache.data.media import images
+from logitcache.data.media.seekable import Seekable
 from logitcache.data.source import Entry, InPlace, Place, Span, file_stat, require_size
 
 LARGE_BYTES = 1 << 22

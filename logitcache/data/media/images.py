@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from logitcache.data import decode, sources
+from logitcache.data import discovery
 from logitcache.data.listing import Root
+from logitcache.data.media import decode
 from logitcache.data.source import NOUNS
 from logitcache.errors import CacheError
 
@@ -23,8 +24,8 @@ def whole(roots: Sequence[Root], key: str, row: np.void) -> Image.Image:
 
 
 def verified(roots: Sequence[Root], key: str, row: np.void) -> bytes:
-    data = sources.read_sample(roots, key, row)
-    if data is None or sources.content_hash(data) != row["hash"]:
+    data = discovery.read_sample(roots, key, row)
+    if data is None or discovery.content_hash(data) != row["hash"]:
         what, kind = ("is gone", "missing_image") if data is None else ("has changed", "changed_image")
         raise CacheError(
             f"The {NOUNS[roots[0].modality]} {key} in {roots[row['origin']].name} {what}. Restore it, give --data to "

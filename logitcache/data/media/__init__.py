@@ -1,0 +1,1 @@
+"""From a sample's verified bytes to its pixels or sound."""
