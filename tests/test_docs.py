@@ -75,6 +75,7 @@ def photos(project):
     Path("cache").rename("old")
 
 
+@pytest.mark.slow
 def test_tutorial_then_python_page(photos):
     pytest.importorskip("onnxruntime")
     make_images("labelled", 37, seed=2, classes=["dress", "outwear", "shirt"])
@@ -85,6 +86,7 @@ def test_tutorial_then_python_page(photos):
     assert follow(PAGES["python.md"])["targets"].shape == (16, 3)
 
 
+@pytest.mark.slow
 def test_methods_page(photos):
     follow(halves("methods.md", "### Growing branches")[0])
     assert Path("widths/models.svg").exists() and Path("both/width-0.5").exists() and Path("folded/model").exists()

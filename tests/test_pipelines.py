@@ -24,6 +24,7 @@ def test_plain_loop(project, monkeypatch, capsys):
     assert len(losses) == 5 and min(losses[1:]) < losses[0]
 
 
+@pytest.mark.slow
 def test_several_students(project, monkeypatch, capsys):
     make_teacher("other", CLASSES, seed=1)
     run(monkeypatch, "several_students.py", "cache", "val", "teacher", "other")
@@ -47,6 +48,7 @@ trainer.fit(Watched(logitcache.Cache()))
 """
 
 
+@pytest.mark.slow
 def test_lightning_on_two_ranks_gets_new_views_each_epoch(project):
     pytest.importorskip("lightning")
     Path("watched.py").write_text(WATCHED.format(folder=str(PIPELINES)))
@@ -69,6 +71,7 @@ def commands_of(script, *arguments, stubs):
     return [line.split() for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_folder_to_onnx(project):
     pytest.importorskip("onnxruntime")
     os.rename("cache", "old")

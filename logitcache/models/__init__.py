@@ -1,1 +1,1 @@
-"""Loading models, matching their classes to the data's, running teachers, and exporting students."""
+"""Loading models, matching their classes to the data's, running teachers, and writing model folders."""

@@ -39,7 +39,7 @@ from logitcache.training.output.run_folder import RunFolder
 from logitcache.training.run import VALIDATION_IS_DUE, Run
 from logitcache.training.step import drop_path, optimizer_defaults
 from logitcache.training.step.optimization import Optimization
-from logitcache.training.step.student_loss import TargetSource, TrainingTask
+from logitcache.training.step.student_loss import StudentLoss, TargetSource
 from logitcache.training.step.training_step import TrainingStep, reseed
 from logitcache.training.tasks import Task, task_of
 
@@ -245,15 +245,15 @@ def _run(
         setup = replace(setup, student=replace(setup.student, module=convert_sync_batchnorm(setup.student.module)))
     if folder.resumed:
         run_identity.require_same_module(folder.path, setup.student, given, folder.resumed, setup.transforms)
-    training_task = TrainingTask(setup, task, source, config)
-    compute.place(training_task)
+    student_loss = StudentLoss(setup, task, source, config)
+    compute.place(student_loss)
     if config.compile:
-        training_task.forward_student = torch.compile(training_task.student.__call__)
+        student_loss.forward_student = torch.compile(student_loss.student.__call__)
 
-    optimization = Optimization(training_task, config, sampler, compute, (folder.resumed or {}).get("tensor_sizes"))
+    optimization = Optimization(student_loss, config, sampler, compute, (folder.resumed or {}).get("tensor_sizes"))
     graphs = Graphs(config.graphs, compute.device, "The step")
     reclaimable = ImagesThenGraphs(stream, graphs)
-    step = TrainingStep(config, training_task, source, optimization, sampler, compute, world, graphs, reclaimable)
+    step = TrainingStep(config, student_loss, source, optimization, sampler, compute, world, graphs, reclaimable)
     evaluator = Evaluator(
         setup.transforms,
         validation,

@@ -1,4 +1,4 @@
-"""Fits a trained student's head on its frozen features. Training starts from there, and has to beat it.
+"""Fits a pretrained student's head on its frozen features. That is the floor, which training has to beat.
 
 A random head's first gradients would damage the features (Kumar et al., 2022).
 """

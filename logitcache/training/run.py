@@ -54,7 +54,7 @@ class Run:
 
     def _start_reshaper(self, reshaper: reshaping.Reshaper) -> None:
         step = self.training_step
-        if copying := [method.name for method in step.task.methods if method.copies_student]:
+        if copying := [method.name for method in step.loss.methods if method.copies_student]:
             raise ConfigError(
                 f"{copying[0]} keeps a copy of the student, whose shape {reshaper.name} changes. Drop one."
             )
@@ -63,7 +63,7 @@ class Run:
             average=self._average,
             steps=self.sampler.steps,
             batch_size=self.sampler.batch_size,
-            watched_layers=step.task.student_layers,
+            watched_layers=step.loss.student_layers,
             fixed_shapes=step.graphs.enabled or step.compute.device.type != "cpu",
             views=functools.partial(self.evaluator.first_views, self.student),
         )
@@ -203,7 +203,7 @@ class Run:
             "first_loss": self.divergence.first_loss,
             "model": self.student.module.state_dict(),
             "response": run_identity.response(self.student),
-            "aids": self.training_step.task.auxiliary_modules().state_dict(),
+            "aids": self.training_step.loss.auxiliary_modules().state_dict(),
             **self._optimization.state_dict(),
             **self.evaluator.state_dict(),
         }
@@ -211,7 +211,7 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["step"] * self.sampler.epoch_steps // state["epoch_steps"]
         self.divergence.first_loss = state.get("first_loss")
-        self.training_step.task.auxiliary_modules().load_state_dict(state["aids"])
+        self.training_step.loss.auxiliary_modules().load_state_dict(state["aids"])
         if self._reshaper:
             with self.training_step.rebuilding():
                 for module in self._reshaper.run.modules:

@@ -16,7 +16,7 @@ _NO_LOGITS = "it uses no logits. An extra objective has its own keys, such as ex
 
 def warn(config: TrainerConfig, student: Any, run: Run, render: str) -> None:
     """`config` is as the user gave it. A key at its default is passed over: a run's config.yaml holds them all."""
-    task, ranks = run.training_step.task, run.training_step.world.size
+    task, ranks = run.training_step.loss, run.training_step.world.size
     live, validated = getattr(config, "live", False), run.evaluator.validation is not None
     teacher_runs = live or isinstance(run.evaluator.validation, Agreement)
     is_module = not isinstance(student, str) and not run.student.architecture

@@ -141,6 +141,7 @@ def test_every_source_gives_the_same_views(sounds, kind):
     assert torch.equal(ours.audio, theirs.audio) and torch.equal(ours.labels, theirs.labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["data", "data.tar", "data.zip"])
 def test_memory_does_not_grow_with_a_files_length(empty, data):
     make_sounds("data", 3)
@@ -204,7 +205,7 @@ def test_from_labels_to_an_onnx_file_that_takes_a_waveform(sounds):
         cli("predict", "--model", "s", "--data", "val/green/1-1.flac").json["predictions"][0]["classes"][0] == "green"
     )
     assert "hflip" not in cli("inspect", "--html", "page.html").json["recipe"]
-    assert Path("page.html").read_text().count("<audio") == 32
+    assert Path("page.html").read_text().count("<audio") == 64  # 32 views, and the rows of neighbours
 
     cli("export", "--model", "s", "--output", "s.onnx")
     session = onnxruntime.InferenceSession("s.onnx")

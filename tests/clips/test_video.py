@@ -139,6 +139,7 @@ def test_all_frames_of_a_view_get_one_crop_and_one_set_of_operations(empty):
     assert torch.equal(first[:, 0], first[:, 2]) and not torch.equal(first, second)
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_sound_what_its_teacher_saw(empty):
     """Every video has a scene of each class and no label, so only the right interval teaches the right tone."""
     for n, names in enumerate(2 * list(itertools.permutations(CLASSES))):

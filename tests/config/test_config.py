@@ -92,6 +92,7 @@ def test_bad_overrides_and_names():
         assert words in cli("save", *arguments, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(presets.shipped()))
 def test_shipped_presets_run_and_say_whether_they_were_measured(project, name):
     assert "measured" in presets.shipped()[name].read_text().lower()

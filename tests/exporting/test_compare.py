@@ -81,6 +81,7 @@ def files(tmp_path_factory):
     return ["--model", folder / "wrong.onnx", "--model", folder / "right.onnx"]
 
 
+@pytest.mark.slow
 def test_runs_and_files_side_by_side(project, files):
     run = distill("runs/a", val="val")
     result = cli("compare", "--model", "runs", *files, "--data", "val", "--html", "page.html", *QUICK).json

@@ -62,6 +62,7 @@ def test_the_sensitive_layers_stay_in_float(project):
     assert operators.count("QLinearConv") == 3 and "QGemm" not in operators
 
 
+@pytest.mark.slow
 def test_a_float_layer_between_int8_ones_is_not_rounded_by_the_runtime(project):
     result = export(drowned_net(), int8=True, data="val")
     assert (result.float_layers, result.top1) == (["2"], 100)

@@ -41,6 +41,7 @@ def test_a_new_student_learns_and_is_exported_with_no_images(project):
     assert 0 < (got - plain_timm("run/model", images)).abs().mean() < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["teacher", "test_efficientnet"])
 def test_training_rounds_where_the_file_does(project, name):
     torch.manual_seed(0)

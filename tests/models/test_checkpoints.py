@@ -187,6 +187,7 @@ def test_mmpretrain(empty, to_rgb):
     assert model.classes == CLASSES
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_checkpoint_that_lightning_wrote(empty):
     lightning = pytest.importorskip("lightning")

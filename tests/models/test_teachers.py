@@ -225,6 +225,7 @@ def test_a_factory_is_imported_when_typed(project):
     assert "py:module:factory@" in cli("eval", "--model", "run", "--data", "val", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_transformer_at_another_size(project):
     model = timm.create_model("test_vit", num_classes=3)
     save_file(model.state_dict(), "vit.safetensors")
@@ -235,6 +236,7 @@ def test_a_transformer_at_another_size(project):
     assert timm.create_model("local-dir:run/model", pretrained=True)(torch.zeros(1, 3, 48, 48)).shape == (1, 3)
 
 
+@pytest.mark.slow
 def test_the_onnx_backend_stores_the_same(project):
     pytest.importorskip("onnxruntime")
     cli(*SAVE, "teacher", "--topk", "2", "--set", "backend=onnx")

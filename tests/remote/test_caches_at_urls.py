@@ -17,6 +17,7 @@ SAVE = ["save", "--teacher", "teacher", "--topk", "2", "--set", "embeddings=null
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "3"]
 
 
+@pytest.mark.slow
 def test_save_check_and_distill_in_a_bucket_that_fails_one_request_in_twenty(bucket):
     bucket.upload("data", "val")
     bucket.front.fail_every = 20

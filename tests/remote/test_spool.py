@@ -57,7 +57,8 @@ def test_later_epochs_are_fetched_ahead(web, shard_bytes):
     assert not web.asked(".mdb")
     cache.records(0)
     deadline = time.monotonic() + 60
-    while len(list(spool.folder().glob("shard-*[0-9]/*.mdb"))) < 5 or len(web.asked(".mdb")) < 5:
+    # A folder with a suffix is still being filled.
+    while sum(not path.suffix for path in spool.folder().glob("shard-*")) < 5 or len(web.asked(".mdb")) < 5:
         assert time.monotonic() < deadline
         time.sleep(0.01)
     cache.records(4)

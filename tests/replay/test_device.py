@@ -77,6 +77,7 @@ def test_each_operation_at_all_strengths(template, unproved, name):
     assert gaps(loader, windows((ViewSpec((21, 30)),), count=12)).max() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "size"),
     [
@@ -137,6 +138,7 @@ def test_resident_images_are_decoded_once_and_others_once_for_a_window(template,
         decodes.clear()
 
 
+@pytest.mark.slow
 def test_save_check_distill_train_and_a_live_teacher(project):
     assert "rendered on" in cli(*SAVE, *ON_DEVICE).stderr
     assert_same_cache("cache", "new", atol=0.03)
@@ -154,6 +156,7 @@ def test_save_check_distill_train_and_a_live_teacher(project):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.02) and ours["teacher_acc"] == theirs["teacher_acc"]
 
 
+@pytest.mark.slow
 def test_the_public_loader_renders_on_a_device_only_when_given_one(template, capsys):
     cache = logitcache.Cache(template / "cache")
     images, targets = views(cache, 1)
@@ -180,6 +183,7 @@ class Broken:
         return self.kernel[grid] if self.left >= 0 else lambda *_, **__: None
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     ("name", "error", "words"),
@@ -238,6 +242,7 @@ class Hungry(torch.nn.Sequential):
         return logits
 
 
+@pytest.mark.slow
 @interpreted
 def test_running_out_of_memory_shrinks_what_is_resident_and_then_names_the_setting(plain, monkeypatch, capsys):
     monkeypatch.setattr(stream, "MERGED_VIEWS", 1)
@@ -252,6 +257,7 @@ def test_running_out_of_memory_shrinks_what_is_resident_and_then_names_the_setti
     assert "now keeps 0 B" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_run_resumes_on_the_other_renderer_with_its_own_order(plain):
     command = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "4", "--set", "log_every=1"]
@@ -292,6 +298,7 @@ for name, kernel in vars(kernels).items():
 """
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", COMPILE], capture_output=True, text=True, env=environment)

@@ -52,6 +52,7 @@ def test_set_epoch_cycles_and_forgetting_it_warns(cache):
     assert torch.equal(third.images[third.samples.argsort()], views(cache, 3)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_the_dataset_reaches_persistent_workers(cache, method):
     dataset = cache.dataset()
@@ -80,6 +81,7 @@ def test_two_readers_in_one_process(template, cache):
         assert torch.equal(a.images, b.images)
 
 
+@pytest.mark.slow
 def test_hundreds_of_epochs_leak_nothing(project):
     cli("save", "--teacher", "teacher", "--data", "val", "--cache", "new", "--epochs", "200")
     cache, process, marks = logitcache.Cache("new"), psutil.Process(os.getpid()), []

@@ -94,6 +94,7 @@ def test_exchanges_bring_the_ranks_together_and_keep_their_sum(empty, size):
         command.wait()
 
 
+@pytest.mark.slow
 def test_a_slow_rank_takes_fewer_batches_and_each_is_used_once(project):
     # Twelve images for each rank: with four, BatchNorm is so noisy that the ranks' timing decides the accuracy.
     large = ["-b", "37", "--epochs", str(STEPS), "--set", "val_every=21"]

@@ -214,6 +214,7 @@ def break_capture():
     tape.install(capture=failing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [tape.install, break_capture])
 def test_two_ranks_that_replay_learn_what_one_does_even_if_one_falls_back(project, second):
     command = ["distill", "--student", "resnet10t", *STUDENT, "--epochs", "3", "--set", "opt=sgd"]

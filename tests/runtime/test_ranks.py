@@ -124,6 +124,7 @@ def test_gossip_conserves_its_sums_and_converges(empty, size, overlap):
         command.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", ["gossip", "gossip_overlap"])
 def test_gossip_learns_and_exports_the_average(project, sync):
     options = [
@@ -148,7 +149,7 @@ def test_gossip_learns_and_exports_the_average(project, sync):
 KILLED_ONCE = """
 import os, signal
 from logitcache.cli import main
-from logitcache.training.optimization import Optimization
+from logitcache.training.step.optimization import Optimization
 
 def begin(self, step, begin=Optimization.begin):
     if step == 7 and os.environ["RANK"] == "1" and not os.path.exists("killed"):
@@ -196,6 +197,7 @@ def test_torchrun_restarts_after_a_rank_is_killed(project):
     assert_same_weights("one", "run", 1e-5)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_are_two_nodes(project):
     port = free_port()
     options = ["--master-port", port, "--nnodes", "2", "--node-rank"]

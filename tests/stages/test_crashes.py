@@ -37,6 +37,7 @@ def limit_file_size(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", range(1, 13))
 def test_save_killed_at_each_sync(project, call):
     Command(*SAVE, prepare=functools.partial(strike_os, "fsync", call)).wait(-signal.SIGKILL)
@@ -135,6 +136,7 @@ def assert_same_end(undisturbed):
         assert [line[key] for line in log_lines("run", event)] == [line[key] for line in log_lines(undisturbed, event)]
 
 
+@pytest.mark.slow
 def test_distill_stopped_after_every_step(project, undisturbed):
     for step, number in zip(range(1, 15), [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1] * 5):
         stop = at(Optimization, "update", 1, number, group=True)

@@ -182,6 +182,7 @@ def test_a_transformers_teacher_with_its_own_preprocessing_and_names(project):
     assert "-c embeddings" in cli("save", "--teacher", "headless", "--data", "data", "--cache", "x", status=2).stderr
 
 
+@pytest.mark.slow
 def test_trackers_get_the_logs_figures(project, monkeypatch):
     pytest.importorskip("wandb")
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")

@@ -235,6 +235,7 @@ def test_help_and_import_load_no_heavy_library():
     assert "--teacher" in loaded and not any(f"'{name}'" in loaded for name in ("torch", "numpy", "pydantic"))
 
 
+@pytest.mark.slow
 def test_the_module_is_the_program(project):
     done = subprocess.run([sys.executable, "-m", "logitcache", "check", "--no-teacher", "--json"], capture_output=True)
     assert done.returncode == 0 and json.loads(done.stdout)["ok"]

@@ -61,6 +61,7 @@ def test_embeddings_of_any_size_survive(form, size):
     torch.testing.assert_close(back, embeddings, atol=size / 50, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_headless_teacher_through_every_command(project):
     behead("teacher", "backbone")
     assert "-c embeddings" in cli("save", "--teacher", "backbone", "--data", "data", "--cache", "new", status=2).stderr
@@ -105,6 +106,7 @@ def test_a_head_can_be_left_out_or_be_missing_from_a_file(project):
     assert cli("eval", "--model", "test_resnet@bare.pth", "--data", "val").json["neighbours"] == 12
 
 
+@pytest.mark.slow
 def test_a_headless_model_as_onnx(project):
     pytest.importorskip("onnxruntime")
     behead("teacher", "backbone")

@@ -19,7 +19,7 @@ from logitcache.models.output_kinds import FEATURES
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import Setup
-from logitcache.training.step.student_loss import TrainingTask
+from logitcache.training.step.student_loss import StudentLoss
 
 
 def wrapped(module, size=32, **more):
@@ -191,10 +191,8 @@ def test_relation_is_live_and_the_same_in_micro_batches(project):
 
 
 def test_twins_show_the_same_images_otherwise_augmented(project, monkeypatch):
-    batches, forward = [], TrainingTask.forward
-    monkeypatch.setattr(
-        TrainingTask, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t)
-    )
+    batches, forward = [], StudentLoss.forward
+    monkeypatch.setattr(StudentLoss, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t))
     for n, path in enumerate(Path("val").rglob("*.*")):
         path.rename(f"data/loose{n}{path.suffix}")
     cli(
@@ -219,7 +217,7 @@ def test_twins_show_the_same_images_otherwise_augmented(project, monkeypatch):
 
 def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(project, monkeypatch):
     cli("save", "-c", "embeddings", "--teacher", "teacher", "--data", "data", "--cache", "new", "--epochs", "1")
-    checked, forward = [], TrainingTask.forward
+    checked, forward = [], StudentLoss.forward
 
     def watched(self, batch, teacher):
         with hooks.watching(self.student, ["layer3", "fc"]) as seen:
@@ -236,7 +234,7 @@ def test_weights_add_up_and_the_auxiliary_head_is_taught_like_the_main_one(proje
         torch.testing.assert_close(parts, named, rtol=1e-3, atol=1e-5)
         return output
 
-    monkeypatch.setattr(TrainingTask, "forward", watched)
+    monkeypatch.setattr(StudentLoss, "forward", watched)
     options = ["-c", "auxiliary", "--set", "extra_objectives.embeddings=3", "--temperature", "1", "--cache", "new"]
     cli("distill", "--student", "resnet10t", *STUDENT, *options, "--epochs", "1", "--output", "run")
     (line,) = log_lines("run")
@@ -253,7 +251,7 @@ def test_the_auxiliary_head_finds_a_layer(network):
     objective = methods.create("extra_objectives", "auxiliary", {}, Setup(wrapped(module, classes=list("abc"))))
     with hooks.watching(module, objective.student_layers) as seen:
         module(images)
-    assert total(objective, SimpleNamespace(layers=seen, logit_loss=lambda logits, _: logits)).shape == (2, 3)
+    assert total(objective, SimpleNamespace(layers=seen, loss_of_logits=lambda logits, _: logits)).shape == (2, 3)
 
 
 def test_bad_extra_objectives_name_the_cause(project):

@@ -31,6 +31,7 @@ def command(request, project):
     return [*COMMANDS[request.param], "-c", request.param, "--val", "val", "--epochs", "2", "-b", "9"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(command):
     Command(
         *command, "--output", "killed", "--set", "checkpoint_seconds=0", prepare=at(Optimization, "update", 4)
@@ -40,6 +41,7 @@ def test_a_killed_run_resumes_exactly(command):
     assert_same_weights("killed", "calm")
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one(command):
     if "dbb" in command:  # its BatchNorm sees other batches
         assert on_ranks(2, *command, "--output", "two").json["loss"] == pytest.approx(

@@ -10,7 +10,7 @@ from logitcache.targets import topk_softmax
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import LossInput, Setup
 
-STUDENT = SimpleNamespace(multi_label=False)
+STUDENT = SimpleNamespace(output=SimpleNamespace(multi_label=False))
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ def checkpoints(run):
     return [torch.load(path) for path in sorted(Path(run, "checkpoints").iterdir())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "opt"), [("prune", "adamw"), ("dyrep", "sgd")])
 def test_a_run_resumes_exactly_from_every_stage(project, name, opt):
     command = [*COMMAND, "-c", name, *OPTIONS[name], *AVERAGED, "--set", f"opt={opt}"]

@@ -16,7 +16,7 @@ from logitcache.models import loading, students
 from logitcache.models.model import Normalize
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import Setup
-from logitcache.training.step.student_loss import TrainingTask
+from logitcache.training.step.student_loss import StudentLoss
 
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--epochs", "2", "--output", "run"]
 WIDE = {"channels": [16, 32, 32, 32]}
@@ -108,7 +108,7 @@ def test_the_cut_widths_of_a_run_score_what_was_reported(project):
 
 @pytest.mark.parametrize("teacher", ["cache", "widest"])
 def test_a_step_adds_the_widest_the_narrowest_and_two_random_widths(project, monkeypatch, teacher):
-    drawn, forward = set(), TrainingTask.forward
+    drawn, forward = set(), StudentLoss.forward
 
     def watched(self, batch, answer):
         loss, _, logits = output = forward(self, batch, answer)
@@ -122,7 +122,7 @@ def test_a_step_adds_the_widest_the_narrowest_and_two_random_widths(project, mon
         drawn.update(widths)
         return output
 
-    monkeypatch.setattr(TrainingTask, "forward", watched)
+    monkeypatch.setattr(StudentLoss, "forward", watched)
     cli(
         *DISTILL, "-c", "sandwich", "--temperature", "1", "--set", f"transform_kwargs.from_widest={teacher == 'widest'}"
     )
@@ -168,10 +168,8 @@ def test_a_folded_run_scores_what_it_reported(project):
 
 
 def test_recalibration_averages_the_first_batches_and_leaves_training_alone(project, monkeypatch):
-    batches, forward = [], TrainingTask.forward
-    monkeypatch.setattr(
-        TrainingTask, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t)
-    )
+    batches, forward = [], StudentLoss.forward
+    monkeypatch.setattr(StudentLoss, "forward", lambda self, batch, t: batches.append(batch) or forward(self, batch, t))
     result = cli(*DISTILL, "--set", "recalibrate_bn=3").json
     model = timm.create_model("local-dir:run/model", pretrained=True)
     normalize = Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])

@@ -17,7 +17,7 @@ from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import LossInput
 from logitcache.training.step.drop_path import RampedDropPath
-from logitcache.training.step.student_loss import TrainingTask
+from logitcache.training.step.student_loss import StudentLoss
 from logitcache.training.tasks.classification import class_weights
 
 NO_BATCHNORM = {**TINY, "norm_layer": "groupnorm1"}
@@ -30,7 +30,7 @@ def weights(run):
 @pytest.fixture
 def seen(monkeypatch):
     """(learner, batch, drop path rates) at each forward pass."""
-    calls, forward = [], TrainingTask.forward
+    calls, forward = [], StudentLoss.forward
 
     def watched(self, batch, teacher):
         calls.append(
@@ -42,7 +42,7 @@ def seen(monkeypatch):
         )
         return forward(self, batch, teacher)
 
-    monkeypatch.setattr(TrainingTask, "forward", watched)
+    monkeypatch.setattr(StudentLoss, "forward", watched)
     return calls
 
 
@@ -103,14 +103,14 @@ def test_clipping_bounds_the_update(project):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_non_finite_step_is_skipped_and_spoils_nothing(project, monkeypatch, precision):
-    calls, forward = [], TrainingTask.forward
+    calls, forward = [], StudentLoss.forward
 
     def poisoned(self, batch, teacher):
         calls.append(self.normalize.shift.clone())
         self.normalize.shift.copy_(calls[0] * (torch.nan if len(calls) == 3 else 1))
         return forward(self, batch, teacher)
 
-    monkeypatch.setattr(TrainingTask, "forward", poisoned)
+    monkeypatch.setattr(StudentLoss, "forward", poisoned)
     distill("run", precision=precision, epochs=4 if precision == "fp16" else 1, log_every=1)
     skipped = [line["skipped_steps"] for line in log_lines("run")]
     assert skipped[2] == 1 and skipped[-1] == 0 and all(tensor.isfinite().all() for tensor in weights("run").values())

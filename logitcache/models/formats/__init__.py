@@ -1,1 +1,1 @@
-"""One file for each form in which a model is read or written."""
+"""One file for each form in which a model is read or written, and their helpers."""

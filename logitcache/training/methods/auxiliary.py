@@ -34,7 +34,7 @@ class Auxiliary(Method):
     def losses(self, context: StepContext) -> Losses:
         tokens = context.layers[self.student_layers[0]][1].movedim(self._axis, -1)
         hidden = self.hidden(tokens.reshape(len(tokens), -1, tokens.shape[-1]))
-        return {"auxiliary": context.logit_loss(self.head(hidden.mean(1)), None)}
+        return {"auxiliary": context.loss_of_logits(self.head(hidden.mean(1)), None)}
 
 
 def _usual(setup: Setup) -> str | None:

@@ -127,12 +127,12 @@ class Prune(Reshaper):
     def losses(self, context: StepContext) -> Losses:
         if self.can_export:
             return {}
-        each = [context.logit_loss(_logits(self._run(context, kept)), None) for kept in self.kept]
+        each = [context.loss_of_logits(_logits(self._run(context, kept)), None) for kept in self.kept]
         if self.mode == "learning":
             chances = self.chain.chances(self.chain.alpha).requires_grad_()
             outputs = self._channels.run_gated(context.student, self.chain.gates(chances), context.images, learn=False)
             # A sum over the views keeps the gradient large enough for fp16.
-            self.gradient += torch.autograd.grad(context.logit_loss(_logits(outputs), None).sum(), chances)[0]
+            self.gradient += torch.autograd.grad(context.loss_of_logits(_logits(outputs), None).sum(), chances)[0]
         return {"prune": torch.stack(each).sum(0)}
 
     def _run(self, context: StepContext, kept: Tensor) -> Any:

@@ -80,7 +80,9 @@ class Sandwich(Transform):
 
     def losses(self, context: StepContext) -> Losses:
         widest = context.logits.detach() if self.config.from_widest else None
-        each = [context.logit_loss(self.run(context.student, width, context.images), widest) for width in self.widths]
+        each = [
+            context.loss_of_logits(self.run(context.student, width, context.images), widest) for width in self.widths
+        ]
         return {"sandwich": torch.stack(each).sum(0)}
 
     def run(self, trained: nn.Module, width: float, images: Tensor) -> Tensor:

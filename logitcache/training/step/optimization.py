@@ -17,7 +17,7 @@ from logitcache.models.model import BatchNorm
 from logitcache.runtime.devices import Compute
 from logitcache.training.batches.sampler import BatchSampler
 from logitcache.training.step import optimizer_defaults
-from logitcache.training.step.student_loss import TrainingTask
+from logitcache.training.step.student_loss import StudentLoss
 from logitcache.training.sync.allreduce import flatten, unflatten
 
 FIRST_LOSS_SCALE = 2.0**16
@@ -27,7 +27,7 @@ LOSS_SCALE_PATIENCE = 2000  # finite steps in a row before the scale doubles
 class Optimization:
     def __init__(
         self,
-        task: TrainingTask,
+        task: StudentLoss,
         config: OptimizerConfig,
         sampler: BatchSampler,
         compute: Compute,
@@ -197,7 +197,7 @@ class Optimization:
                     self.optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
-def _optimizer(task: TrainingTask, config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
+def _optimizer(task: StudentLoss, config: OptimizerConfig, device: torch.device) -> torch.optim.Optimizer:
     fused = (
         config.opt.lower() in optimizer_defaults.FUSED and device.type != "mps" and not config.opt_kwargs.get("foreach")
     )

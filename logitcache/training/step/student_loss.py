@@ -40,7 +40,7 @@ class StepOutput(NamedTuple):
     outputs: Tensor  # the student's, detached
 
 
-class TrainingTask(nn.Module):
+class StudentLoss(nn.Module):
     def __init__(self, setup: Setup, task: Task, source: TargetSource, config: LossConfig) -> None:
         """`setup` holds the transforms, and the student as they have prepared it."""
         super().__init__()
@@ -126,7 +126,8 @@ class TrainingTask(nn.Module):
             outputs, layers = (heads, seen) if others is None else self._run(others)
             return by_view(hooks.features(layers, self._feature_layers) if self._feature_layers else outputs[0])
 
-        def logit_loss(logits: Tensor, others: Tensor | None) -> Tensor:
+        def loss_of_logits(logits: Tensor, others: Tensor | None) -> Tensor:
+            """For further heads and widths. The main loss does not pass here, but through each method's `losses`."""
             logits = by_view(logits)
             loss = self._label_loss(logits, batch) if self.label_weight else batch.mix_ratio.new_zeros(len(batch))
             target = teacher if others is None else self._output_kind.as_teacher(by_view(others.float()))
@@ -149,7 +150,7 @@ class TrainingTask(nn.Module):
             teacher=teacher,
             view_weights=self.task.view_weights(batch, teacher),
             features=features,
-            logit_loss=logit_loss,
+            loss_of_logits=loss_of_logits,
         )
 
     def _run(self, images: Tensor) -> tuple[tuple[Tensor, ...], hooks.Seen]:

@@ -21,7 +21,7 @@ from logitcache.runtime.ranks import World
 from logitcache.training.batches.sampler import BatchSampler
 from logitcache.training.step.meter import Meter
 from logitcache.training.step.optimization import Optimization
-from logitcache.training.step.student_loss import TargetSource, TrainingTask
+from logitcache.training.step.student_loss import StudentLoss, TargetSource
 from logitcache.training.sync.allreduce import AllReduce, BufferAllReduce, GradientBuffer, Sync
 from logitcache.training.sync.pairwise import PairwiseGossip
 from logitcache.training.sync.push_sum import Gossip
@@ -39,7 +39,7 @@ def reseed(device: torch.device, *coordinates: int) -> None:
 @dataclass
 class TrainingStep:
     config: StepConfig
-    task: TrainingTask
+    loss: StudentLoss
     source: TargetSource
     optimization: Optimization
     sampler: BatchSampler
@@ -64,9 +64,9 @@ class TrainingStep:
             parameter.requires_grad_()  # `freeze_epochs` freezes them again at the next step
         self._graphed_backward.forget()
         self._graphed_update.forget()
-        self.task.zero_grad()
+        self.loss.zero_grad()
         yield
-        self.compute.place(self.task.student)
+        self.compute.place(self.loss.student)
         if self.optimization.ema:
             self.compute.place(self.optimization.ema.module).eval()
         self.optimization.rebuild()
@@ -74,17 +74,17 @@ class TrainingStep:
 
     def _build(self) -> None:
         """Makes everything that depends on which parameters and buffers there are."""
-        self._head = students.head_names(self.task.student)
-        self._trainable = {name: p for name, p in self.task.student.named_parameters() if p.requires_grad}
+        self._head = students.head_names(self.loss.student)
+        self._trainable = {name: p for name, p in self.loss.student.named_parameters() if p.requires_grad}
         self._frozen: bool | None = None
         self._undo: Snapshot | None = None
         self._gradients: GradientBuffer | None = None
         if self._buffers_gradients:
-            self._gradients = GradientBuffer([p for p in self.task.parameters() if p.requires_grad])
+            self._gradients = GradientBuffer([p for p in self.loss.parameters() if p.requires_grad])
             self.optimization.decides_on_device = True
         self._graphed_backward = Graphed(self.graphs, self.reclaimable)
         self._graphed_update = Graphed(self.graphs, self.reclaimable)
-        self._fixed = [parameter for parameter in self.task.extras.parameters() if not parameter.requires_grad]
+        self._fixed = [parameter for parameter in self.loss.extras.parameters() if not parameter.requires_grad]
         self.sync = self._sync()
 
     def __call__(self, batch: Batch, step: int) -> None:
@@ -102,26 +102,26 @@ class TrainingStep:
         self._set_modes(frozen=step < self.optimization.config.freeze_epochs * self.sampler.epoch_steps)
         if self.config.drop_path_ramp:
             self.drop_path_share.fill_(step / self.sampler.steps)
-        for method in self.task.methods:
+        for method in self.loss.methods:
             method.begin(step)
         self.optimization.begin(step)
 
     def _backward(self, batch: Batch) -> Outputs:
         """Targets, forward pass, loss and gradients."""
         self.optimization.before_forward()
-        for method in self.task.methods:
-            method.update(self.task.student)
+        for method in self.loss.methods:
+            method.update(self.loss.student)
         parts = self.config.grad_accum_steps
         for number in range(parts):
             part = batch.part(order.share(len(batch), number, parts)) if parts > 1 else batch
-            teacher = self.source.output(part, self.task.teacher_layers)
+            teacher = self.source.output(part, self.loss.teacher_layers)
             with self.sync.accumulating() if number + 1 < parts else contextlib.nullcontext():
                 with self.compute.autocast():
-                    output = self.sync.module(part, teacher)
+                    output = self.sync.module(part, teacher)  # StudentLoss.forward, wrapped for DDP if need be
                 # Ranks are averaged, and parts may differ in size: each view must count the same.
                 share = len(part) * self.world.size / self.sampler.batch_size
                 self.optimization.scaled(output.loss * share).backward()
-            self.meter.add_part(len(part), output, self.task.task.hits(output.outputs, part, teacher))
+            self.meter.add_part(len(part), output, self.loss.task.hits(output.outputs, part, teacher))
         if self._gradients:
             self._gradients.collect(zeros_for_unused=isinstance(self.sync, BufferAllReduce))
         return {}
@@ -137,7 +137,7 @@ class TrainingStep:
                 lambda given: self._backward(batch.with_tensors(given)),
                 batch.tensors(),
                 self._changed_by_backward,
-                (self._frozen, *(method.mode for method in self.task.methods)),
+                (self._frozen, *(method.mode for method in self.loss.methods)),
             )
 
         def undo() -> None:
@@ -154,7 +154,7 @@ class TrainingStep:
             except torch.OutOfMemoryError as error:
                 resident = " resident_mb=0 frees the images on it." if self.reclaimable.can_shrink else ""
                 raise memory.out_of_memory(MEMORY_ADVICE + resident) from error
-        self._undo = self._undo or Snapshot([*self.task.buffers(), *self._fixed, self.meter.sums])
+        self._undo = self._undo or Snapshot([*self.loss.buffers(), *self._fixed, self.meter.sums])
         self._undo.take()
         memory.with_room(backward, self.reclaimable, MEMORY_ADVICE, undo)
 
@@ -168,19 +168,19 @@ class TrainingStep:
             raise memory.out_of_memory(f"{MEMORY_ADVICE} resident_mb=0 and graphs=false free memory too.") from error
 
     def _set_modes(self, frozen: bool) -> None:
-        if frozen == self._frozen and self.task.student.training:
+        if frozen == self._frozen and self.loss.student.training:
             return
         self._frozen = frozen
-        self.task.train()
+        self.loss.train()
         for name, parameter in self._trainable.items():
             parameter.requires_grad_(not frozen or name in self._head)
-        for layer in self.task.student.modules():
+        for layer in self.loss.student.modules():
             if isinstance(layer, BatchNorm) and (frozen or self.config.freeze_bn):
                 layer.eval()
 
     def _changed_by_backward(self) -> dict[str, list[Tensor]]:
         assert self._gradients
-        buffers = list(self.task.buffers())
+        buffers = list(self.loss.buffers())
         return {
             "gradients": [self._gradients.flat],
             "buffers": [*(buffer for buffer in buffers if buffer.is_floating_point()), *self._fixed],
@@ -193,27 +193,27 @@ class TrainingStep:
         return {**self.optimization.changing(), "gradients": [self._gradients.flat], "figures": [self.meter.sums]}
 
     def _gathers(self) -> bool:
-        return self.config.sync_bn or any(method.graph_obstacle for method in self.task.methods)
+        return self.config.sync_bn or any(method.graph_obstacle for method in self.loss.methods)
 
     def _graph_obstacle(self) -> str | None:
         if not self.optimization.fused:
             return f"opt={self.optimization.config.opt} has no fused kernel with these settings"
         if self.config.sync_bn and self.world.size > 1:
             return "sync_bn exchanges statistics within the step"
-        if any(parameter.dtype != torch.float32 for parameter in self.task.parameters()):
+        if any(parameter.dtype != torch.float32 for parameter in self.loss.parameters()):
             return "the student has parameters that are not float32"
-        return next((method.graph_obstacle for method in self.task.methods if method.graph_obstacle), None)
+        return next((method.graph_obstacle for method in self.loss.methods if method.graph_obstacle), None)
 
     def _sync(self) -> Sync:
         if self.world.size > 1 and self.config.sync == "gossip_async":
-            gathering = [method.name for method in self.task.methods if method.gathers_from_ranks]
+            gathering = [method.name for method in self.loss.methods if method.gathers_from_ranks]
             if self.config.sync_bn or gathering:
                 culprit = gathering[0] if gathering else "sync_bn"
                 raise ConfigError(f"{culprit} needs all ranks at the same step. Use sync=allreduce or sync=gossip.")
-            return PairwiseGossip(self.task, self.world)
+            return PairwiseGossip(self.loss, self.world)
         if self.world.size > 1 and self.config.sync != "allreduce":
-            return Gossip(self.task, self.world, overlap=self.config.sync == "gossip_overlap")
+            return Gossip(self.loss, self.world, overlap=self.config.sync == "gossip_overlap")
         if self.world.size > 1 and self._gradients:
-            return BufferAllReduce(self.task, self.world, self._gradients)
-        unused = self.task.leaves_parameters_unused or self.optimization.config.freeze_epochs > 0
-        return AllReduce(self.task, self.world, some_unused=unused)
+            return BufferAllReduce(self.loss, self.world, self._gradients)
+        unused = self.loss.leaves_parameters_unused or self.optimization.config.freeze_epochs > 0
+        return AllReduce(self.loss, self.world, some_unused=unused)

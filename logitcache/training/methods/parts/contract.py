@@ -53,7 +53,7 @@ class StepContext:
     view_weights: Tensor | float  # [B], from `class_weights`
     features: Callable[[Tensor | None], Tensor]
     """The student's pooled features: of `images` for None, else of the images given."""
-    logit_loss: Callable[[Tensor, Tensor | None], Tensor]
+    loss_of_logits: Callable[[Tensor, Tensor | None], Tensor]
     """Each view's loss for other logits, by the labels and the `objective`. Second logits replace the teacher's."""
 
 
