@@ -16,7 +16,7 @@ _NO_LOGITS = "it uses no logits. An extra objective has its own keys, such as ex
 
 def warn(config: TrainerConfig, student: Any, run: Run, render: str) -> None:
     """`config` is as the user gave it. A key at its default is passed over: a run's config.yaml holds them all."""
-    task, ranks = run.training_step.loss, run.training_step.world.size
+    loss, ranks = run.training_step.loss, run.training_step.world.size
     live, validated = getattr(config, "live", False), run.evaluator.validation is not None
     teacher_runs = live or isinstance(run.evaluator.validation, Agreement)
     is_module = not isinstance(student, str) and not run.student.architecture
@@ -25,8 +25,8 @@ def warn(config: TrainerConfig, student: Any, run: Run, render: str) -> None:
         (config.lr is not None, ["lr_base"], "lr is given"),
         (not has_momentum, ["momentum"], f"opt={config.opt} has none; see opt_kwargs.betas"),
         (not config.label_weight, ["smoothing"], "label_weight is 0"),
-        (not task.task.learns_from_outputs, ["class_weights", "restrict_classes"], "the student has no classes"),
-        (task.objective is None, ["objective", "objective_kwargs", "temperature", "tail"], _NO_LOGITS),
+        (not loss.task.learns_from_outputs, ["class_weights", "restrict_classes"], "the student has no classes"),
+        (loss.objective is None, ["objective", "objective_kwargs", "temperature", "tail"], _NO_LOGITS),
         (getattr(config, "objective", None) == "hard", ["temperature"], "objective=hard takes the top class"),
         (run.student.output.multi_label, ["tail"], "the tail of sigmoids is always flat"),
         (live, ["tail"], "a live teacher gives every class"),
