@@ -1,8 +1,7 @@
 """What a short script gives: a head on frozen features, and a fine-tuning loop. Both learn a cache's probabilities.
 
-The loop draws fresh crops, flips and colour jitter, and has the best settings that we know for it: KL at temperature 2,
-AdamW at batch 32 with a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up.
-It holds no photo out.
+The loop starts from that head, and draws fresh crops, flips and colour jitter. It learns by KL at temperature 2, with
+AdamW at batch 32, a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up. It holds no photo out.
 """
 
 import math
@@ -41,7 +40,7 @@ class Script:
         self.size, self.bf16, self.random = size, bf16, np.random.default_rng(0)
 
     def floor(self) -> float:
-        """The penalty is the best of five on every fifth photo."""
+        """Fits the model's head. The penalty is the best of five on every fifth photo."""
         features, test = self._features(self.photos), self._features(self.test)
         centre = features.mean(0)
         scale = (features - centre).square().sum(1).mean().sqrt()
@@ -52,7 +51,11 @@ class Script:
             rows = _regression(features[~held], self.targets[~held], penalty)
             return float(functional.cross_entropy(features[held] @ rows, self.targets[held]))
 
-        return self._top1(test @ _regression(features, self.targets, min((1, 0.3, 0.1, 0.03, 0.01), key=held_out_loss)))
+        rows = _regression(features, self.targets, min((1, 0.3, 0.1, 0.03, 0.01), key=held_out_loss))
+        head = self.model.get_classifier()
+        head.weight.data.copy_(TEMPERATURE * rows[:-1].T / scale)
+        head.bias.data.copy_(TEMPERATURE * (rows[-1] - centre / scale @ rows[:-1]))
+        return self._top1(test @ rows)
 
     def fine_tune(self, epochs: int) -> dict[str, float]:
         started, steps = time.process_time(), epochs * math.ceil(len(self.photos) / BATCH)

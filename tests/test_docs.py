@@ -27,12 +27,8 @@ def stand_in(word):
         if not Path("towers").exists():
             make_text_image("towers")
         return "towers"
-    if word.endswith("tflite"):  # tests/exporting runs the mobile formats
-        return word.removesuffix("tflite") + "onnx"
-    if word.startswith("small/"):  # a run's folder is named after its student
-        return word.replace("resnet18.a1_in1k", "project-tiny")
     word = re.sub(r"resnet18$", "resnet10t", word)
-    return "tiny" if word.endswith((".a1_in1k", ".lamb_in1k", ".d2_in1k")) else word
+    return "tiny" if word.endswith("_in1k") else word
 
 
 def quickly(command, arguments):
