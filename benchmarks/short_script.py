@@ -1,7 +1,8 @@
 """What a short script gives: a head on frozen features, and a fine-tuning loop. Both learn a cache's probabilities.
 
 The loop starts from that head, and draws fresh crops, flips and colour jitter. It learns by KL at temperature 2, with
-AdamW at batch 32, a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up. It holds no photo out.
+AdamW at batch 32, a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up.
+It holds no photo out.
 """
 
 import math
