@@ -78,7 +78,8 @@ def bare_step(name: str, size: int, batch: int, **arguments: Any) -> float:
 def distill_rate(work: Path, **settings: Any) -> float:
     """The median of the log's rates over the second half of a run."""
     shutil.rmtree(work / "run", ignore_errors=True)
-    logitcache.distill(fixed.DistillConfig(output=work / "run", val_every=999, log_every=25, **INSIST, **settings))
+    settings |= {"epochs": EPOCHS, "val_every": 999, "log_every": 25, **INSIST}
+    logitcache.distill(fixed.DistillConfig(output=work / "run", **settings))
     lines = [json.loads(line) for line in (work / "run/log.jsonl").read_text().splitlines()]
     rates = [line["images_per_s"] for line in lines if line["event"] == "train"]
     return statistics.median(rates[len(rates) // 2 :])

@@ -90,7 +90,7 @@ class Progress:
 
     def __init__(self, title: str, total: int, done: int = 0) -> None:
         self.title, self.total, self.done, self.note = title, total, done, ""
-        self._first = done
+        self._first: int | None = None
         self._started = self._shown = time.monotonic()
         self._bar: Any = None
 
@@ -111,17 +111,17 @@ class Progress:
         if self._bar:
             self._bar.stop()
 
-    @property
-    def rate(self) -> float:
-        return (self.done - self._first) / max(time.monotonic() - self._started, 1e-9)
-
     def advance(self, count: int) -> None:
         self.done += count
+        if self._first is None:  # the first batch also waits for workers and compilers, so it does not count
+            self._first, self._started = self.done, time.monotonic()
+            self._shown = self._started
         if time.monotonic() - self._shown < (BAR_SECONDS if self._bar else LOG_SECONDS):
             return
         self._shown = time.monotonic()
-        left = time_text((self.total - self.done) / max(self.rate, 1e-3))
-        text = f"{self.done:,}/{self.total:,}  {self.rate:,.1f} images/s  ETA {left}  {self.note}".rstrip()
+        rate = (self.done - self._first) / max(self._shown - self._started, 1e-9)
+        left = time_text((self.total - self.done) / max(rate, 1e-3))
+        text = f"{self.done:,}/{self.total:,}  {rate:,.1f} images/s  ETA {left}  {self.note}".rstrip()
         if self._bar:
             self._bar.update(self._task, completed=self.done, description=text, refresh=True)
         else:

@@ -6,7 +6,7 @@
 #SBATCH --signal=USR1@180
 
 stage() {
-    srun logitcache "$@"
+    srun --kill-on-bad-exit logitcache "$@"
     status=$?
     # 130: SIGUSR1 came before the time limit, and the work so far is on disk.
     if [ $status -eq 130 ]; then scontrol requeue "$SLURM_JOB_ID"; fi

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from logitcache.replay.prefetch import on_device
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime import devices, memory
 from logitcache.runtime.processes import WorkerOptions
-from logitcache.runtime.transfers import Pacer
+from logitcache.runtime.transfers import DeviceClock, Pacer
 
 if TYPE_CHECKING:
     from logitcache.replay.device.renderer import DeviceRenderer
@@ -63,8 +62,7 @@ class ViewStream:
         self.device = device
         self.render = "device" if wants_kernels(config.render, device, modality) or possible else "cpu"
         """Where the views are rendered now. With `render=auto` it may turn to "cpu"."""
-        self.waited = 0.0
-        """Seconds spent getting batches, while the device was not known to be busy."""
+        self._clock = DeviceClock(device)
         self._config = config
         self._repeats = repeats
         self._renderer: DeviceRenderer | None = None
@@ -72,6 +70,11 @@ class ViewStream:
         self._pipeline = 0  # counts starts and shrinkings, each of which makes the windows on their way void
         self._windows = 0
         self._proved: set[object] = set()
+
+    @property
+    def waited(self) -> float:
+        """Seconds that the device has spent on getting its batches."""
+        return self._clock.seconds
 
     @property
     def can_shrink(self) -> bool:
@@ -90,9 +93,8 @@ class ViewStream:
         """No window may be larger than `largest`, which by default is the first."""
         with contextlib.closing(self._batches(iter(windows), options, largest)) as batches:
             while True:
-                started = time.monotonic() - self._pacer.waited
-                batch = next(batches, None)
-                self.waited += time.monotonic() - self._pacer.waited - started
+                with self._clock.running():
+                    batch = next(batches, None)
                 if batch is None:
                     return
                 yield batch

@@ -35,7 +35,6 @@ class Compute:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.backends.cudnn.benchmark = True
-            torch.backends.cuda.preferred_linalg_library("cusolver")  # MAGMA cannot be captured in a graph
             if precision == "auto":
                 precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         workers, threads = split_cores(processes.cores(), device.type, runtime.workers)

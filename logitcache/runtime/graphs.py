@@ -1,9 +1,10 @@
 """Replays a function of tensors as a CUDA graph, once the graph has given the same result as the function."""
 
-import contextlib
 import math
+import time
+import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ from logitcache.runtime.memory import Reclaimable, Snapshot
 WARM_UP = 3  # eager calls in a row with the same shapes: cuDNN picks its kernels, and the optimiser makes its state
 PROOF_EVERY = 2000  # replays
 TOLERANCE = 0.05  # of the change that a call makes. Some of cuDNN's kernels do not give the same sums twice.
+SLOWER = 3, 0.5  # a replay may take this many times an eager call, and these seconds more, as the first one uploads
+PIECE = 1 << 22  # values that are compared at once
 
 Outputs = dict[str, Tensor]
 Function = Callable[[Sequence[Tensor]], Outputs]
@@ -52,7 +55,8 @@ def capture(work: Callable[[], Outputs], device: torch.device) -> tuple[Callable
 def _rehearse(work: Callable[[], Outputs]) -> None:
     """Raises if the work waits for the device. Finding that out in a capture would spoil the stream."""
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         work()
     finally:
@@ -76,26 +80,29 @@ class Graphs:
             raise ConfigError(f"graphs=true needs a CUDA device, and this is {device.type}. Use graphs=auto.")
         self.device = device
         self.enabled = bool(setting) and can_capture(device)
-        self.users = weakref.WeakSet["Graphed"]()
-        """The functions that have been captured."""
-        self._required = setting is True
+        self.required = setting is True
         self._what = what
 
     def rule_out(self, reason: str) -> None:
         """For a reason that the settings give, and so on every rank alike."""
-        if self.enabled and self._required:
+        if self.enabled and self.required:
             raise ConfigError(f"graphs=true cannot be had: {reason}. Use graphs=auto.")
         if self.enabled:
             console.say(f"{self._what} is not replayed as a CUDA graph: {reason}.")
         self.enabled = False
 
     def give_up(self, reason: str) -> None:
-        if self._required:
+        if self.required:
             raise LogitcacheError(f"graphs=true failed: {reason}. Use graphs=auto.")
         console.warn(f"{self._what} goes on without a CUDA graph: {reason}.", any_rank=True)
         self.enabled = False
-        for user in self.users:
+        for user in [user for user in _captured if user.graphs is self]:
             user.forget()
+            del _captured[user]
+
+
+# The functions that hold a graph, oldest first. The runs of one command share the device's memory.
+_captured = weakref.WeakKeyDictionary["Graphed", None]()
 
 
 @dataclass(frozen=True)
@@ -103,17 +110,16 @@ class ImagesThenGraphs:
     """A graph keeps the memory of a whole pass to itself, so eager passes beside it need as much again."""
 
     images: Reclaimable
-    graphs: Graphs
 
     @property
     def can_shrink(self) -> bool:
-        return self.images.can_shrink or (self.graphs.enabled and bool(self.graphs.users))
+        return self.images.can_shrink or bool(_captured)
 
     def shrink(self) -> None:
         if self.images.can_shrink:
             self.images.shrink()
         else:
-            self.graphs.give_up("the device has no memory for it")
+            list(_captured)[-1].graphs.give_up("the device has no memory for it")
 
 
 @dataclass
@@ -136,11 +142,12 @@ class Graphed:
     """One function, and the graph of its latest shapes. Other shapes, as of a last short batch, run eagerly."""
 
     def __init__(self, graphs: Graphs, reclaimable: Reclaimable) -> None:
-        self._graphs = graphs
+        self.graphs = graphs
         self._reclaimable = reclaimable
         self._graph: _Graph | None = None
         self._last_key: Hashable = None
         self._streak = 0
+        self._eager_seconds = math.inf
 
     def __call__(
         self, function: Function, inputs: Sequence[Tensor] = (), state: State = dict, mode: Hashable = None
@@ -150,7 +157,7 @@ class Graphed:
         `state` gives every tensor that the function changes in place, in named groups. The function must have no other
         effect, since proving the graph runs it twice. `mode` stands for whatever else decides which operators run.
         """
-        if not self._graphs.enabled:
+        if not self.graphs.enabled:
             return function(inputs)
         try:
             return self._run(function, inputs, state, mode)
@@ -169,42 +176,62 @@ class Graphed:
             # The first proof is on the call after the capture, so that a value which was baked in shows.
             due = self._graph.replays % PROOF_EVERY == 0
             return self._prove(function, inputs, state) if due else self._graph(inputs)
+
+        def record(_: object) -> None:
+            fixed = [tensor.clone() for tensor in inputs]
+            self._graph = _Graph(key, fixed, *capture(lambda: function(fixed), self.graphs.device))
+
+        if self._streak == WARM_UP - 1:
+            outputs, self._eager_seconds = _timed(lambda: function(inputs), self.graphs.device)
+            return outputs
         if self._streak >= WARM_UP:
-            self._graph = None
-            self._graphs.users.add(self)
-            with self._trial(state):
-                fixed = [tensor.clone() for tensor in inputs]
-                self._graph = _Graph(key, fixed, *capture(lambda: function(fixed), self._graphs.device))
+            self._graph, _captured[self] = None, None
+            self._try(record, state)
         return function(inputs)
 
     def _prove(self, function: Function, inputs: Sequence[Tensor], state: State) -> Outputs:
         """Replays, undoes that, and runs the function. Its result is the one that stands."""
+        starts: dict[str, list[Tensor]] = {}
         replayed: dict[str, list[Tensor]] = {}
-        with self._trial(state) as before:
-            assert self._graph
-            outputs = self._graph(inputs)
+
+        def replay(before: dict[str, Snapshot]) -> None:
+            graph = self._graph
+            assert graph
+            outputs, seconds = _timed(lambda: graph(inputs), self.graphs.device)
+            # Some drivers move what does not fit to the host's memory, and raise nothing.
+            if (
+                graph.replays == 1
+                and seconds > SLOWER[0] * self._eager_seconds + SLOWER[1]
+                and not self.graphs.required
+            ):
+                raise RuntimeError("a replay is slower than eager execution")
             after = {**state(), **{name: [tensor] for name, tensor in outputs.items()}}
-            replayed = {name: [tensor.detach().clone() for tensor in tensors] for name, tensors in after.items()}
+            replayed.update({name: [each.detach().clone() for each in tensors] for name, tensors in after.items()})
+            starts.update({name: snapshot.copies for name, snapshot in before.items()})
+
+        self._try(replay, state)
         outputs = function(inputs)
         eager = {**state(), **{name: [tensor] for name, tensor in outputs.items()}}
-        for name, tensors in replayed.items():
-            if name not in before and not tensors[0].is_floating_point():
-                continue  # such as the indices of a top k, which near-ties may swap
-            start = before[name].copies if name in before else None
-            if not _agree(tensors, eager[name], start):
-                self._graphs.give_up(f"a replay gave other {name} than eager execution")
-                break
+
+        def compare(_: object) -> None:
+            for name, tensors in replayed.items():
+                if name not in starts and not tensors[0].is_floating_point():
+                    continue  # such as the indices of a top k, which near-ties may swap
+                if not _agree(tensors, eager[name], starts.get(name)):
+                    raise RuntimeError(f"a replay gave other {name} than eager execution")
+
+        self._try(compare, dict)
         return outputs
 
-    @contextlib.contextmanager
-    def _trial(self, state: State) -> Iterator[dict[str, Snapshot]]:
+    def _try(self, work: Callable[[dict[str, Snapshot]], None], state: State) -> None:
         """Leaves the state and the generators as they were, and turns a failure into eager execution."""
-        device = self._graphs.device
-        before = {name: Snapshot(tensors) for name, tensors in state().items()}
+        device = self.graphs.device
+        before: dict[str, Snapshot] = {}
         failure, lacked_memory = None, False
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             try:
-                yield before
+                before = {name: Snapshot(tensors) for name, tensors in state().items()}
+                work(before)
             except Exception as error:  # a model's own code, torch and the driver each have their own
                 failure, lacked_memory = first_line(error), isinstance(error, torch.OutOfMemoryError)
                 self._graph = None
@@ -214,22 +241,27 @@ class Graphed:
         if lacked_memory and self._reclaimable.can_shrink:
             self._reclaimable.shrink()  # and the next call tries again
         elif failure:
-            self._graphs.give_up(failure)
+            self.graphs.give_up(failure)
+
+
+def _timed(work: Callable[[], Outputs], device: torch.device) -> tuple[Outputs, float]:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    started, outputs = time.monotonic(), work()
+    synchronize(device)
+    return outputs, time.monotonic() - started
 
 
 @torch.no_grad()
 def _agree(replayed: Sequence[Tensor], eager: Sequence[Tensor], before: Sequence[Tensor] | None) -> bool:
     """Whether the two differ by little beside the change from `before`. What is not finite must be so in both."""
-
-    def length(these: Sequence[Tensor], those: Sequence[Tensor]) -> float:
-        squares = [
-            (a.double().nan_to_num(0, 0, 0) - b.double().nan_to_num(0, 0, 0)).square().sum()
-            for a, b in zip(these, those)
-        ]
-        return math.sqrt(float(torch.stack(squares).sum()))
-
-    if not replayed:
+    sums = []
+    for tensors in zip(replayed, eager, *([before] if before else [])):
+        for pieces in zip(*(tensor.reshape(-1).split(PIECE) for tensor in tensors)):
+            first, second, *start = (piece.double().nan_to_num(0, 0, 0) for piece in pieces)
+            squares = [gap.square().sum() for gap in (first - second, second - start[0] if start else second)]
+            sums.append(torch.stack([*squares, *((~piece.isfinite()).sum() for piece in pieces[:2])]))
+    if not sums:
         return True
-    finite = [bool(torch.stack([tensor.isfinite().all() for tensor in each]).all()) for each in (replayed, eager)]
-    start = before or [torch.zeros_like(tensor) for tensor in eager]
-    return finite[0] == finite[1] and length(replayed, eager) <= TOLERANCE * length(eager, start) + 1e-6
+    difference, change, *not_finite = torch.stack(sums).sum(0).tolist()
+    return bool(not_finite[0]) == bool(not_finite[1]) and difference**0.5 <= TOLERANCE * change**0.5 + 1e-6

@@ -37,6 +37,5 @@ def _kept() -> Iterator[None]:
         if torch.cuda.is_initialized():  # asking would otherwise start CUDA, which a run on the CPU must not
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-            undo.callback(torch.backends.cuda.preferred_linalg_library, torch.backends.cuda.preferred_linalg_library())
         cv2.setNumThreads(0)
         yield

@@ -17,6 +17,8 @@ from typing import Any
 
 from logitcache.errors import LogitcacheError
 
+GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 
 @dataclass(frozen=True)
 class WorkerOptions:
@@ -48,21 +50,36 @@ def local_ranks() -> int:
 def cores() -> int:
     """This process's share of the cores that affinity and a container's quota allow."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, -(-int(quota) // int(period)))
+    for quota, period in [
+        *_group_limits("", "cpu.max"),
+        *_group_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]:
+        count = min(count, -(-quota // period))
     bound_by_srun = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
     return max(1, min(count, int(os.environ["SLURM_CPUS_PER_TASK"])) if bound_by_srun else count // local_ranks())
 
 
 def spare_memory() -> int:
-    """This process's share of the free memory, within a container's limit."""
+    """This process's share of the free memory, within a container's or a job's limit."""
     import psutil
 
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free // local_ranks()
+    limits = [*_group_limits("", "memory.max"), *_group_limits("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)]) // local_ranks()
+
+
+def _group_limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for the process's control group and each above it that sets a limit.
+
+    Version 1 has a tree for each controller. Version 2 has one, with no name.
+    """
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                    paths = [GROUPS / controller / folder.relative_to("/") / name for name in names]
+                    if min(numbers := [int(word) for path in paths for word in path.read_text().split()]) > 0:
+                        yield numbers
 
 
 def keep_freed_memory() -> None:
@@ -112,9 +129,11 @@ def pool(
     try:
         yield executor
     except BrokenProcessPool as error:
+        script = context.get_start_method() != "fork" and getattr(sys.modules["__main__"], "__file__", None)
+        guard = f" Each worker imports {script}, so its work must stand under `if __name__ == '__main__':`."
         raise LogitcacheError(
-            "A worker process died, most likely for lack of memory. Finished work is kept: "
-            "run the same command again, with fewer workers (-j) if it happens again."
+            f"A worker process died.{guard if script else ''} If memory ran out, use fewer workers (-j). "
+            "Finished work is kept: run the same command again."
         ) from error
     finally:
         executor.shutdown(cancel_futures=True)

@@ -18,6 +18,8 @@ from logitcache.errors import LogitcacheError
 
 # Ranks wait for each other through days of saving. One that dies closes its sockets, which the others notice at once.
 PATIENCE = datetime.timedelta(days=20)
+# NCCL notices no dead rank. It carries only the exchanges within a step, which are never long.
+NCCL_PATIENCE = datetime.timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,16 @@ def joined(device: torch.device) -> Iterator[World]:
     if ours:
         store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
         store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        backend, timeout = ("nccl", NCCL_PATIENCE) if device.type == "cuda" else ("gloo", PATIENCE)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     try:
         yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
-            raise LogitcacheError("Another rank has failed or gone. Run the same command again to resume.") from error
+        again = "Run the same command again to resume."
+        if "gloo" in str(error).lower():
+            raise LogitcacheError(f"Another rank has failed or gone. {again}") from error
+        if isinstance(error, dist.DistError):
+            raise LogitcacheError(f"The ranks could not exchange data: {str(error).strip()}\n{again}") from error
         raise
     if ours:
         dist.destroy_process_group()

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,6 @@ class Pacer:
     """Keeps the host a little ahead of the device. Any further, and the work that it has queued would fill memory."""
 
     def __init__(self, device: torch.device, ahead: int = 2) -> None:
-        self.waited = 0.0  # seconds for which the device was the slower one
         self._device = device
         self._ahead = ahead
         self._marks = collections.deque[Any]()
@@ -74,9 +73,33 @@ class Pacer:
             return
         self._marks.append(torch.cuda.current_stream(self._device).record_event())
         if len(self._marks) >= self._ahead:
-            started = time.monotonic()
             self._marks.popleft().synchronize()
-            self.waited += time.monotonic() - started
+
+
+class DeviceClock:
+    """Adds up how long stretches of the host's code hold the device up. While CUDA has work queued, they do not."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds = 0.0
+        self._device = device
+        self._unread = collections.deque[tuple[Any, Any]]()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if self._device.type != "cuda":
+            started = time.monotonic()
+            yield
+            self.seconds += time.monotonic() - started
+            return
+        first = self._mark()
+        yield
+        self._unread.append((first, self._mark()))
+        while self._unread and self._unread[0][1].query():
+            first, last = self._unread.popleft()
+            self.seconds += first.elapsed_time(last) / 1000
+
+    def _mark(self) -> Any:
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 def download(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, np.ndarray]]:

@@ -112,7 +112,9 @@ def _regress(head: Tensor, indices: Tensor, excess: Tensor, stored: Tensor) -> T
     rows = head[indices] * stored[..., None]  # [B, k, D]
     gram = rows @ rows.mT
     gram.diagonal(dim1=1, dim2=2).add_(RIDGE)  # `unit_head` has scaled the rows
-    weights = torch.linalg.solve_ex(gram, excess[..., None]).result
+    lower = torch.linalg.cholesky_ex(gram).L  # `solve` may go through MAGMA, which cannot be captured in a CUDA graph
+    halfway = torch.linalg.solve_triangular(lower, excess[..., None], upper=False)
+    weights = torch.linalg.solve_triangular(lower.mT, halfway, upper=True)
     return (weights.mT @ rows).squeeze(1) @ head.T
 
 

@@ -252,7 +252,7 @@ def _run(
 
     optimization = Optimization(student_loss, config, sampler, compute, (folder.resumed or {}).get("tensor_sizes"))
     graphs = Graphs(config.graphs, compute.device, "The step")
-    reclaimable = ImagesThenGraphs(stream, graphs)
+    reclaimable = ImagesThenGraphs(stream)
     step = TrainingStep(config, student_loss, source, optimization, sampler, compute, world, graphs, reclaimable)
     evaluator = Evaluator(
         setup.transforms,

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tape
@@ -11,6 +12,7 @@ from support import STUDENT, TINY, assert_same_cache, assert_same_weights, cli, 
 
 import logitcache
 from logitcache.replay.stream import ViewStream
+from logitcache.runtime import graphs, memory
 from logitcache.training.step.optimization import Optimization
 
 SAVE = ["save", "--teacher", "teacher", "--data", "data", "--epochs", "5", "--topk", "2", "-b", "8"]
@@ -229,8 +231,8 @@ def test_two_ranks_that_replay_learn_what_one_does_even_if_one_falls_back(projec
 def test_a_run_resumes_with_or_without_graphs(project):
     settings = {"batch_size": 10, "sched": "none", "warmup_epochs": 1, "model_ema_decay": 0.9}
     distill("whole", epochs=4, graphs=False, **settings)
-    for epochs, graphs in ((2, True), (3, False), (4, True)):
-        distill("run", epochs=epochs, graphs=graphs, **settings)
+    for epochs, replayed in ((2, True), (3, False), (4, True)):
+        distill("run", epochs=epochs, graphs=replayed, **settings)
     assert_same_weights("whole", "run")
 
 
@@ -250,3 +252,41 @@ def test_ramps_and_growing_sizes_do_not_compile_at_every_step(project, monkeypat
     settings = {"drop_path": 0.3, "drop_path_ramp": True, "start_size": 16, "extra_objectives": {"auxiliary": 1}}
     distill("run", epochs=4, compile=True, graphs=False, **settings)
     assert 1 <= len(compiled) <= 3
+
+
+def test_a_student_that_lacks_memory_frees_the_graphs_of_the_others(project, capsys):
+    first, second = (graphs.Graphs("auto", torch.device("cpu"), name) for name in ("first", "second"))
+    room = graphs.ImagesThenGraphs(SimpleNamespace(can_shrink=False))
+    doubling = graphs.Graphed(first, room)
+    for _ in range(6):
+        doubling(lambda given: {"twice": 2 * given[0]}, [torch.ones(3)])
+
+    def needs_the_room():
+        if first.enabled:
+            raise torch.OutOfMemoryError
+        return "done"
+
+    assert memory.with_room(needs_the_room, room, "") == "done" and second.enabled
+    assert "first goes on without" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("where", ["Snapshot", "_agree"])
+def test_a_proof_with_no_memory_costs_the_graph_and_not_the_run(project, monkeypatch, capsys, where):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    distill("eager", graphs=False, epochs=3)
+    monkeypatch.setattr(graphs, where, fail)
+    distill("tight", epochs=3)
+    assert_same_weights("eager", "tight")
+    assert len(lines_about_graphs(capsys)) == 1
+
+
+def test_a_graph_that_is_much_slower_is_dropped(project, monkeypatch, capsys):
+    def timed(work, device):
+        return work(), 60 if tape.counts["replays"] else 1
+
+    monkeypatch.setattr(graphs, "_timed", timed)
+    distill("run", epochs=3)
+    (line,) = lines_about_graphs(capsys)
+    assert "slower" in line and tape.counts["replays"] == 1

@@ -205,7 +205,7 @@ def _records(
             raise not_finite(teacher.name, teacher.compute.precision)
         return columns
 
-    reclaimable = ImagesThenGraphs(images, graphs)
+    reclaimable = ImagesThenGraphs(images)
     graphed = Graphed(graphs, reclaimable)
     on_the_way = collections.deque[Callable[[], dict[str, np.ndarray]]]()
     for batch in batches:
