@@ -3,6 +3,7 @@
 The data is distinct copies of the photos, and the teacher has random weights.
 """
 
+import itertools
 import json
 import shutil
 import statistics
@@ -117,7 +118,7 @@ def timm_live_rate(data: Path) -> float:
         loss.backward()
         optimizer.step()
 
-    batches = iter(loader)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for _ in range(STEPS):  # past the batches that the workers have ready
         step()
     return rate(step, BATCH)
