@@ -54,7 +54,7 @@ def unseal(data: Any) -> dict[str, Any]:
 def atomic(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yields a scratch path, then syncs it and moves it to `path`. Without `overwrite`, the first writer wins."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    scratch = path.with_name(f"{_scratch_prefix(path)}{uuid.uuid4().hex[:24]}{PARTIAL}")
     try:
         yield scratch
         with open(scratch, "rb+") as file:
@@ -65,8 +65,16 @@ def atomic(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
         if overwrite or not path.exists():
             os.replace(scratch, path)
         _sync_folder(path.parent)
+    except OSError as error:
+        if error.errno and str(error.filename or scratch) == str(scratch):
+            error.filename = str(path)
+        raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _scratch_prefix(path: Path) -> str:
+    return f".{checksum(os.fsencode(path.name))[:8]}"
 
 
 def write_atomic(path: Location, *parts: Any, overwrite: bool = True) -> None:
@@ -92,10 +100,16 @@ def remove_tree(folder: Location) -> None:
 
 def sweep_partials(folder: Path, older_than: float) -> None:
     """Deletes scratch files that killed writers left before the time `older_than`."""
-    for path in folder.rglob(f".*{PARTIAL}"):
+    for path in folder.rglob(f".{'[0-9a-f]' * 32}{PARTIAL}"):
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < older_than:
                 path.unlink()
+
+
+def sweep_partials_of(path: Path) -> None:
+    """Deletes the scratch files that killed writers of this one file left."""
+    for scratch in path.parent.glob(f"{_scratch_prefix(path)}{'[0-9a-f]' * 24}{PARTIAL}"):
+        scratch.unlink(missing_ok=True)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -29,6 +29,8 @@ LAYERS += [
     "data",
     "runtime",
     "config",
+    "outputs",
+    "public",
     "text",
     "plugins",
     "files",

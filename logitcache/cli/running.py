@@ -7,13 +7,15 @@ import importlib
 import json
 import math
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
+from logitcache.console import printable
 from logitcache.errors import CacheError, LogitcacheError
 
 INTERRUPTED = 130
@@ -34,7 +36,7 @@ def run(
                 result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
     except (Exception, KeyboardInterrupt) as error:
         status, message = _explain(error)
-        click.echo(f"error: {message}".encode(errors="backslashreplace").decode(), err=True)
+        _echo(f"error: {message}", sys.stderr)
         _print(json.dumps({"ok": False, "status": status, "message": message}) if as_json else None)
         sys.exit(status)
     _print(json.dumps(_finite(dataclasses.asdict(result))) if as_json else getattr(summaries, name)(result))
@@ -52,7 +54,12 @@ def _signals_interrupt() -> Iterator[None]:
 
 def _print(text: str | None) -> None:
     if text and os.environ.get("RANK", "0") == "0":
-        click.echo(text.encode(errors="backslashreplace").decode())
+        _echo(text, sys.stdout)
+
+
+def _echo(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), stream)
 
 
 def _finite(value: Any) -> Any:
@@ -69,6 +76,8 @@ def _explain(error: BaseException) -> tuple[int, str]:
         return INTERRUPTED, f"Interrupted. {again}"
     if isinstance(error, LogitcacheError):
         return error.status, str(error)
+    if number := type(error).__name__ == "SafetensorError" and re.search(r"\(os error (\d+)\)", str(error)):
+        error = OSError(int(number[1]), os.strerror(int(number[1])))
     if isinstance(error, OSError):
         where = f": {os.fsdecode(error.filename)}" if isinstance(error.filename, str | bytes | os.PathLike) else ""
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

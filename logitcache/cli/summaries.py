@@ -92,7 +92,8 @@ def distill(result: Any) -> str:
 
 
 def evaluate(result: Any) -> str:
-    return f"{result.images:,} images: {_scores(result)}"
+    left_out = f", without {result.left_out:,} that it has learnt from" if result.left_out else ""
+    return f"{result.images:,} images{left_out}: {_scores(result)}"
 
 
 def predict(result: Any) -> str:
@@ -104,8 +105,8 @@ def predict(result: Any) -> str:
     for each in result.predictions:
         pairs = [f"{names.get(name, name)} {value:.1%}" for name, value in zip(each.classes, each.probabilities)]
         text = ", ".join(pairs) if each.tags is None else f"{', '.join(each.tags) or 'no tags'}  ({', '.join(pairs)})"
-        lines.append(printable(f"{each.key:<{width}}  {text}".replace("\n", " ")))
-    return "\n".join([*lines, *(printable(f"{key:<{width}}  cannot be decoded") for key in result.skipped)])
+        lines.append(f"{each.key:<{width}}  {text}".replace("\n", " "))
+    return "\n".join([*lines, *(f"{key:<{width}}  cannot be decoded" for key in result.skipped)])
 
 
 def demo(result: Any) -> str:

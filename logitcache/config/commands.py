@@ -39,7 +39,7 @@ class SaveConfig(RecipeConfig, TeacherConfig, LoaderConfig, DataConfig):
     epochs: Annotated[int, Field(ge=0, le=99_999)] | None = None
     """Views per image. 0 only indexes. Default: what the cache holds or was last asked for; or 20, or 1 if plain."""
     topk: Annotated[int, Field(ge=0)] | Literal["auto"] = 10
-    """Classes stored per view, at most all. `auto` takes what `plan` recommends; 0 needs `embeddings`."""
+    """Classes stored per view; for tags, by default enough for all. `auto` asks `plan`; 0 needs `embeddings`."""
     embeddings: Literal["fp16", "int8", "auto"] | None = "auto"
     """Also store each view's pooled embedding, in this format. `auto` is fp16 for a lone classifier on small data."""
     seed: Seed = 0
@@ -187,6 +187,8 @@ class EvalConfig(_AskingConfig):
     """Default: the model's own."""
     val_fraction: Fraction = 0.0
     """Score only the share that `train` or `save` held out with this value."""
+    score_learnt: bool = False
+    """Also score the images that a model has learnt from, which gives the training score."""
     class_map: Place | None = None
     """A file that maps the data's class names to the model's."""
     restrict_classes: bool = False

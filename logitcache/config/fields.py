@@ -1,5 +1,6 @@
 """The types of settings, and how each is read from text."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -71,7 +72,7 @@ def _path(value: Any) -> Any:
 def _location(value: Any) -> Any:
     if isinstance(value, str | Path) and (url := Url.parse(str(value))):
         return url
-    return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
+    return Path(os.path.expanduser(str(value))) if isinstance(value, str | int | Path) else value
 
 
 def spelled_out(entries: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,19 @@
 """What a text-image model is told about the classes: their names, descriptions, templates and shares."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from logitcache.config import name_lists
 from logitcache.config.teacher import PromptConfig
 from logitcache.errors import ConfigError, some, suggestion
-from logitcache.text import MAX_YAML_BYTES, parse_yaml, read_rows, read_text
 
 TEMPLATES = ("a photo of a {}.", "{}")
-_TITLES = r"(class|label|category)[ _]?names?|names?|class(es)?|labels?|categor(y|ies)"  # of a column
+_NEGATIONS, _FILLERS = {"not", "no", "non", "without", "except"}, {"a", "an", "the", "any", "with", "of", "in", "on"}
 
 
 class Prompts(BaseModel):
@@ -83,11 +82,12 @@ def _classes(given: Any) -> tuple[list[str], list[list[str]]]:
     if isinstance(given, str | os.PathLike):
         path = Path(os.path.expanduser(given))
         if os.path.exists(path):
-            origin, given = str(path), _read(path)
+            origin, given = str(path), name_lists.read(path)
         elif isinstance(given, str) and "," in given:
             given = given.strip().removesuffix(",").split(",")
         else:
             raise ConfigError(f"There is no file {path}. --class-names takes a file, or two names or more as a,b,c.")
+    given = name_lists.within(given, origin)
     if not isinstance(given, Mapping | list | tuple):
         raise ConfigError(f"{origin} must hold a list of names, or a mapping from each name to its descriptions.")
     pairs = given.items() if isinstance(given, Mapping) else [(name, None) for name in given]
@@ -99,7 +99,7 @@ def _classes(given: Any) -> tuple[list[str], list[list[str]]]:
         descriptions.append(own or [names[-1].replace("_", " ")])
     if len(names) < 2:
         raise ConfigError(f"{origin} must name two classes or more. It has {some(names) or 'none'}.")
-    _refuse_repeats(names, origin)
+    name_lists.refuse_repeats(names, origin)
     seen: dict[frozenset[str], str] = {}
     for name, own in zip(names, descriptions):
         if (other := seen.setdefault(frozenset(text.lower() for text in own), name)) != name:
@@ -118,40 +118,25 @@ def _text(value: Any, what: str) -> str:
     return text
 
 
-def _refuse_repeats(names: Iterable[str], origin: object) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise ConfigError(f"{origin} names the class '{name}' twice.")
-        seen.add(name)
-
-
-def _read(path: Path) -> Any:
-    text, suffix = read_text(path, MAX_YAML_BYTES), path.suffix.lower()
-    if suffix == ".json":
-        return _parse_json(text, path)
-    lines = [line for line in map(str.strip, text.split("\n")) if line and not re.match(r"#(\s|$)", line)]
-    structured = bool(lines) and (lines[0][0] in "[{" or all(re.search(r"^-\s|^---$|:(\s|$)", line) for line in lines))
-    if suffix in (".yaml", ".yml") or structured:
-        return parse_yaml(text, str(path))
-    if len(lines) == 1:  # no file of one class is valid, so this is a,b,c
-        return lines[0].removesuffix(",").split(",")
-    rows = [cells for _, cells in read_rows(path)] if suffix in (".csv", ".tsv") else [n.split("\t") for n in lines]
-    if any(len(cells) > 1 for cells in rows):
-        raise ConfigError(f"{path} has several columns. Give one name per line, or YAML with 'name: description'.")
-    if rows and (re.fullmatch(_TITLES, rows[0][0], re.IGNORECASE) or rows[0][0].startswith("```")):
-        raise ConfigError(
-            f"{path} starts with '{rows[0][0]}', which looks like no class. Remove it, or use a YAML list."
-        )
-    return [cells[0] for cells in rows]
-
-
-def _parse_json(text: str, path: Path) -> Any:
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        _refuse_repeats((name for name, _ in pairs), path)
-        return dict(pairs)
-
-    try:
-        return json.loads(text, object_pairs_hook=mapping)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}.") from error
+def refuse_negations(prompts: Prompts) -> None:
+    """These models read "not a hat" as much the same as "a hat"."""
+    words = [
+        [set(re.findall(r"\w+", re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", text).lower())) - _FILLERS for text in own]
+        for own in prompts.descriptions
+    ]
+    affirmed = {frozenset(each) for own in words for each in own if not each & _NEGATIONS}
+    for name, texts, own in zip(prompts.names, prompts.descriptions, words):
+        for text, each in zip(texts, own):
+            joined = {
+                frozenset([word.removeprefix(no)])
+                for word in each
+                for no in ("non", "not")
+                if len(each) == 1 and word.startswith(no)
+            }
+            denied = each - _NEGATIONS
+            if joined & affirmed or "not" in each or (each & _NEGATIONS and any(denied & other for other in affirmed)):
+                raise ConfigError(
+                    f"The class '{name}' cannot work as the prompt '{text}': a text-image model takes it for what it "
+                    f"denies. Describe what those images do show, in a YAML file with '{name}: [a shirt, a dress]'; "
+                    "or label a few, and use `logitcache train -c probe` with no --class-names."
+                )

@@ -17,6 +17,8 @@ class ScoringConfig(DataConfig):
     """Where images come from without `data`. Default: the run's own cache or `cache`, if it has the model's classes."""
     val_fraction: Fraction = 0.0
     """Score only the share that training held out with this value. Default: that of the run, for a cache's images."""
+    score_learnt: bool = False
+    """Also score the images that a model has learnt from, which gives the training score."""
     class_map: Place | None = None
     """A file that maps the data's class names to the model's."""
 
@@ -33,13 +35,17 @@ class ExportConfig(ScoringConfig):
     calibration_images: Count = 256
     """How many images set the int8 ranges."""
     max_loss: Amount = 1.0
-    """Points of accuracy that int8 may lose. Beyond that, the most sensitive layers stay in float."""
+    """Points of accuracy that int8 may lose; one class may lose ten times as much. Beyond that, layers stay in float."""
+    allow_unjudged: bool = False
+    """Write an int8 file although there are too few images to judge it on, or none of some class."""
     threads: Count | None = None
     """Threads for torch and the runtime. Default: the cores."""
 
     @model_validator(mode="after")
     def _only_for_int8(self) -> Self:
-        if not self.int8 and (keys := sorted(self.model_fields_set & {"calibration_images", "max_loss"})):
+        if not self.int8 and (
+            keys := sorted(self.model_fields_set & {"calibration_images", "max_loss", "allow_unjudged"})
+        ):
             raise ValueError(f"{keys[0]} is for an int8 file. Add --int8, or leave it out")
         return self
 

@@ -128,7 +128,9 @@ class ValidationConfig(Settings):
     val: Changeable[Source] = None
     """Validation images; in `distill` they need no labels. Default: the data's `val`, `validation` or `test` folder."""
     val_fraction: Fraction = 0.0
-    """Share held out for validation, by content hash. Default: a tenth, if there are no other validation images."""
+    """Share held out for validation, copies together. Default: a tenth, if there are no other validation images."""
+    score_learnt: Changeable[bool] = False
+    """Also validate on images that are training images too, or copies of them."""
     restrict_classes: bool = False
     """Validate over the validation data's classes only, ignoring the model's other outputs."""
     recalibrate_bn: Annotated[int, Field(ge=0)] = 0

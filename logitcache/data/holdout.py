@@ -48,7 +48,7 @@ def _names_splits(items: Any) -> bool:
 
 
 def indexed(listings: list[Listing], data: Any, config: LoaderConfig) -> HeldOut:
-    samples = index(listings, config, strict=config.strict).samples
+    samples = index(listings, config, strict=config.strict, refuse_dark=False).samples  # the run has settled the range
     if not len(samples):
         raise ConfigError(f"There are no validation images in {discovery.name_of(data)}.")
     return samples, discovery.roots_of(listings)
@@ -58,5 +58,5 @@ def require_both(held: int, rest: int, fraction: float) -> None:
     if not held or not rest:
         raise ConfigError(
             f"val_fraction={fraction} holds out {held:,} labelled image(s) and leaves {rest:,} to train on. "
-            "Choose another share, or give --val."
+            "Copies stay together, and each class keeps an image. Choose another share, or give --val."
         )

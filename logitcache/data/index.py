@@ -50,12 +50,12 @@ def index(
     strict: bool = False,
     memo: Location | None = None,
     start: float = 0,
-    refuse_dark: bool = False,
+    refuse_dark: bool = True,
     hears: bool = False,
 ) -> Index:
     """`memo` is a folder for finished slices. Jobs that share it split the work by starting at different shares.
 
-    Deep images that come out nearly black or clipped get a warning. With `refuse_dark`, a majority of them stops it.
+    Deep images that the default range does not suit stop it. A stored cache or run goes on, without `refuse_dark`.
     With `hears`, videos with no sound are left out.
     """
     modality = listings[0].root.modality if listings else "image"
@@ -150,11 +150,11 @@ def _memo_file(job: Job) -> Location | None:
 def _report_depth(
     deep: list[tuple[str, depth.Extremes]], total: int, pixel_range: PixelRange | None, refuse_dark: bool
 ) -> None:
-    doubtful, message = depth.judge(deep, pixel_range)
-    if refuse_dark and not pixel_range and 2 * doubtful > total:
-        raise ConfigError(message)
-    if doubtful:
-        console.warn(message)
+    doubt = depth.judge(deep, pixel_range, total)
+    if doubt and doubt.is_grave and refuse_dark:
+        raise ConfigError(doubt.message)
+    if doubt:
+        console.warn(doubt.message)
     elif pixel_range and not deep:
         console.warn("pixel_range has no effect: none of these images has more than 8 bits.")
 

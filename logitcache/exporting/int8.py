@@ -66,7 +66,7 @@ class Int8Graph:
         for number, (layer, (weight, bias), (given, made)) in enumerate(zip(found, self._weights, sides)):
             if layer.name in ranges:
                 assert given and made
-                steps = _weight_steps(weight, bias, _step(given), _step(made))
+                steps = _weight_steps(weight, layer.levels, bias, _step(given), _step(made))
                 _set_weights(result, layer, f"layer{number}", weight, bias, steps, rounds_weights)
             else:
                 _keep_in_float(layer.node)
@@ -126,7 +126,7 @@ def _sites(chosen: list[tuple[Layer, Tensor]], ranges: Ranges) -> dict[fx.Node, 
             sites |= dict.fromkeys(path, sites[path[-1]])
         else:
             sites[layer.input] = given
-        finest = _step(sites[layer.input]) * float(int8_layers.weight_steps(weight).max()) / MAX_RESCALE
+        finest = _step(sites[layer.input]) * float(int8_layers.weight_steps(weight, layer.levels).max()) / MAX_RESCALE
         sites[layer.output] = (low, high) if _step((low, high)) >= finest else (low, min(low, 0) + 255 * finest)
     return sites
 
@@ -160,10 +160,10 @@ def _keep_in_float(reader: fx.Node) -> None:
         reader.replace_input_with(given, reader.graph.call_function(aten.leaky_relu.default, (given, 1 - 1e-6)))
 
 
-def _weight_steps(weight: Tensor, bias: Tensor, input_step: float, output_step: float) -> Tensor:
+def _weight_steps(weight: Tensor, levels: int, bias: Tensor, input_step: float, output_step: float) -> Tensor:
     """A channel whose weights are next to nothing gets a coarser step, or the runtime's integers would overflow."""
     smallest = bias.abs().clamp(min=output_step) / input_step / ACCUMULATOR
-    return int8_layers.weight_steps(weight).flatten().maximum(smallest)
+    return int8_layers.weight_steps(weight, levels).flatten().maximum(smallest)
 
 
 def _set_weights(

@@ -12,7 +12,7 @@ from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
 from logitcache.models import fronts, macs
 from logitcache.models.formats import exported, hugging_face_clips, onnx
-from logitcache.models.int8_layers import Ranges
+from logitcache.models.int8_layers import PAIRED_LEVELS, Ranges
 from logitcache.models.model import Model
 from logitcache.models.teachers import ensemble
 
@@ -71,6 +71,7 @@ class Portable:
         if ranges:
             network = self.graph.module(ranges, kind.activations, kind.takes_rounded_weights)
         metadata = self._metadata | {"precision": "int8" if ranges else "float"}
+        metadata |= {"weight_levels": PAIRED_LEVELS} if ranges else {}
         output = self.model.output.name
         name = "waveform" if self.model.hears else "frames" if self.model.clip else onnx.INPUT
         data, runtime = kind.make(Job(network, self.examples, name, output, metadata, bool(ranges)))

@@ -11,6 +11,8 @@ from logitcache.errors import LogitcacheError, first_line
 aten = torch.ops.aten
 WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 LEVELS = 127  # of a weight, on either side of zero
+# On x86 without VNNI, ONNX Runtime adds pairs of products in 16 bits. With weights up to this they cannot overflow.
+PAIRED_LEVELS = 64
 
 Range = tuple[float, float]
 Ranges = dict[str, tuple[Range, Range]]  # by a layer's name: the values that its input and its output may take
@@ -24,6 +26,7 @@ class Layer:
     node: fx.Node
     norm: fx.Node | None
     clamp: fx.Node | None
+    levels: int  # of its weights
 
     @property
     def input(self) -> fx.Node:
@@ -74,17 +77,20 @@ def find(graph: fx.GraphModule, network: nn.Module) -> list[Layer]:
         if not (norm and norm.target == aten.batch_norm.default and not norm.args[5] and by_channel):
             norm = None
         clamp = _only_user(norm or node)
-        found.append(Layer(module_of(node), node, norm, clamp if clamp and _bounds(clamp) else None))
+        own = network.get_submodule(module_of(node))
+        is_depthwise = not isinstance(own, nn.Linear) and 1 < own.groups == own.in_channels == own.out_channels  # type: ignore[operator]
+        levels = LEVELS if is_depthwise else PAIRED_LEVELS  # the depthwise kernels add in 32 bits
+        found.append(Layer(module_of(node), node, norm, clamp if clamp and _bounds(clamp) else None, levels))
     return found
 
 
-def weight_steps(weight: Tensor) -> Tensor:
+def weight_steps(weight: Tensor, levels: int) -> Tensor:
     """Returns the distance between int8 levels for each output channel, in a shape that divides `weight`.
 
     It grows with the channel's weights, so BatchNorm may be folded in before rounding or after, to the same effect.
     """
     largest = weight.detach().abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
-    return largest.clamp(min=1e-20) / LEVELS
+    return largest.clamp(min=1e-20) / levels
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:

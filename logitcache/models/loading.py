@@ -23,20 +23,29 @@ from logitcache.models.notes import NOTES, ModelNotes
 from logitcache.models.output_kinds import SIGMOIDS
 from logitcache.models.resizing import resized as resized
 
+OPEN_CLIP = "open_clip_config.json"
+
 
 def split_path(spec: str) -> tuple[str, Path | None]:
     """Returns the part of a MODEL before its path, and the path: a folder, or the file in ARCHITECTURE@FILE."""
     if spec.startswith("hf-hub:"):
         return spec, None
-    folder = Path(spec.removeprefix("local-dir:")).expanduser()
-    if spec.startswith("local-dir:") or (folder / "config.json").is_file():
+    folder = Path(os.path.expanduser(spec.removeprefix("local-dir:")))
+    if spec.startswith("local-dir:") or any(os.path.isfile(folder / name) for name in ("config.json", OPEN_CLIP)):
         return "", folder
-    if (folder / "model" / "config.json").is_file():  # a run's folder
+    if os.path.isfile(folder / "model" / "config.json"):  # a run's folder
         return "", folder / "model"
     if exported.is_exported(folder):
         return "", folder
     name, at, file = spec.partition("@")
-    return (name + at, Path(file).expanduser()) if at else (spec, None)
+    return (name + at, Path(os.path.expanduser(file))) if at else (spec, None)
+
+
+def _open_clip(spec: str) -> ConfigError:
+    return ConfigError(
+        f"{spec} is in open_clip's format. Give the same model in transformers' format, such as "
+        "hf-hub:google/siglip2-base-patch16-224; or for its image tower alone, timm's name for it."
+    )
 
 
 def short_name(spec: Any) -> str:
@@ -105,6 +114,8 @@ def _folder_config(path: Path) -> dict[str, Any] | None:
 
 def _with_notes(model: Model, folder: Path) -> Model:
     notes = read_notes(folder)
+    if "learnt" in notes:
+        notes["learnt"]["run"] = os.path.dirname(os.path.abspath(folder))
     return replace(model.read_as(SIGMOIDS) if notes.get("task") == SIGMOIDS.task else model, notes=notes)
 
 
@@ -133,7 +144,13 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
                 f"Cannot get {name} of {spec}: {first_line(error)}. Check the name and the connection."
             ) from error
 
-    config = fetch("config.json")
+    try:
+        config = fetch("config.json")
+    except LogitcacheError as error:
+        lacks_it = isinstance(error.__cause__, huggingface_hub.errors.RemoteEntryNotFoundError)
+        if lacks_it and huggingface_hub.file_exists(repository, OPEN_CLIP, revision=revision or None):
+            raise _open_clip(spec) from error
+        raise
     if pruned.stated(config):  # timm cannot build it
         return _from_folder(
             Path(huggingface_hub.snapshot_download(repository, revision=revision or None)), spec, arguments
@@ -147,6 +164,8 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
 
 
 def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
+    if (folder / OPEN_CLIP).is_file() and not (folder / "config.json").is_file():
+        raise _open_clip(spec)
     config = _json(folder / "config.json")
     if "architecture" not in config and "model_type" in config:
         _takes_no_arguments(spec, arguments)

@@ -18,6 +18,7 @@ class ModelNotes(TypedDict, total=False):
     recipe: dict[str, Any]
     val_fraction: float
     holds_out: str | None  # "labelled" or "any", if the run chose its validation images unasked
+    learnt: dict[str, Any]  # its training images, as `Learnt.stored` gives them; loading adds the `run` folder
     unasked: list[str]  # the settings that the run chose for itself, which `save` does not inherit
     # How to use it:
     task: str

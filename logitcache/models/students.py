@@ -19,6 +19,7 @@ from logitcache.models.classes import imagenet
 from logitcache.models.formats import exported, factories, hugging_face, hugging_face_clips
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
+from logitcache.models.notes import ModelNotes
 from logitcache.models.output_kinds import FEATURES, SOFTMAX
 
 
@@ -80,7 +81,8 @@ def build(
             model.unnamed_head = _carry_over(model, fresh, classes)
             model = replace(model, module=fresh)
     output = SOFTMAX if model.headless else model.output
-    model = replace(model, size=size, classes=classes, notes={}, output=output if classes else FEATURES)
+    inherited = ModelNotes(learnt=model.notes.get("learnt", {}))
+    model = replace(model, size=size, classes=classes, notes=inherited, output=output if classes else FEATURES)
     outputs = model.try_on(model.blank())[0]
     if not (count := len(outputs)):
         raise ConfigError(f"{model.name} has no outputs. Given num_classes=0, it must return its pooled features.")

@@ -1,10 +1,12 @@
 """The page of `compare`: accuracy against latency, and the table."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from logitcache import public
 from logitcache.exporting.ranking import CompareResult
 from logitcache.report.markup import COLOURS, Html, document, table, tag
 
@@ -30,11 +32,22 @@ class Axes:
 
 
 def page(result: CompareResult) -> bytes:
+    result = _without_folders(result)
     titles, *rows = result.table()
     plot = _plot(result) if result.ranked_by else Html()
     notes = [tag("p", line) for line in result.conditions()]
     title = "Accuracy against latency"
     return document(title, tag("h1", title), tag("h2", result.verdict()), plot, table(titles, rows), *notes)
+
+
+def _without_folders(result: CompareResult) -> CompareResult:
+    """Models that then have the same name are numbered."""
+    short = {each.model: public.name(each.model) for each in result.models}
+    counts = Counter(short.values())
+    names = {path: own if counts[own] == 1 else f"{own} ({n})" for n, (path, own) in enumerate(short.items(), 1)}
+    kind, of, data = (result.scored_on or "").partition("images of ")
+    models = [replace(each, model=names[each.model]) for each in result.models]
+    return replace(result, models=models, best=names.get(result.best or ""), scored_on=kind + of + public.name(data))
 
 
 def _plot(result: CompareResult) -> Html:

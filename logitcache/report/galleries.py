@@ -1,6 +1,7 @@
 """The page's whole images: those that the teacher gives each class, and those that it is least sure of."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +25,8 @@ SIDE = 126
 def whole_image(loader: ViewLoader, position: int, *lines: Any) -> Html:
     """A figure that ends with the file's name. An image that has changed is not shown."""
     key, row = loader.samples.keys[position], loader.samples.rows[position]
-    lines = (*lines, tag("div", key.rpartition("/")[2], title=key))
+    name = key.rpartition("/")[2]
+    lines = (*lines, tag("div", name, title=name if os.path.isabs(key) or key.startswith("..") else key))
     with contextlib.suppress(CacheError):
         if loader.recipe.modality != "image":
             return clips.of_file(loader, position, *lines)

@@ -16,11 +16,12 @@ from logitcache.config.data import for_tags
 from logitcache.config.presets import RUN_SETTINGS
 from logitcache.config.runtime import LoaderConfig
 from logitcache.config.shipping import ScoringConfig
-from logitcache.data import discovery
+from logitcache.data import discovery, shares
 from logitcache.data.index import Index, index, with_sound
+from logitcache.data.learnt import Learnt, unseen
 from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.locate import Located
-from logitcache.data.samples import Samples, in_share
+from logitcache.data.samples import Samples
 from logitcache.errors import CacheError, ConfigError
 from logitcache.models import loading
 from logitcache.models.formats import exported
@@ -103,7 +104,16 @@ class ImageFinder:
 
     def held_out(self) -> Images | None:
         """The validation part of `--data`, or all of it; or else the images that the cache's runs validate on."""
-        return self._usable(self._held_out)
+        images = self._usable(self._held_out)
+        return images and self.unseen(images)
+
+    def unseen(self, images: Images) -> Images:
+        """Those that none of the models has learnt from, unless the training score is asked for."""
+        if self._config.score_learnt:
+            return images
+        learnt = Learnt.of_models(model.notes for model in self._models)
+        who = self._models[0].name if len(self._models) == 1 else "one of the models or more"
+        return replace(images, samples=unseen(images.samples, images.roots, learnt, who))
 
     def _usable(self, find: Callable[[], Images | None]) -> Images | None:
         """If one model hears, all are scored on the videos that have sound."""
@@ -137,12 +147,12 @@ class ImageFinder:
             return None
         description = f"validation images of {self.store.folder}"
         if fraction := self._fraction():
-            outside = index(self.located.unknown, self._loader).samples
+            outside = index(self.located.unknown, self._loader, refuse_dark=False).samples
             samples = Samples.join([outside, self.located.samples.take(self.present())])
             images = Images(samples, self.located.roots, description)
             if all(model.notes.get("holds_out") == "any" for model in self._models):  # they had too few labels
                 images = images.without_labels()
-            held = _held_out(images.samples, fraction)
+            held = self._share(images, fraction)
             return replace(images, samples=images.samples.take(held)) if held.any() else None
         folder, local = self.store.folder, Local.read(self.store.folder)
         settings = cache_data.settings_for(folder, local, self.store.manifest, self._config)
@@ -183,10 +193,13 @@ class ImageFinder:
     def _share_of(self, images: Images) -> Images:
         if not (fraction := self._config.val_fraction):
             return images
-        held = _held_out(images.samples, fraction)
+        held = self._share(images, fraction)
         if not held.any():
             raise ConfigError(f"val_fraction={fraction} holds out none of the {len(images):,} {images.description}.")
         return replace(images, samples=images.samples.take(held), description=f"held-out {images.description}")
+
+    def _share(self, images: Images, fraction: float) -> np.ndarray:
+        return shares.held_out_from([model.notes for model in self._models], images.samples, images.roots, fraction)
 
     def _pixel_range(self) -> PixelRange | None:
         stated = [model.notes["pixel_range"] for model in self._models if model.notes.get("pixel_range")]
@@ -198,13 +211,6 @@ class ImageFinder:
 def _share_held_out(model: Model) -> float | None:
     is_file = isinstance(model.module, exported.Network)
     return (exported.runtime_of(model).metadata if is_file else model.notes).get("val_fraction")
-
-
-def _held_out(samples: Samples, fraction: float) -> np.ndarray:
-    """As in training: a share of the labelled images, or of all if none has a label."""
-    if (samples.rows["label"] >= 0).any():
-        return samples.held_out(fraction)
-    return in_share(samples.rows["hash"], fraction)
 
 
 def _cache_of(spec: Any) -> Path | None:

@@ -78,11 +78,16 @@ def resolve_order(
     best = evidence.best(orders)
     scores = "; ".join(f"{evidence.hits(order).sum()} in {description}" for description, order in orders.items())
     problem = None
+    by_number = orders[best] == [str(output) for output in range(outputs.count)]
+    is_renamed = bool(outputs.names) and not by_number
     if moved := evidence.misplaced(orders[best]):
         examples = some([f"'{name}' is output {output}" for name, output in moved.items()])
         problem = f"{model.name} has its classes in another order than {best}: by the labels, {examples}."
-        if outputs.names and count < 100:  # the names have been warned about already
-            trusted = True
+    elif is_renamed and not (count and evidence.confirms(orders[best])):
+        problem = (
+            f"The names {some(images.names, 3)} are not those of {model.name} ({some(outputs.named(), 3)}), and the "
+            f"labels do not confirm that they stand for them in order. Of {count} images it gets right: {scores}."
+        )
     elif not evidence.is_clear(orders):
         best = next(iter(orders))
         if len(images.names) == outputs.count or best != class_order.NATURAL:  # else numbers are output numbers
@@ -90,7 +95,7 @@ def resolve_order(
                 f"{model.name} does not name the data's classes, and the labels do not tell their order. "
                 f"Of {count} images it gets right: {scores}."
             )
-    elif len(orders) > 1:
+    elif len(orders) > 1 or is_renamed:
         console.say(f"The outputs of {model.name} are in {best}. Of {count} images it gets right: {scores}.")
     if problem and not trusted:
         raise LogitcacheError(f"{problem} {_REMEDY}")

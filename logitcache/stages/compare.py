@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from logitcache import console, files
+from logitcache import console, outputs
 from logitcache.config.shipping import CompareConfig
 from logitcache.errors import ConfigError
 from logitcache.exporting import formats, latency
@@ -29,15 +29,18 @@ TRAINING_IMAGES = 1024  # on which agreement is measured when no image is held o
 @puts_back_settings
 @leaves_untouched("model", "teacher")
 def compare(config: CompareConfig) -> CompareResult:
-    if config.html and config.html.is_dir():
-        raise ConfigError(f"--html is a file to write, but {config.html} is a folder.")
+    outputs.require_free(config, "html")
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     specs = [each for spec in config.model for each in _runs_in(spec)]
     models, config = clips.all_for_data([loading.load(spec) for spec in specs], config)
     finder = ImageFinder(config, specs, models)
     images = finder.held_out()
     if images is None and not any(model.headless for model in models) and (training := finder.training()):
-        console.say("No image is held out, so agreement is measured on training images, which flatters it.")
+        if not config.score_learnt:
+            raise ConfigError(
+                "No image is held out, and agreement on training images would flatter the models. Give --data with "
+                "other images, which need no labels. For the training score: --set score_learnt=true"
+            )
         images = training.first(TRAINING_IMAGES).without_labels()
     answers = metrics.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
     _warn_of_unused(config, models, answers is not None)
@@ -76,7 +79,7 @@ def compare(config: CompareConfig) -> CompareResult:
         count, scored_on = (scores[0]["images"], images.description) if images else (0, None)
     result = replace(ranked(candidates, config.budget_ms, count, scored_on, threads, latency.processor()), clock=clock)
     if config.html:
-        files.write_atomic(config.html, comparison.page(result))
+        outputs.write(config.html, comparison.page(result))
     return result
 
 
@@ -84,7 +87,9 @@ def _runs_in(spec: Any) -> list[Any]:
     """The folder of several students stands for each of its runs."""
     if not isinstance(spec, str | os.PathLike) or loading.split_path(os.fspath(spec))[1] is not None:
         return [spec]
-    return [str(path.parents[1]) for path in sorted(Path(spec).expanduser().glob("*/model/config.json"))] or [spec]
+    return [str(path.parents[1]) for path in sorted(Path(os.path.expanduser(spec)).glob("*/model/config.json"))] or [
+        spec
+    ]
 
 
 def _warn_of_unused(config: CompareConfig, models: Sequence[Model], by_agreement: bool) -> None:

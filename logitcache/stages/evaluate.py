@@ -6,12 +6,14 @@ from logitcache import console
 from logitcache.config.commands import EvalConfig
 from logitcache.config.data import for_tags
 from logitcache.config.prompts import prompts_of
-from logitcache.data import discovery
+from logitcache.data import discovery, shares
 from logitcache.data.index import index
+from logitcache.data.learnt import Learnt, unseen
 from logitcache.errors import ConfigError
 from logitcache.models import clips, hooks, loading, sigmoids
 from logitcache.models.teachers import ensemble, zero_shot
 from logitcache.models.teachers.borrowing import leaves_untouched
+from logitcache.outputs import replacing, require_free
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
@@ -41,11 +43,14 @@ class EvalResult:
     average_precision: dict[str, float] | None = None
     thresholds: dict[str, float] | None = None
     """The model's own; if it has none, those that suit these images best."""
+    left_out: int = 0
+    """How many images are not scored, because the model has learnt from them or from copies of them."""
 
 
 @puts_back_settings
 @leaves_untouched("model")
 def evaluate(config: EvalConfig) -> EvalResult:
+    require_free(config, "predictions")
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     with ranks.joined(compute.device) as world:
         model, config = clips.for_data(loading.load(config.model), config)
@@ -60,8 +65,9 @@ def evaluate(config: EvalConfig) -> EvalResult:
         pixel_range = config.pixel_range or model.notes.get("pixel_range")
         listings = discovery.with_pixel_range(found.listings, pixel_range)
         everything, roots = index(listings, config, hears=model.hears).samples, discovery.roots_of(listings)
-        held = everything.held_out(config.val_fraction)
-        samples = everything.take(held) if config.val_fraction else everything
+        held = shares.held_out_from([model.notes], everything, roots, config.val_fraction)
+        given = everything.take(held) if config.val_fraction else everything
+        samples = given if config.score_learnt else unseen(given, roots, Learnt.of_models([model.notes]), model.name)
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
             voters = other_images(config, model, found.has_validation and not config.val_fraction)
@@ -90,5 +96,11 @@ def evaluate(config: EvalConfig) -> EvalResult:
         if config.predictions:
             header, rows = validation.table(world)
             if world.leads:
-                write_rows(config.predictions, header, rows)
-    return EvalResult(**asdict(scores), images=len(validation.samples), neighbours=validation.neighbours)
+                with replacing(config.predictions) as scratch:
+                    write_rows(scratch, header, rows)
+    return EvalResult(
+        **asdict(scores),
+        images=len(validation.samples),
+        neighbours=validation.neighbours,
+        left_out=len(given) - len(samples),
+    )

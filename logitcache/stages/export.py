@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from logitcache import console, files
+from logitcache import console, outputs
 from logitcache.config.runtime import RuntimeConfig
 from logitcache.config.shipping import ExportConfig
 from logitcache.errors import ConfigError
 from logitcache.exporting import formats, quantising
+from logitcache.exporting.judging import JUDGED, Answers, Judge
 from logitcache.exporting.portable import Portable
-from logitcache.exporting.quantising import FloatBaseline
 from logitcache.models import clips, loading, output_kinds
 from logitcache.models.formats import exported
 from logitcache.models.teachers.borrowing import leaves_untouched
@@ -46,8 +46,9 @@ class ExportResult:
 @leaves_untouched("model")
 def export(config: ExportConfig) -> ExportResult:
     kind = formats.BY_SUFFIX.get(config.output.suffix.lower())
-    if kind is None or config.output.is_dir():
+    if kind is None:
         raise ConfigError(f"--output is a file that must end in .onnx, .tflite or .pte, unlike {config.output}.")
+    outputs.require_free(config, "output")
     kind.require()
     compute = Compute.set_up(RuntimeConfig(device="cpu", threads=config.threads))
     model, config = clips.for_data(loading.load(config.model), config)
@@ -59,7 +60,7 @@ def export(config: ExportConfig) -> ExportResult:
     if config.int8:
         found = quantising.quantise(portable, kind, finder, config, compute)
         file, error = found.file, found.error
-        comparison, float_layers = found.comparison, found.float_layers
+        comparison, float_layers = found.verdict and found.verdict.comparison, found.float_layers
     else:
         if portable.learnt_ranges:
             console.say(f"{portable.model.name} was trained for int8, but this file is float. Add --int8.")
@@ -67,9 +68,12 @@ def export(config: ExportConfig) -> ExportResult:
         if images is None and config.cache is not None:
             console.warn(f"--cache has no effect without --int8: {config.cache} has no validation images.")
         file, error = portable.convert(kind)
-        comparison = FloatBaseline(portable.model, images, config, compute).compare(file) if images else None
+        comparison = None
+        if images:
+            answers = Answers(portable.model, [images.first(JUDGED)], compute)
+            comparison = Judge(portable.model, answers, images, config, compute)(file).comparison
     data = exported.bytes_of(file)
-    files.write_atomic(config.output, data)
+    outputs.write(config.output, data)
     precision = "int8" if config.int8 else "float"
     figures = vars(comparison) if comparison else {}
     return ExportResult(str(config.output), len(data), error, precision, float_layers=float_layers, **figures)

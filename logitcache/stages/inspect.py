@@ -1,11 +1,12 @@
 """`inspect`: what a cache holds and lacks, and what its records say about the labels."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from logitcache import console, files
+from logitcache import console, outputs, public
 from logitcache.cache.local import Local
 from logitcache.config.commands import InspectConfig
 from logitcache.data.source import NOUNS
@@ -55,6 +56,7 @@ class InspectResult:
 def inspect(config: InspectConfig) -> InspectResult:
     if config.run and not config.html:
         raise ConfigError("--run adds to the page, so it needs --html FILE.")
+    outputs.require_free(config, "html", "suspects", "to_label")
     store = TargetStore(config.cache)
     manifest, complete = store.manifest, store.complete_epochs()
     result = InspectResult(
@@ -89,8 +91,6 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
         raise ConfigError("--suspects judges labels by the teacher's classes, and this cache holds no logits.")
     if config.to_label and not result.topk:
         raise ConfigError("--to-label ranks images by the teacher's probabilities, and this cache holds no logits.")
-    if config.to_label and guessing.holds_labels(config.to_label):
-        raise ConfigError(f"{config.to_label} holds labels, which would be lost. Give --to-label another file.")
     probes.verify(store.manifest)
     located = open_cache.find_images(store, config.data, config.unlabelled, config)
     for problem in open_cache.image_problems(located):
@@ -105,31 +105,38 @@ def _report(config: InspectConfig, store: TargetStore, result: InspectResult) ->
     guesses = guessing.gather(loader, epochs, located.lost) if config.to_label or lacks_labels or from_names else None
     if config.html:
         summary = f"{result.samples:,} {NOUNS[store.manifest.recipe.modality]}s × {counted(result.epochs, 'epoch')} "
-        summary += f"from {' + '.join(result.teachers)}: "
+        summary += f"from {' + '.join(map(public.name, result.teachers))}: "
         summary += store.layout.describe() + (
             f". The stored classes hold {evidence.mean_mass:.1%} of the mass."
             if isinstance(evidence, Evidence)
             else "."
         )
         title = f"logitcache: {store.folder.absolute().name}"
-        files.write_atomic(
+        outputs.write(
             config.html, page.build(title, summary, loader, epochs[0], located.lost, evidence, guesses, config.run)
         )
         written.append(str(config.html))
-    path = config.suspects or (config.html and config.html.with_suffix(".suspects.csv"))
-    if path and evidence and (config.suspects or labelled.any()):
+    has_suspects = evidence and (config.suspects or labelled.any())
+    if evidence and has_suspects and (path := config.suspects or _beside(config.html, "suspects")):
         names, keys = [*store.manifest.classes, ""], located.samples.keys
         rows = (
             (keys[n], *evidence.verdict(n, names), float(evidence.support[n]))
             for n in evidence.suspects()[:MAX_SUSPECTS].tolist()
         )
-        write_rows(path, ["path", "label", "suggestion", "label_probability"], rows)
+        with outputs.replacing(path) as scratch:
+            write_rows(scratch, ["path", "label", "suggestion", "label_probability"], rows)
         written.append(str(path))
-    path = config.to_label or (config.html and config.html.with_suffix(".to-label.csv"))
-    if path and guesses:
-        if guessing.holds_labels(path):
-            console.warn(f"{path} holds labels, so it is left as it is. --to-label FILE writes a new list.")
-        else:
-            guessing.write_list(path, loader, guesses)
-            written.append(str(path))
+    if guesses and (path := config.to_label or _beside(config.html, "to-label")):
+        with outputs.replacing(path) as scratch:
+            guessing.write_list(scratch, loader, guesses)
+        written.append(str(path))
     return replace(result, written=written)
+
+
+def _beside(html: Path | None, kind: str) -> Path | None:
+    """Where a list goes that nobody has named, unless the user has a file of their own there."""
+    path = html and html.with_suffix(f".{kind}.csv")
+    if path and not outputs.is_free(path):
+        console.say(f"{path} is not as logitcache wrote it, so it is left as it is. --{kind} FILE writes a new list.")
+        return None
+    return path

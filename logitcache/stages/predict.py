@@ -25,6 +25,7 @@ from logitcache.models.model import Model
 from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers import ensemble, zero_shot
 from logitcache.models.teachers.borrowing import leaves_untouched
+from logitcache.outputs import replacing, require_free
 from logitcache.remote.url import is_location
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
@@ -65,10 +66,9 @@ class PredictResult:
 @leaves_untouched("model")
 def predict(config: PredictConfig) -> PredictResult:
     """Holds one batch of images at a time, and writes `output` as it goes."""
-    if config.output and (config.output.suffix.lower() != ".csv" or config.output.is_dir()):
+    if config.output and config.output.suffix.lower() != ".csv":
         raise ConfigError(f"--output is a file that ends in .csv, unlike {config.output}. For JSON, add --json.")
-    if config.output and isinstance(config.data, Path) and config.output.resolve() == config.data.resolve():
-        raise ConfigError(f"--output would overwrite the data, {config.data}. Give another file.")
+    require_free(config, "output")
     compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
     model, config = clips.for_data(loading.load(config.model), config)
     listings, is_split = _listings(config)
@@ -180,5 +180,6 @@ def _write(path: Path, predictions: Iterator[Prediction], topk: int, with_tags: 
 
     suffixes = ["", *(f"_{rank}" for rank in range(2, topk + 1))]
     titles = [title + end for end in suffixes for title in ("prediction", "confidence")]
-    write_rows(path, ["path", "tags", *titles] if with_tags else ["path", *titles], rows())
+    with replacing(path) as scratch:
+        write_rows(scratch, ["path", "tags", *titles] if with_tags else ["path", *titles], rows())
     return kept

@@ -13,7 +13,9 @@ from logitcache import console
 from logitcache.config.clips import ClipInput
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
+from logitcache.data import shares
 from logitcache.data.holdout import HeldOut
+from logitcache.data.learnt import Learnt
 from logitcache.data.source import NOUNS
 from logitcache.errors import ConfigError, counted
 from logitcache.models import arithmetic, loading, students, weights
@@ -28,6 +30,7 @@ from logitcache.runtime.graphs import Graphs, ImagesThenGraphs
 from logitcache.runtime.ranks import World
 from logitcache.scoring import order_check
 from logitcache.scoring.agreement import Agreement
+from logitcache.scoring.top1 import image_hashes
 from logitcache.training import defaults, floor, methods, unused_keys, validation_images
 from logitcache.training.batches import sampler_defaults
 from logitcache.training.batches.sampler import BatchSampler
@@ -99,7 +102,8 @@ def prepare(
 ) -> Prepared:
     """Runs with the same order share an entry of `streams`. `undo` gets what must be put back after training."""
     loader, resumed = spec.data.loader, folder.resumed
-    spec = replace(spec, model=_framed(spec.model, loader, resumed))
+    learnt = folder.learnt_so_far() or _learnt(spec)
+    spec = replace(spec, model=replace(_framed(spec.model, loader, resumed), notes={}))
     compute = compute.preferring(resumed["precision"]) if resumed else arithmetic.fastest([spec.model], compute)
     twins = "twins" in methods.needs(config.extra_objectives, config.transforms)
     sampler = sampler_defaults.sampler_for(
@@ -123,7 +127,7 @@ def prepare(
         if stream.render == "cpu":
             loader.keep_decoded(config.decoded_mb)
         has_floor = floor.fit_head(spec.model, task, resolved.label_weight, spec.source, sampler, compute, world)
-    run = _run(spec, task, resolved, sampler, stream, folder, compute, world)
+    run = _run(spec, task, learnt, resolved, sampler, stream, folder, compute, world)
     if config.drop_path_ramp:
         undo.enter_context(drop_path.ramped(run.student.module, run.training_step.drop_path_share))
     unused_keys.warn(config, spec.student, run, stream.render)
@@ -131,6 +135,8 @@ def prepare(
     chose_length &= not resumed or resumed["chose_length"]
     own = _identity(run, spec, config, resolved, student_identity)
     own |= {"chosen": chosen, "chose_length": chose_length, "holds_out": spec.holds_out}
+    if spec.val_fraction or spec.holds_out:
+        own[shares.HELD_OUT] = image_hashes(spec.held_out[0]) if spec.held_out else torch.zeros(0, dtype=torch.int64)
     # What the user has asked for also holds when the model teaches, and the rest does not.
     unasked = [key for key in chosen if config.augment == "auto" or key not in Recipe.model_fields]
     own["unasked"] = resumed["unasked"] if resumed else unasked
@@ -146,7 +152,7 @@ def prepare(
         settings = {
             key: value for key, value in _plain(resolved).items() if not (spec.holds_out and key == "val_fraction")
         }
-        folder.start(own, {spec.command: settings}, notes)
+        folder.start(own, {spec.command: settings}, notes, learnt)
         console.say(
             f"{spec.model.name}: {parameters / 1e6:.2f} M parameters, {macs / 1e6:,.1f} M MACs "
             f"at {spec.model.describe_input()}. {spec.data.count:,} {NOUNS[loader.recipe.modality]}s, "
@@ -159,6 +165,13 @@ def prepare(
             run.validate_or_save(checkpoint=False)
 
     return Prepared(run, stream, begin, chose_length)
+
+
+def _learnt(spec: RunSpec) -> Learnt:
+    """The run's images, and those that its first weights have learnt from."""
+    samples = spec.data.loader.samples
+    own = Learnt.of(samples.take(~spec.data.excluded) if spec.data.excluded.any() else samples, spec.data.loader.roots)
+    return own + earlier if (earlier := Learnt.of_models([spec.model.notes])) else own
 
 
 def _framed(model: Model, loader: ViewLoader, resumed: dict[str, Any] | None) -> Model:
@@ -218,6 +231,7 @@ def _task(spec: RunSpec, config: TrainerConfig) -> Task:
 def _run(
     spec: RunSpec,
     task: Task,
+    learnt: Learnt,
     config: TrainerConfig,
     sampler: BatchSampler,
     stream: ViewStream,
@@ -227,9 +241,8 @@ def _run(
 ) -> Run:
     """Builds each part of the run, and hands it its own settings."""
     model, source = spec.model, spec.source
-    validation = validation_images.validation_for(
-        spec.held_out, spec.by_agreement, task, model, spec.data, config, folder.resumed
-    )
+    images = validation_images.to_score(spec.held_out, bool(spec.holds_out), learnt, model, config, folder.resumed)
+    validation = images and validation_images.validation_for(images, spec.by_agreement, task, model, spec.data, config)
     if isinstance(validation, Agreement) and (config.eval_metric != model.output.metric or config.restrict_classes):
         raise ConfigError("eval_metric and restrict_classes need labelled validation images. Leave them out.")
 

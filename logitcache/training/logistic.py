@@ -55,10 +55,11 @@ class Standardised:
         return weight, rows[:, -1] - weight @ self._centre
 
 
-def fit(problem: Problem, seed: int) -> Fit:
+def fit(problem: Problem, seed: int, groups: np.ndarray | None = None) -> Fit:
+    """`groups` has a number for each image. Those with the same one, such as copies, are held out together."""
     inputs = Standardised(problem.features)
     problem = Problem(inputs.features, problem.labels, problem.weights, problem.prior)
-    held, by_penalty = _cross_validate(problem, seed)
+    held, by_penalty = _cross_validate(problem, seed, np.arange(len(problem.labels)) if groups is None else groups)
     labels, weights = problem.labels[held], problem.weights[held]
     penalty, temperature, predictions = UNTESTED_PENALTY, 1.0, labels
     if len(held):
@@ -76,9 +77,10 @@ def folds_of(labels: np.ndarray, seed: int) -> np.ndarray:
     return folds
 
 
-def _cross_validate(problem: Problem, seed: int) -> tuple[Tensor, list[Tensor]]:
+def _cross_validate(problem: Problem, seed: int, groups: np.ndarray) -> tuple[Tensor, list[Tensor]]:
     """Returns the positions of the held-out images, and their logits under each penalty."""
-    folds = torch.from_numpy(folds_of(problem.labels.cpu().numpy(), seed)).to(problem.labels.device)
+    _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
+    folds = torch.from_numpy(folds_of(problem.labels.cpu().numpy()[firsts], seed)[places]).to(problem.labels.device)
     count = min(FOLDS, math.ceil(ENOUGH_HELD_OUT * FOLDS / len(folds)))
     held, logits = [], [list[Tensor]() for _ in PENALTIES]
     with console.Progress("cross-validating", count * len(PENALTIES) * len(folds)) as progress:

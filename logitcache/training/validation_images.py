@@ -7,10 +7,11 @@ import numpy as np
 
 from logitcache import console
 from logitcache.config.training import ValidationConfig
+from logitcache.data import shares
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
-from logitcache.data.samples import Samples, in_share, share_that_holds
-from logitcache.errors import some
+from logitcache.data.learnt import Learnt, OnlyLearntImages, unseen
+from logitcache.data.samples import Samples, share_that_holds
 from logitcache.models.model import Model
 from logitcache.replay.train_data import TrainData
 from logitcache.scoring.agreement import Agreement
@@ -38,22 +39,18 @@ def is_by_default(config: ValidationConfig, held_out: HeldOut | None, resumed: d
 
 
 def default_share(
-    samples: Samples, index: dict[str, int], lost: np.ndarray, has_teacher: bool, resumed: dict[str, Any] | None
+    images: HeldOut, index: dict[str, int], lost: np.ndarray, has_teacher: bool, resumed: dict[str, Any] | None
 ) -> Share | None:
     """A tenth of the labelled images; or of all, if few have a label and a teacher can judge the answers."""
+    samples, roots = images
     labelled, hashes = samples.labelled(index) & ~lost, samples.rows["hash"]
     by_labels = resumed["holds_out"] == "labelled" if resumed else labelled.sum() >= FEWEST_IMAGES
     pool = labelled if by_labels else ~lost & has_teacher
-    if resumed:
-        fraction = resumed["identity"]["val_fraction"]
-        mask = pool & np.isin(hashes, resumed["validation_images"].numpy().astype(np.uint64))
-    elif pool.sum() >= FEWEST_IMAGES:
-        fraction = share_that_holds(hashes[pool], min(int(pool.sum()) // 10, MOST_HELD_OUT))
-        mask, tags = pool & in_share(hashes, fraction), samples.tags(index)
-        only_held_out = np.setdiff1d(tags[mask], tags[~mask & ~lost])
-        mask &= ~np.isin(tags, only_held_out).any(1)
-    else:
+    if not resumed and pool.sum() < FEWEST_IMAGES:
         return None
+    count = min(int(pool.sum()) // 10, MOST_HELD_OUT)
+    fraction = resumed["identity"]["val_fraction"] if resumed else share_that_holds(hashes[pool], count)
+    mask = shares.held_out(samples, roots, fraction, pool, resumed) & ~lost
     if not mask.any():
         return None
     held = samples.take(mask)
@@ -65,16 +62,15 @@ def default_share(
     return Share(mask, fraction, held, "labelled" if by_labels else "any")
 
 
-def validation_for(
+def to_score(
     held_out: HeldOut | None,
-    by_agreement: AgreementMaker | None,
-    task: Task,
+    unasked: bool,
+    learnt: Learnt,
     model: Model,
-    data: TrainData,
     config: ValidationConfig,
     resumed: dict[str, Any] | None,
-) -> Validation | Agreement | None:
-    """Labels score the model where the images have any. Otherwise `by_agreement` does, if there is a teacher."""
+) -> HeldOut | None:
+    """Those of the held-out images that the run validates on."""
     if held_out is None:
         console.say("No validation data (--val or --val-fraction), so the last epoch's model is kept.")
         return None
@@ -87,12 +83,26 @@ def validation_for(
         if not known.all() and 2 * known.sum() > len(resumed["validation_images"]):
             console.say(f"The run keeps to its own {known.sum():,} validation images, so that its epochs compare.")
             samples = samples.take(known)
-    twice = np.flatnonzero(np.isin(samples.rows["hash"], data.loader.samples.rows["hash"][~data.excluded]))
-    if len(twice):
-        examples = some([samples.keys[n] for n in twice[:3].tolist()])
-        console.warn(
-            f"{len(twice):,} validation image(s) are also in the training data, which flatters the scores: {examples}"
-        )
-    if by_agreement and not (samples.rows["label"] >= 0).any():
-        return by_agreement((samples, roots), model)
-    return task.validation((samples, roots), model, data, config)
+    elif not config.score_learnt and (unasked or not resumed):
+        try:
+            samples = unseen(samples, roots, learnt, "the model")
+        except OnlyLearntImages:
+            if not unasked:
+                raise
+            console.say("The first weights have learnt from the held-out images, so the last epoch's model is kept.")
+            return None
+    return samples, roots
+
+
+def validation_for(
+    images: HeldOut,
+    by_agreement: AgreementMaker | None,
+    task: Task,
+    model: Model,
+    data: TrainData,
+    config: ValidationConfig,
+) -> Validation | Agreement:
+    """Labels score the model where the images have any. Otherwise `by_agreement` does, if there is a teacher."""
+    if by_agreement and not (images[0].rows["label"] >= 0).any():
+        return by_agreement(images, model)
+    return task.validation(images, model, data, config)

@@ -10,12 +10,12 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from logitcache.data.media import depth
+from logitcache.data.media import depth, transparency
 from logitcache.data.samples import HAS_SOUND
 from logitcache.errors import missing_extra
 
 MAX_PIXELS = 178_000_000
-BACKGROUND = (255, 255, 255, 255)  # what shows through transparent pixels
+LOST_ON_WHITE = 16  # a `detail`. A sample list says so for each image, so that it keeps its views if the rule changes
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _JPEG_SCALES = (0, cv2.IMREAD_REDUCED_GRAYSCALE_2, cv2.IMREAD_REDUCED_GRAYSCALE_4, cv2.IMREAD_REDUCED_GRAYSCALE_8)
@@ -28,7 +28,7 @@ class Undecodable(Exception):
 class Header(NamedTuple):
     height: int
     width: int
-    # Of an image: the EXIF orientation (1 to 8) of an RGB or grey JPEG, and else 0.
+    # Of an image: the EXIF orientation (1 to 8) of an RGB or grey JPEG; LOST_ON_WHITE; or else 0.
     # Of a sound or a video: its length in milliseconds, plus HAS_SOUND unless it is silent.
     detail: int
     extremes: depth.Extremes | None = None  # of an image with more than 8 bits
@@ -79,8 +79,10 @@ def examine(data: bytes) -> Header:
         try:
             image = None if data.startswith(depth.ARRAY_MAGIC) else _open(data)
             if image is None or image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
-                image, values = _load(data, image, None)
-                return Header(image.height, image.width, 0, None if values is None else depth.Extremes.of(values))
+                is_lost = bool(image and image.has_transparency_data and transparency.rescued(image))
+                image, values = _load(data, image, None, 0)
+                extremes = None if values is None else depth.Extremes.of(values)
+                return Header(image.height, image.width, LOST_ON_WHITE * is_lost, extremes)
             (width, height), orientation = image.size, _orientation(image)
             image.draft("L", (1, 1))
             image.load()
@@ -89,14 +91,14 @@ def examine(data: bytes) -> Header:
             raise Undecodable(str(error) or type(error).__name__) from error
 
 
-def open_rgb(data: bytes, pixel_range: tuple[float, float] | None = None) -> Image.Image:
+def open_rgb(data: bytes, pixel_range: tuple[float, float] | None = None, detail: int = 0) -> Image.Image:
     """The upright RGB image at full size. `pixel_range` is for images of more than 8 bits."""
     with warnings.catch_warnings(action="ignore"):
-        return _load(data, None if data.startswith(depth.ARRAY_MAGIC) else _open(data), pixel_range)[0]
+        return _load(data, None if data.startswith(depth.ARRAY_MAGIC) else _open(data), pixel_range, detail)[0]
 
 
 def _load(
-    data: bytes, image: Image.Image | None, pixel_range: tuple[float, float] | None
+    data: bytes, image: Image.Image | None, pixel_range: tuple[float, float] | None, detail: int
 ) -> tuple[Image.Image, np.ndarray | None]:
     """The upright RGB image, and its own values if they have more than 8 bits. `image` is None for a NumPy array."""
     if image is None:
@@ -116,7 +118,7 @@ def _load(
     if values is not None and (pixel_range or values.ndim == 2):
         image = Image.fromarray(depth.to_8_bits(values, pixel_range))
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+        image = (detail == LOST_ON_WHITE and transparency.rescued(image)) or transparency.on("white", image)
     return image if image.mode == "RGB" else image.convert("RGB"), values
 
 
@@ -138,11 +140,13 @@ def decode(
 ) -> np.ndarray:
     """uint8 [height, width, 3] at `shape`, which comes from `decoded_shape`."""
     pixels = None
-    if header.detail:
+    if 0 < header.detail < LOST_ON_WHITE:
         halvings = min(3, round(header.height / shape[0]).bit_length() - 1)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _JPEG_SCALES[halvings]
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    pixels = np.asarray(open_rgb(data, pixel_range)) if pixels is None else _upright(pixels, header.detail)
+    pixels = (
+        np.asarray(open_rgb(data, pixel_range, header.detail)) if pixels is None else _upright(pixels, header.detail)
+    )
     return pixels if pixels.shape[:2] == shape else cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA)
 
 

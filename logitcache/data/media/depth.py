@@ -27,6 +27,11 @@ class Extremes(NamedTuple):
         return 65535
 
 
+class Doubt(NamedTuple):
+    message: str
+    is_grave: bool  # the default range is plainly not that of the data
+
+
 def array_file(pixels: np.ndarray) -> bytes:
     """An array [H, W] or [H, W, C] as the bytes of an uncompressed file that `decode` reads."""
     pixels = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
@@ -51,25 +56,32 @@ def to_8_bits(values: np.ndarray, pixel_range: tuple[float, float] | None) -> np
     return levels.clip(0, 255).round().astype(np.uint8)
 
 
-def judge(images: Sequence[tuple[str, Extremes]], pixel_range: tuple[float, float] | None) -> tuple[int, str]:
-    """How many of these deep images come out nearly black or clipped, and a message about them."""
-    dark = []
-    clipped = []
+def judge(images: Sequence[tuple[str, Extremes]], pixel_range: tuple[float, float] | None, total: int) -> Doubt | None:
+    """Whether some of these deep images, among `total` of any depth, come out nearly black or clipped."""
+    dark, clipped, far_out = [], [], False
     for key, extremes in images:
         black, white = pixel_range or (0, extremes.default_white())
-        if extremes.low < black or extremes.high > white:
+        if (beyond := max(black - extremes.low, extremes.high - white)) > 0:
             clipped.append(key)
+            far_out |= beyond > (white - black) / 10
         elif (extremes.high - black) * 256 < (white - black + (not extremes.is_float)) * DARK:
             dark.append(key)
-    if not dark and not clipped:
-        return 0, ""
+    scales = {extremes.default_white() for _, extremes in images if extremes.is_float and not pixel_range}
+    if not dark and not clipped and len(scales) < 2:
+        return None
     low = min(extremes.low for _, extremes in images)
     high = max(extremes.high for _, extremes in images)
     whole = not any(extremes.is_float for _, extremes in images)
     suggested = (0, 2 ** int(high).bit_length() - 1) if whole and low >= 0 else (low, high)
     kinds = [f"{len(keys):,} {word}" for word, keys in (("nearly black", dark), ("clipped", clipped)) if keys]
-    return len(dark) + len(clipped), (
-        f"Of {len(images):,} image(s) with more than 8 bits, {' and '.join(kinds)} would be seen, such as "
-        f"{(dark + clipped)[0]}. Their values run from {low:g} to {high:g}. Say which values are black and white with "
-        f"pixel_range, for example --set 'pixel_range=[{suggested[0]:g}, {suggested[1]:g}]'."
+    finding = "some run up to 1 and some further"
+    if kinds:
+        finding = f"{' and '.join(kinds)} would be seen, such as {(dark + clipped)[0]}"
+    # A few dark ones among others of their depth are photos of the night.
+    is_usual = 2 * len(dark + clipped) > len(images) > total / 100
+    return Doubt(
+        f"Of {len(images):,} image(s) with more than 8 bits, {finding}. Their values run from {low:g} to {high:g}. Say "
+        f"which values are black and white with pixel_range, for example --set 'pixel_range=[{suggested[0]:g}, "
+        f"{suggested[1]:g}]'.",
+        is_grave=not pixel_range and (is_usual or far_out or len(scales) > 1),
     )

@@ -20,7 +20,7 @@ def decoded(roots: Sequence[Root], key: str, row: np.void, shape: tuple[int, int
 
 def whole(roots: Sequence[Root], key: str, row: np.void) -> Image.Image:
     """The upright RGB image at full size. Models are scored on these."""
-    return decode.open_rgb(verified(roots, key, row), roots[row["origin"]].pixel_range)
+    return decode.open_rgb(verified(roots, key, row), roots[row["origin"]].pixel_range, int(row["detail"]))
 
 
 def verified(roots: Sequence[Root], key: str, row: np.void) -> bytes:

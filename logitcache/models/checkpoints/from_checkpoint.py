@@ -141,9 +141,11 @@ def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Mo
     model = replace(model, **stated_settings.resizing(file))
     if classes and not isinstance(list(model.module.modules())[-1], nn.Sigmoid):
         model = model.read_as(output_kinds.of_labels(stated_settings.ends_in_sigmoid(file, found.sources)))
-    side = stated_settings.input_size(file)
-    if side and side not in model.size and not file.has("identity", "serial"):
-        console.warn(f"{file.path} states an input size of {side}. It gets {model.size[0]} unless you give --img-size.")
+    size = stated_settings.input_size(file)
+    is_fixed = getattr(model.module, "pretrained_cfg", {}).get("fixed_input_size")  # and its weights have fitted
+    if size and size != model.size and not is_fixed and not file.has("identity", "serial"):
+        console.say(f"{file.path} states an input size of {size[0]}x{size[1]}.")
+        model = replace(model, size=size)
     stated = stated_settings.normalizations(file, len(model.mean), found.sources)
     if not stated:
         console.say(f"{file.path} does not state its preprocessing. The default is mean {model.mean}, std {model.std}.")

@@ -12,6 +12,7 @@ import timm
 from torch import Tensor
 
 from logitcache import console
+from logitcache.config.fields import MAX_VIEW_SIDE
 from logitcache.errors import some
 from logitcache.models.checkpoints import unpickling
 from logitcache.models.checkpoints.weights_file import Checkpoint
@@ -162,12 +163,11 @@ def ends_in_sigmoid(checkpoint: Checkpoint, sources: set[str]) -> bool:
     return False
 
 
-def input_size(checkpoint: Checkpoint) -> int | None:
-    """Returns the side of the images that the model was trained on, if the file states exactly one."""
-    sides = {
-        int(numbers[-1])
-        for entries in checkpoint.sections.values()
-        for key in ("img_size", "image_size", "input_size", "val_crop_size")
-        if (numbers := _numbers(entries.get(key)))
-    }
-    return sides.pop() if len(sides) == 1 else None
+def input_size(checkpoint: Checkpoint) -> tuple[int, int] | None:
+    """Returns the height and width of the images that the model was validated on, if the file states one size."""
+    for keys in (["val_crop_size"], ["img_size", "image_size", "input_size", "imgsz", "image_shape", "input_shape"]):
+        stated = (_numbers(entries.get(key)) for entries in checkpoint.sections.values() for key in keys)
+        sides = ([int(side) for side in numbers if 4 < side <= MAX_VIEW_SIDE] for numbers in stated)  # and no channels
+        if sizes := {(each[0], each[-1]) for each in sides if 0 < len(each) <= 2}:
+            return sizes.pop() if len(sizes) == 1 else None
+    return None

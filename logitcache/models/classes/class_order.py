@@ -75,6 +75,13 @@ class Evidence:
         best = self.best(orders)
         return all(self.beats(orders[best], order) for other, order in orders.items() if other != best)
 
+    def confirms(self, order: Sequence[str]) -> bool:
+        """Tells whether the model is right in this order, far more often than its guesses would be by luck."""
+        hits, outputs = self.hits(order), np.array(positions(self.names, order))[self.labels]
+        chance, count = float((outputs[:, None] == self.predictions).mean()), len(hits)
+        luck = sum(math.comb(count, n) * chance**n * (1 - chance) ** (count - n) for n in range(hits.sum(), count + 1))
+        return luck < DOUBT and hits.mean() >= (1 + chance) / 2 - 0.25
+
     def misplaced(self, order: Sequence[str]) -> dict[str, int]:
         """Returns the classes that clearly belong to other outputs than this order gives them, with those outputs."""
         usual = {}

@@ -96,13 +96,14 @@ def match(
     if not rest or guess == "never":
         return found
     output_of = {canonical(name): output for output, name in enumerate(outputs.order or names)}
-    if len(output_of) == outputs.count and all(canonical(name) in output_of for name in names):
+    # Where the model has other names, only labels can tell that they are the same classes.
+    if (
+        (outputs.order or not known)
+        and len(output_of) == outputs.count
+        and output_of.keys() >= {*map(canonical, names)}
+    ):
         in_order = {name: [output_of[canonical(name)]] for name in names}
         if not found or (guess == "bold" and all(found[name] == in_order[name] for name in found)):
-            if known and not all(name == str(output) for name, output in output_of.items()):
-                console.warn(
-                    f"The names {some(rest, 3)} are not those of {outputs.model}. Taking the classes in order."
-                )
             return in_order
     if numbered and not found and all(number(name) is not None for name in names):
         return {name: [int(canonical(name))] for name in names}

@@ -1,9 +1,36 @@
 """The README.md of a model folder."""
 
+import contextlib
+import json
+import re
+from pathlib import Path
+
+from logitcache import public
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
-from logitcache.models.notes import ModelNotes
+from logitcache.models.notes import NOTES, ModelNotes
 from logitcache.models.output_kinds import ClassScores
+from logitcache.outputs import RunFiles
+
+
+def write_with_notes(model: Model, notes: ModelNotes, folder: Path, run: RunFiles) -> None:
+    """In a card that the user has edited, only those lines change that are still as the earlier notes gave them."""
+    path, new = folder / "README.md", _encoded(text(model, notes))
+    if is_edited := not run.is_ours(path):
+        old = new
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the notes may be gone or edited too
+            old = _encoded(text(model, json.loads((folder / NOTES).read_bytes())))
+        fresh = {line.partition(b":")[0]: line for line in new.splitlines()}
+        changes = {
+            line: fresh.get(line.partition(b":")[0], line) for line in old.splitlines() if line.startswith(b"- ")
+        }
+        new = re.sub(rb"[^\r\n]+", lambda line: changes.get(line[0], line[0]), path.read_bytes())
+    run.write(path, new, holds_edits=is_edited)
+    run.write(folder / NOTES, json.dumps(notes, indent=2).encode())
+
+
+def _encoded(card: str) -> bytes:
+    return card.encode(errors="backslashreplace")
 
 
 def text(model: Model, notes: ModelNotes) -> str:
@@ -13,10 +40,10 @@ def text(model: Model, notes: ModelNotes) -> str:
         "architecture": model.architecture or type(model.module).__name__,
         "size": f"{notes['parameters']:,} parameters, {notes['macs']:,} MACs",
         "input": f"{len(model.mean)}×{model.size[0]}×{model.size[1]}, mean {model.mean}, std {model.std}",
-        "teacher": " + ".join(notes.get("teachers", [])) or "none",
-        "data": f"{notes['data']}: {notes['images']:,} images",
+        "teacher": " + ".join(map(public.code, notes.get("teachers", []))) or "none",
+        "data": f"{public.code(notes['data'])}: {notes['images']:,} images",
         "outputs": model.output.describe(len(model.classes)),
-        "recipe": ", ".join(f"{key}={value}" for key, value in notes["recipe"].items()),
+        "recipe": ", ".join(f"{key}={json.dumps(value)}" for key, value in notes["recipe"].items()),
         "accuracy": "not measured: the run had no validation data",
     }
     if model.clip:
@@ -42,7 +69,7 @@ def text(model: Model, notes: ModelNotes) -> str:
     if notes["epoch"] == 0 and "probe" not in notes:
         facts["recipe"] = "a linear head on the frozen network, which further training did not beat"
     if found := notes.get("probe"):
-        facts["architecture"] = f"a linear head on the frozen {notes['backbone']}"
+        facts["architecture"] = f"a linear head on the frozen {public.code(notes['backbone'])}"
         facts["recipe"] = f"logistic regression, penalty {found['penalty']:g}, temperature {found['temperature']:.3g}"
         measured = {"cross-validated": found["cross_validated_top1"], "on validation images": scores and scores["top1"]}
         figures = [f"top-1 {top1:.2f} {how}" for how, top1 in measured.items() if top1 is not None]

@@ -34,6 +34,7 @@ def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
         "thresholds": model.notes.get("thresholds"),
         "traits": [trait for trait, holds in traits.items() if holds],
         "val_fraction": model.notes.get("val_fraction"),
+        "learnt": {key: value for key, value in model.notes.get("learnt", {}).items() if key in ("hashes", "bound")},
     } | ({"clip": model.clip.model_dump() | {"whole": True}} if model.clip else {})
 
 
@@ -96,6 +97,7 @@ def as_model(network: Network, name: str) -> Model:
             "aliases": said["aliases"],
             "pixel_range": said.get("pixel_range"),
             "thresholds": said.get("thresholds"),
+            "learnt": said.get("learnt", {}),
         },
         output=stated if said["classes"] else FEATURES,
         clip=timm_models.clip_in(said, name),

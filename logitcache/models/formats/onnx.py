@@ -50,20 +50,20 @@ def convert(network: nn.Module, size: tuple[int, int]) -> Any:
         raise LogitcacheError(f"torch cannot convert this model to ONNX: {reason}.") from error
 
 
-def session(graph: Any, threads: int) -> Any:
+def session(graph: Any, threads: int, exact_sums: bool = False) -> Any:
     """`graph` is a ModelProto or a file's bytes."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the loader needs the cores
-    if _int8_sums_saturate():  # the exact kernels are slower, so no other processor gets them
+    if exact_sums:
         options.add_session_config_entry("session.x64quantprecision", "1")
     data = graph if isinstance(graph, bytes) else graph.SerializeToString()
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
-def _int8_sums_saturate() -> bool:
+def int8_sums_saturate() -> bool:
     """On x86 without VNNI, the fast kernels add pairs of products in 16 bits, which two large ones overflow."""
     has = torch.cpu.get_capabilities()
     return bool(has.get("sse2")) and not (has.get("avx_vnni") or has.get("avx512_vnni"))

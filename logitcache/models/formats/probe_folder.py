@@ -27,7 +27,7 @@ def write(model: Model, processor: Any, folder: Path) -> None:
         tensor.data = tensor.data.contiguous()
     wrapper.network.save_pretrained(folder / BACKBONE)
     processor.save_pretrained(folder / BACKBONE)
-    safetensors.torch.save_file(model.module.head.cpu().state_dict(), folder / HEAD)
+    (folder / HEAD).write_bytes(safetensors.torch.save(model.module.head.cpu().state_dict()))
     inputs = {key: getattr(model, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")}
     config = {
         "architecture": ARCHITECTURE,

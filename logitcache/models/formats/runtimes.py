@@ -50,6 +50,9 @@ class OnnxRuntime(Runtime):
         self._input = self._session.get_inputs()[0].name
         entries = self._session.get_modelmeta().custom_metadata_map
         self.metadata = {key: _parsed(text) for key, text in entries.items()}
+        has_large_weights = self.metadata.get("precision") == "int8" and "weight_levels" not in self.metadata
+        if has_large_weights and onnx.int8_sums_saturate():  # a file of version 0.2
+            self._session = onnx.session(data, threads, exact_sums=True)
 
     def one(self, inputs: np.ndarray) -> np.ndarray:
         return self(inputs)

@@ -1,24 +1,23 @@
 """Writes a trained model as a folder in timm's format. Plain timm loads it, unless it is pruned."""
 
 import copy
-import json
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from timm.models._hub import save_for_hf
+from timm.models._hub import save_config_for_hf
 from torch import Tensor
 
-from logitcache import files
 from logitcache.models.formats import card
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
-from logitcache.models.notes import NOTES, ModelNotes
+from logitcache.models.notes import ModelNotes
+from logitcache.outputs import RunFiles
 
 
-def write(model: Model, state: dict[str, Tensor], folder: Path, notes: ModelNotes) -> None:
+def write(model: Model, state: dict[str, Tensor], folder: Path, notes: ModelNotes, run: RunFiles) -> None:
     assert model.classes is not None
     module: Any = copy.deepcopy(model.module).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     module.load_state_dict(state)
@@ -40,11 +39,9 @@ def write(model: Model, state: dict[str, Tensor], folder: Path, notes: ModelNote
         config = {"label_names": model.classes, **pruned.stated(model.arguments)}
         if model.clip:
             config["clip"] = model.clip.model_dump()
-        save_for_hf(module, scratch, config, model_args=arguments, safe_serialization=True)
-        for name in ("config.json", "model.safetensors"):
-            with files.atomic(folder / name) as target:
-                shutil.copyfile(Path(scratch, name), target)
+        save_config_for_hf(module, Path(scratch, "config.json"), config, model_args=arguments)
+        run.write(folder / "config.json", Path(scratch, "config.json").read_bytes())
+    run.write(folder / "model.safetensors", safetensors.torch.save(module.state_dict()))
     if model.output.multi_label:
         notes = notes | {"task": model.output.task, "thresholds": (notes["scores"] or {}).get("thresholds")}
-    files.write_atomic(folder / NOTES, json.dumps(notes, indent=2).encode())
-    files.write_atomic(folder / "README.md", card.text(model, notes).encode(errors="backslashreplace"))
+    card.write_with_notes(model, notes, folder, run)

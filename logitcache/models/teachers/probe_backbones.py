@@ -13,13 +13,14 @@ from logitcache.config.prompts import Prompts
 from logitcache.config.training import StudentConfig
 from logitcache.errors import ConfigError
 from logitcache.models import hooks, loading
-from logitcache.models.formats import hugging_face, probe_folder
+from logitcache.models.formats import card, hugging_face, probe_folder
 from logitcache.models.formats import timm_folder as timm_folder
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
 from logitcache.models.notes import ModelNotes
 from logitcache.models.output_kinds import SOFTMAX
 from logitcache.models.teachers import zero_shot
+from logitcache.outputs import RunFiles
 
 
 class Backbone(ABC):
@@ -66,7 +67,7 @@ class TimmBackbone(Backbone):
             layer.bias.copy_(bias)
 
     def write(self, model: Model, folder: Path, notes: ModelNotes) -> None:
-        timm_folder.write(model, model.module.state_dict(), folder, notes)
+        timm_folder.write(model, model.module.state_dict(), folder, notes, RunFiles(folder.parent))
 
 
 class TransformersBackbone(Backbone):
@@ -91,6 +92,7 @@ class TransformersBackbone(Backbone):
 
     def write(self, model: Model, folder: Path, notes: ModelNotes) -> None:
         probe_folder.write(model, zero_shot.from_pretrained("AutoImageProcessor", self.model), folder)
+        card.write_with_notes(model, notes, folder, RunFiles(folder.parent))
 
 
 def backbone_of(
@@ -100,7 +102,7 @@ def backbone_of(
     if path and (path / probe_folder.HEAD).is_file():  # an earlier probe lends its backbone
         spec, config = path / probe_folder.BACKBONE, config.model_copy(update={"img_size": _size(path, config)})
     model = loading.resized(loading.load(spec, config.model_kwargs), config.img_size)
-    model = replace(model, whole_image=None, notes={})
+    model = replace(model, whole_image=None, notes=ModelNotes(learnt=model.notes.get("learnt", {})))
     if not prompts:  # the whole photo is squashed in: a centre crop loses what a few labels cannot make up for
         model = replace(model, crop_pct=1.0, crop_mode="squash")
     if isinstance(model.module, hugging_face.Network):

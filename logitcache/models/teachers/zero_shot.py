@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from logitcache import console
 from logitcache.cache.manifest import MAX_MANIFEST_BYTES, TeacherInfo
-from logitcache.config.prompts import Prompts
+from logitcache.config.prompts import Prompts, refuse_negations
 from logitcache.data.class_names import canonical
-from logitcache.errors import ConfigError, LogitcacheError, first_line, some
+from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.models import loading, weights
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
@@ -58,7 +58,8 @@ def from_pretrained(kind: str, model: Model, **options: Any) -> Any:
         maker = getattr(transformers, kind)
         return maker.from_pretrained(source, revision=revision or "main", trust_remote_code=False, **options)
     except Exception as error:  # transformers, the hub client and the network each have their own
-        raise LogitcacheError(f"transformers cannot load {model.name} with {kind}: {first_line(error)}.") from error
+        reason = " ".join(str(error).split())[:400].rstrip(".")  # the name of a missing library may be on any line
+        raise LogitcacheError(f"transformers cannot load {model.name} with {kind}: {reason}.") from error
 
 
 def reads_text(model: Model) -> bool:
@@ -102,6 +103,7 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
     if saved and module.is_that_of(saved):
         module.restore_head(saved)
     else:
+        refuse_negations(prompts)
         console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{prompts.texts()[0][0]}"')
         with torch.no_grad():
             head.linear.weight.copy_(_class_embeddings(whole, tower, prompts, device) * whole.logit_scale.exp().cpu())

@@ -7,6 +7,7 @@ from logitcache.cache import inventory
 from logitcache.cache.local import Local
 from logitcache.cache.store import Store
 from logitcache.errors import counted, some
+from logitcache.public import code
 from logitcache.remote.url import Location, Url
 
 NAME = "README.md"
@@ -29,14 +30,14 @@ def text(store: Store, local: Local) -> str:
     manifest, first = store.manifest, store.segments[0].samples
     image_bytes = sum(int(segment.samples.rows["bytes"].sum(dtype="int64")) for segment in store.segments)
     teachers = [
-        f"`{info.name}` at {info.size[0]}×{info.size[1]}, whose weights have the checksum `{info.weights}`"
+        f"{code(info.name)} at {info.size[0]}×{info.size[1]}, whose weights have the checksum `{info.weights}`"
         + (f", asked for {len(info.prompts.names):,} class names" if info.prompts else "")
         for info in manifest.teachers
     ]
-    examples = [f"`{key}`" for key in first.keys[:3]]
+    examples = map(code, first.keys[:3])
     data = f"{sum(store.sizes):,} files, {console.size_text(image_bytes)}, such as {', '.join(examples)}"
     places = [path for path in (local.data, *local.unlabelled) if path]
-    if urls := [f"`{path.absolute}`" for path in places if path.is_url]:
+    if urls := [code(path.absolute) for path in places if path.is_url]:
         data += f"; they were read from {', '.join(urls)}"
     targets = [f"the top {manifest.topk} of {len(manifest.classes):,} classes"] if manifest.topk else []
     if manifest.embeddings:
@@ -45,12 +46,12 @@ def text(store: Store, local: Local) -> str:
     facts = {
         "teacher": " and ".join(teachers),
         "data": data,
-        "classes": some(manifest.classes, 20) or "none",
+        "classes": some([*map(code, manifest.classes[:20]), *manifest.classes[20:]], 20) or "none",
         "holds": f"{counted(len(store.complete_epochs()), 'epoch')} of {' and '.join(targets)}",
         "recipe": ", ".join(f"{key}={value}" for key, value in recipe.items()),
         "id": f"`{manifest.id}`, format {manifest.format}; the data has the digest `{store.segments[-1].digest}`",
     }
-    lines = "".join(f"- **{name}**: {console.printable(' '.join(value.split()))}\n" for name, value in facts.items())
+    lines = "".join(f"- **{name}**: {value}\n" for name, value in facts.items())
     given = f"--cache {store.folder if isinstance(store.folder, Url) else 'THIS_FOLDER_OR_ITS_URL'}"
     if not places or (local.data and not local.data.is_url):
         given += " --data DATA"

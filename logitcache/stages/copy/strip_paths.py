@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from logitcache import public
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.segments import Segment
@@ -16,7 +17,7 @@ _ABSOLUTE = re.compile(r"[/\\~]|[a-zA-Z]:[/\\]")
 
 
 def manifest(stored: Manifest) -> Manifest:
-    teachers = [info.model_copy(update={"name": _model_name(info.name)}) for info in stored.teachers]
+    teachers = [info.model_copy(update={"name": public.name(info.name)}) for info in stored.teachers]
     return stored.model_copy(update={"teachers": teachers})
 
 
@@ -56,17 +57,6 @@ def sample_list(segment: Segment) -> tuple[Samples, dict[str, str]]:
     short = {key: key.lstrip("/").removeprefix(common).lstrip("/") for key in absolute}
     keys = Keys.of([short.get(key, key) for key in samples.keys])
     return replace(samples, keys=keys), {short.get(key, key): why for key, why in segment.skipped.items()}
-
-
-def _model_name(name: str) -> str:
-    """Of a path, only the last part stays. A run's model keeps the name of the run."""
-    if name.startswith("hf-hub:"):
-        return name
-    parts = []
-    for part in name.split("@", 1):
-        *folders, last = re.split(r"[/\\]", part.rstrip("/\\"))
-        parts.append(f"{folders[-1]}-model" if last == "model" and folders else last)
-    return "@".join(parts)
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import nn
 from logitcache import console
 from logitcache.config.commands import DemoConfig
 from logitcache.config.recipe import SMALL_IMAGE_SIDE
-from logitcache.data import discovery
+from logitcache.data import discovery, shares
 from logitcache.data.class_names import natural_order
 from logitcache.data.index import index
 from logitcache.data.media import images
@@ -90,7 +90,7 @@ def own(config: DemoConfig) -> Case:
             "The demo needs one class for each image. docs/tags.md has the commands for multi-label data."
         )
     items: tuple[list[Any], list[Any]] = [], []
-    for key, row, held in zip(samples.keys, samples.rows, samples.held_out(OWN_TEST_SHARE)):
+    for key, row, held in zip(samples.keys, samples.rows, shares.held_out(samples, roots, OWN_TEST_SHARE)):
         if row["label"] >= 0:
             image: Any
             file = os.path.join(roots[row["origin"]].name, key)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcache import console
+from logitcache import console, public
 from logitcache.cache import identity
 from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
@@ -22,7 +22,7 @@ from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
 from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
-from logitcache.models import hooks, loading, sigmoids, students
+from logitcache.models import hooks, sigmoids, students
 from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Pairing, Views
@@ -55,7 +55,7 @@ class _Inputs:
     lost: np.ndarray
     source: TargetSource
     plain: PlainTargets | None  # if the cache holds whole images and the teacher is not live
-    held_out: dict[float, tuple[HeldOut | None, np.ndarray]] = field(default_factory=dict)  # by the share asked for
+    held_out: dict[object, tuple[HeldOut | None, np.ndarray]] = field(default_factory=dict)
     fresh_loaders: dict[Recipe, ViewLoader] = field(default_factory=dict)
 
 
@@ -77,9 +77,14 @@ class RunSpecs:
         if key not in self._inputs:
             self._inputs[key] = _inputs(config, store, left_later_images, bool(fraction), self._compute)
         inputs = self._inputs[key]
-        if fraction not in inputs.held_out:
-            inputs.held_out[fraction] = validation.held_out(config, store, inputs.located, fraction, inputs.lost)
-        return lambda: _run_spec(config, inputs, fraction, folder.resumed, self._compute, self._world)
+        own = (fraction, folder.path if fraction and folder.resumed else None)
+        if own not in inputs.held_out:
+            inputs.held_out[own] = validation.held_out(
+                config, store, inputs.located, fraction, inputs.lost, folder.resumed
+            )
+        return lambda: _run_spec(
+            config, inputs, inputs.held_out[own], fraction, folder.resumed, self._compute, self._world
+        )
 
 
 def _inputs(
@@ -112,6 +117,7 @@ def _inputs(
 def _run_spec(
     config: DistillConfig,
     inputs: _Inputs,
+    asked_for: tuple[HeldOut | None, np.ndarray],
     fraction: float,
     resumed: dict[str, Any] | None,
     compute: Compute,
@@ -121,11 +127,11 @@ def _run_spec(
     has_logits = bool(manifest.topk and config.teacher_weight)
     classifies = has_logits or bool(config.label_weight)
     judged = bool(manifest.topk) and classifies
-    (held_out, withheld), share = inputs.held_out[fraction], None
+    (held_out, withheld), share = asked_for, None
     if validation_images.is_by_default(config, held_out, resumed):
         can_agree = judged and config.eval_metric in ("top1", "map") and not config.restrict_classes
         share = validation_images.default_share(
-            located.samples, inputs.loader.label_index, inputs.lost, can_agree, resumed
+            (located.samples, located.roots), inputs.loader.label_index, inputs.lost, can_agree, resumed
         )
     if share:
         held_out, withheld = (share.samples, located.roots), share.mask
@@ -164,7 +170,7 @@ def _run_spec(
         by_agreement=by_agreement if judged else None,
         lost_images_allowed=config.skip_changed,
         notes={
-            "teachers": [loading.short_name(info.name) for info in manifest.teachers],
+            "teachers": [public.name(info.name) for info in manifest.teachers],
             "aliases": manifest.aliases | open_cache.renamed_classes(store, located),
             "pixel_range": located.roots[0].pixel_range,
             "data": Path(discovery.name_of(located.roots[0])).name,

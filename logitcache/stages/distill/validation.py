@@ -10,11 +10,11 @@ from logitcache import console
 from logitcache.cache.local import Local
 from logitcache.cache.manifest import Manifest
 from logitcache.config.commands import DistillConfig
-from logitcache.data import holdout
+from logitcache.data import holdout, shares
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.locate import Located
-from logitcache.data.samples import Samples, in_share
+from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import output_kinds
 from logitcache.models.model import Model
@@ -45,23 +45,31 @@ def share_asked_for(config: DistillConfig, manifest: Manifest, resumed: dict[str
 
 
 def held_out(
-    config: DistillConfig, store: TargetStore, located: Located, fraction: float, lost: np.ndarray
+    config: DistillConfig,
+    store: TargetStore,
+    located: Located,
+    fraction: float,
+    lost: np.ndarray,
+    resumed: dict[str, Any] | None,
 ) -> tuple[HeldOut | None, np.ndarray]:
     """The validation images, and a mask of the cache's samples that are among them."""
     if config.val is not None or not fraction:
         return open_cache.validation(store, config.val, config), np.zeros_like(lost)
-    outside = index(located.unknown, config, strict=config.strict).samples
-    outside = outside.take(outside.held_out(fraction))
-    inside = located.samples.held_out(fraction) & ~lost
-    if inside.any():
+    outside = index(located.unknown, config, strict=config.strict, refuse_dark=False).samples
+    both, count = Samples.join([outside, located.samples]), len(outside)
+    pool = both.rows["label"] >= 0
+    if not (has_labels := pool.any()):
+        pool = np.arange(len(both)) >= count
+    held = shares.held_out(both, located.roots, fraction, pool & np.append(np.ones(count, bool), ~lost), resumed)
+    inside = held[count:] & ~lost
+    if not has_labels:
+        console.say(f"Holding out {inside.sum():,} unlabelled image(s), with every view that shows one.")
+    elif inside.any():
         console.warn(
             f"{inside.sum():,} validation image(s) are in the cache, so every view that shows one is left out. "
             "`save --val-fraction` holds them out from the start."
         )
-    elif not len(outside) and not (located.samples.rows["label"] >= 0).any():
-        inside = in_share(located.samples.rows["hash"], fraction) & ~lost
-        console.say(f"Holding out {inside.sum():,} unlabelled image(s), with every view that shows one.")
-    samples = Samples.join([outside, located.samples.take(inside)])
+    samples = both.take(np.append(held[:count], inside))
     holdout.require_both(len(samples), int((~lost & ~inside).sum()), fraction)
     return (samples, located.roots), inside
 

@@ -14,6 +14,7 @@ from logitcache.cache import codec, identity, inventory, uploads, writer
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
+from logitcache.cache.store import HEAD
 from logitcache.config.commands import SaveConfig
 from logitcache.data import discovery
 from logitcache.data.index import MEMO
@@ -74,6 +75,9 @@ def save(config: SaveConfig) -> SaveResult:
         config.cache.require_writable()
     if config.cache.exists() and not config.cache.is_dir():
         raise ConfigError(f"{config.cache} is a file. A cache is a folder: give another --cache.")
+    if not any((config.cache / name).exists() for name in (manifests.NAME, "samples", "shards")):
+        for path in filter(lambda path: path.exists(), (config.cache / HEAD, config.cache / inventory.NAME)):
+            raise ConfigError(f"{path} exists and is not part of a cache. Give another --cache.")
     started, compute = time.monotonic(), Compute.set_up(config)
     write_targets.require_settings(config, compute)
     with ranks.joined(compute.device) as world:

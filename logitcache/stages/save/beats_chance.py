@@ -32,7 +32,7 @@ class _Score(NamedTuple):
 def require_better_than_chance(
     teacher: Ensemble, samples: Samples, roots: tuple[Root, ...], manifest: Manifest, trusted: bool
 ) -> None:
-    """Shows the teacher unaugmented labelled images, only until it has clearly beaten chance."""
+    """Shows the teacher unaugmented labelled images, only until it is clear whether it beats chance."""
     index = open_cache.label_index(manifest)
     if manifest.multi_label:
         chosen = np.flatnonzero(samples.labelled(index))[:MOST]
@@ -40,21 +40,25 @@ def require_better_than_chance(
         judge, trials = _by_pairs, "pairs of unaugmented images with different tags"
     else:
         labels = samples.labels(index)
+        labels[np.isin(labels, manifest.absent)] = -1
         chosen = by_turns(labels)[:MOST]  # so that one large class does not make chance unbeatable
         truth = labels[chosen]
         judge, trials = _by_top_class, "unaugmented images"
-    hits, count, chance = 0, 0, 1.0
+    hits, count, chance, usable = 0, 0, 1.0, 1.0
     for hits, count, chance in judge(logits_on(teacher, samples, roots, chosen), truth):
+        usable = chance + POOREST * (1 - chance)
         if count and 1 - at_most(hits - 1, count, chance) < LUCK:
             return
-    if not count:
+        if count and at_most(hits, count, usable) < LUCK:
+            break
+    if hits >= usable * count:
         return
     finding = (
         f"The teacher gets {hits} of {count} {trials} right, where chance gets {chance * count:.1f}. "
         "Likely causes: a random head, classes in another order (--class-map), or a wrong mean and std "
         "(teacher_mean, teacher_std)."
     )
-    if trusted or count < 100 or at_most(hits, count, chance + POOREST * (1 - chance)) > LUCK:
+    if trusted or at_most(hits, count, usable) >= LUCK:
         console.warn(finding if trusted else f"{finding} These are too few images to be sure.")
     else:
         raise LogitcacheError(f"{finding} To save its outputs anyway: --set trust_teacher=true")

@@ -113,6 +113,8 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         teachers = Teachers.of(teachers.models)
     ensemble.require_alone(teachers.models, bool(config.embeddings))
     topk = pilot.run(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
+    if plan.output.multi_label and "topk" not in config.model_fields_set:
+        topk = trial.room_for_tags(compute)
     compute = trial.faithful(teachers.fastest(config, compute), compute, bool(config.embeddings))
     manifest = new_manifest(
         config,

@@ -11,7 +11,7 @@ from logitcache.cache.local import Local, StoredLayout
 from logitcache.cache.manifest import Manifest, TeacherInfo
 from logitcache.cache.store import Store
 from logitcache.config.commands import SaveConfig
-from logitcache.data import discovery
+from logitcache.data import discovery, shares
 from logitcache.data.class_names import canonical
 from logitcache.data.index import MEMO, Index, index
 from logitcache.data.listing import Listing
@@ -55,7 +55,7 @@ def count_stored(listings: list[Listing], config: SaveConfig, val_fraction: floa
         console.say("The number of images is an estimate: only `save` opens them all.")
         return total - round(labelled * val_fraction)
     samples = index(listings, config, strict=config.strict).samples
-    return len(samples) - int(samples.held_out(val_fraction).sum())
+    return len(samples) - int(shares.held_out(samples, discovery.roots_of(listings), val_fraction).sum())
 
 
 def training_index(
@@ -66,7 +66,7 @@ def training_index(
     found = index(
         listings, config, strict=config.strict, memo=config.cache / MEMO, start=start, refuse_dark=is_new, hears=hears
     )
-    held = found.samples.held_out(val_fraction)
+    held = shares.held_out(found.samples, discovery.roots_of(listings), val_fraction)
     if not held.any():
         return found
     console.say(f"Holding out {held.sum():,} of {len(held):,} images for validation.")
@@ -84,14 +84,18 @@ def surviving_list(folder: Location) -> Index | None:
 
 
 def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listing]) -> None:
-    found = training_index(listings, config, manifest.val_fraction, 0, manifest.teachers)
-    if segments.chain("", found.samples) != manifest.samples:
+    found = training_index(listings, config, 0, 0, manifest.teachers)
+    every, fraction = found.samples, manifest.val_fraction
+    # Caches of version 0.2 and before held out by the hashes alone.
+    masks = shares.held_out(every, discovery.roots_of(listings), fraction), every.held_out(fraction)
+    lists = (every.take(~mask) for mask in masks)
+    if (own := next((each for each in lists if segments.chain("", each) == manifest.samples), None)) is None:
         raise CacheError(
             f"The sample list of {config.cache} is lost, and the data no longer holds exactly the images that "
             "the cache was made with. Restore the list from a copy, or move later additions away for one `save`.",
             "samples",
         )
-    segments.write(config.cache, 0, "", found.samples, found.skipped)
+    segments.write(config.cache, 0, "", own, found.skipped)
 
 
 def append(config: SaveConfig, store: Store, located: Located, start: float) -> dict[str, str]:

@@ -23,6 +23,8 @@ MAX_ROUNDING = 0.05  # of the probability that moves to other classes, and of an
 MOST_IMAGES = 64  # at most; a teacher that plainly keeps its answers is let go after the first few
 FEWEST_IMAGES = 16
 SURELY_KEPT, FAR_WORSE = 0.9, 0.75  # shares of the teacher's accuracy as it is
+FEW_TAGS = 64  # up to here all are kept
+FAINT = -2.0  # log-odds from which a tag is worth keeping
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,18 @@ class Trial:
         teacher, chosen = self.teacher(compute), np.arange(min(MOST_IMAGES, len(self.samples)))
         answers = (logits_on(teacher, self.samples, self.roots, chosen, mirrored) for mirrored in (True, False))
         return self._kept_accuracy(np.full(len(chosen), -1), *answers)[1] < FAR_WORSE
+
+    def room_for_tags(self, compute: Compute) -> int:
+        """A `topk` that holds the tags of two mixed images, by the labels and by the teacher."""
+        if len(self.plan.classes) <= FEW_TAGS:
+            return len(self.plan.classes)
+        chosen = np.arange(min(MOST_IMAGES, len(self.samples)))
+        said = [
+            int((part > FAINT).sum(1).max())
+            for part in logits_on(self.teacher(compute), self.samples, self.roots, chosen)
+        ]
+        stated = 0 if self.samples.tag_sets is None else self.samples.tag_sets.shape[1]
+        return 2 * max(*said, stated, 10)
 
     def require_size(self, labels: np.ndarray, compute: Compute) -> None:
         """Stops a teacher that is far worse than at its own size. `labels` has -1 for an image with none."""

@@ -3,6 +3,7 @@
 from logitcache import console
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import DataFacts, Recipe
+from logitcache.data import mirroring
 from logitcache.errors import ConfigError
 from logitcache.models import arithmetic, clips
 from logitcache.models.formats import exported
@@ -36,6 +37,8 @@ def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compu
         else:
             console.say("This teacher is dear, so it sees each image once, whole. `distill` draws its own crops.")
             config = config.model_copy(update={"augment": "plain"})
+    if "hflip" not in keys_given and config.augment != "plain":
+        inherited |= mirroring.recipe_keys(trial.samples, trial.roots)
     size = max(sizes or [teachers.models[0].size])
     recipe = config.resolve_recipe(data, size, inherited, [model.clip for model in teachers.models])
     require_new_views(recipe, config.epochs)

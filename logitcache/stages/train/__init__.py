@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from logitcache import console, files, migrations
 from logitcache.cache.manifest import CHUNK_ROWS
 from logitcache.config.commands import TrainConfig
 from logitcache.config.data import for_tags
-from logitcache.data import discovery, holdout
+from logitcache.data import discovery, holdout, mirroring, shares
 from logitcache.data.class_names import canonical
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import MEMO, index
@@ -55,13 +56,15 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
     listings = discovery.listings_of(config.data, [], config)
     roots, memo = discovery.roots_of(listings), folder.path / MEMO
     start, hears = world.rank / world.size, config.hears and config.modality == "video"
-    everything = index(listings, config, strict=config.strict, memo=memo, start=start, hears=hears).samples
+    everything = index(
+        listings, config, strict=config.strict, memo=memo, start=start, refuse_dark=not folder.resumed, hears=hears
+    ).samples
     labels = {canonical(name): number for number, name in enumerate(everything.classes)}
     resumes_share = bool(folder.resumed) and is_by_default(config, None, folder.resumed)
-    samples, held_out = _split(config, everything, roots, 0 if resumes_share else config.val_fraction)
+    samples, held_out = _split(config, everything, roots, 0 if resumes_share else config.val_fraction, folder.resumed)
     share = None
     if is_by_default(config, held_out, folder.resumed):
-        share = default_share(samples, labels, np.zeros(len(samples), bool), False, folder.resumed)
+        share = default_share((samples, roots), labels, np.zeros(len(samples), bool), False, folder.resumed)
     if share:
         samples, held_out = samples.take(~share.mask), (share.samples, roots)
     multi_label = samples.is_tagged or config.lists_tags
@@ -76,7 +79,9 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
     data = samples.facts()
     model = assemble.new_student(config.model, samples.classes if config.label_weight else [], config, data)
     model = sigmoids.as_student(model, multi_label)
-    recipe = config.resolve_recipe(data, model.size, clips=[model.clip])
+    is_open = "hflip" not in config.model_fields_set and config.augment != "plain" and config.label_weight
+    unflipped = mirroring.recipe_keys(samples, roots) if is_open else {}
+    recipe = config.resolve_recipe(data, model.size, unflipped, clips=[model.clip])
     clips.warn_of_padding(recipe, data)
     if config.label_weight and (risky := ", ".join(recipe.label_changing())):
         console.say(f"The recipe uses {risky}. If labels depend on left and right or on colour, add -c gentle.")
@@ -100,7 +105,7 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
 
 
 def _split(
-    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], fraction: float
+    config: TrainConfig, samples: Samples, roots: tuple[Root, ...], fraction: float, resumed: dict[str, Any] | None
 ) -> tuple[Samples, HeldOut | None]:
     """The images to train on, and those to validate on."""
     name = discovery.name_of(config.data)
@@ -113,7 +118,7 @@ def _split(
     useless = (samples.rows["label"] < 0) & (not self_supervised)
     if useless.any():
         console.say(f"Leaving out {useless.sum():,} image(s) with no label.")
-    held = samples.held_out(fraction)
+    held = shares.held_out(samples, roots, fraction, resumed=resumed if fraction else None) & ~useless
     training = samples.take(~held & ~useless) if held.any() or useless.any() else samples
     if fraction:
         holdout.require_both(int(held.sum()), len(training), fraction)

@@ -1,7 +1,7 @@
 """`train -c probe`: a teacher from a few labels, as a linear head on a frozen backbone."""
 
+import contextlib
 import json
-import tempfile
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -11,23 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from logitcache import console, files
+from logitcache import console, files, public
 from logitcache.config.commands import TrainConfig
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import PromptConfig
 from logitcache.config.training import LossConfig, OptimizerConfig, OutputConfig, StepConfig
-from logitcache.data import discovery, holdout
+from logitcache.data import copies, discovery, holdout, shares
 from logitcache.data.class_names import canonical
 from logitcache.data.index import index
+from logitcache.data.learnt import NAME as LEARNT
+from logitcache.data.learnt import Learnt, unseen
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models import loading, students, weights
 from logitcache.models.classes import matching
-from logitcache.models.formats import card
 from logitcache.models.model import Model
-from logitcache.models.notes import NOTES, ModelNotes
+from logitcache.models.notes import ModelNotes
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.models.teachers.probe_backbones import Backbone, backbone_of
+from logitcache.outputs import RunFiles
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import forward, scorers
@@ -85,12 +87,12 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates))
     listings = discovery.listings_of(config.data, [], config)
     roots = discovery.roots_of(listings)
-    samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots)
+    # A finished probe that does not list its images went by the hashes alone, and is known again that way.
+    by_hashes = "learnt" not in (earlier := loading.read_notes(folder)) and bool(earlier)
+    samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots, by_hashes)
     names = prompts.names if prompts else samples.classes
     places = _places(samples, names)
     labels = samples.labels(places)
-    if not prompts and (empty := [name for n, name in enumerate(names) if n not in labels]):
-        raise ConfigError(f"val_fraction leaves no image of {some(empty)} to learn from. Lower it, or leave it out.")
     by_class = class_weights(config.class_weights, labels, places, len(names))
     backbone = backbone_of(config.model, config, names, prompts, compute.device)
     identity = _identity(config, backbone, samples, held_out) | {"prompts": prompts and prompts.model_dump()}
@@ -98,14 +100,23 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         console.say(f"{folder.parent} is complete.")
         return _result(folder, finished)
 
+    learnt = Learnt.of(samples, roots)
+    if inherited := Learnt.of_models([backbone.model.notes]):
+        learnt += inherited
+    if held_out and not config.score_learnt:
+        held_out = unseen(*held_out, learnt, "the probe"), held_out[1]
     embeddings = forward.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
     features, prior = backbone.features_and_prior(embeddings)
     tensors = (features, torch.from_numpy(labels), by_class[labels], prior)
-    fit = logistic.fit(logistic.Problem(*(tensor.to(compute.device) for tensor in tensors)), config.seed)
+    fit = logistic.fit(
+        logistic.Problem(*(tensor.to(compute.device) for tensor in tensors)), config.seed, copies.groups(samples, roots)
+    )
     model = backbone.with_head(fit.weight.cpu(), fit.bias.cpu(), fit.temperature)
     scores = _score(model, held_out, config, compute) if held_out else None
     parameters, macs = students.cost(model)
+    whole, note = learnt.stored()
     notes: ModelNotes = {
+        "learnt": note,
         "command": "train",
         "recipe": json.loads(json.dumps(config.given_recipe())),  # for `save`
         "data": Path(discovery.name_of(config.data)).name,
@@ -118,16 +129,19 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         "epoch": 0,
         "validation_images": len(held_out[0]) if held_out else 0,
         "scores": asdict(scores) if scores else None,
-        "backbone": loading.short_name(config.model),
+        "backbone": public.name(backbone.model.name),
         "probe": _findings(fit, names),
         "identity": identity,
         "seconds": time.monotonic() - started,
     }
+    RunFiles(folder.parent).write(folder.parent / LEARNT, whole)
     _write(backbone, model, folder, notes)
     return _result(folder, notes)
 
 
-def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Samples, holdout.HeldOut | None]:
+def _labelled(
+    config: TrainConfig, samples: Samples, roots: Any, by_hashes: bool
+) -> tuple[Samples, holdout.HeldOut | None]:
     """The images to learn from, and those to validate on."""
     labelled = samples.rows["label"] >= 0
     if samples.is_tagged or config.lists_tags:
@@ -142,12 +156,15 @@ def _labelled(config: TrainConfig, samples: Samples, roots: Any) -> tuple[Sample
         )
     if not labelled.all():
         console.say(f"Leaving out {np.count_nonzero(~labelled):,} image(s) with no label.")
-    held = samples.held_out(config.val_fraction)
+    held = (
+        samples.held_out(config.val_fraction)
+        if by_hashes
+        else labelled & shares.held_out(samples, roots, config.val_fraction)
+    )
     if config.val_fraction:
         holdout.require_both(int(held.sum()), int((labelled & ~held).sum()), config.val_fraction)
     held_out = (samples.take(held), roots) if held.any() else holdout.own_folder(config.val, config.data, config)
     samples = samples.take(labelled & ~held)
-    # A copy in another fold would flatter the cross-validation.
     _, firsts = np.unique(samples.rows[["hash", "label"]], return_index=True)
     if len(firsts) < len(samples):
         console.say(f"Leaving out {len(samples) - len(firsts):,} exact cop(ies) of other images.")
@@ -204,7 +221,9 @@ def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
     mistakes = Counter(sorted(pair for pair in pairs if pair[0] != pair[1]))
     top1 = 100 * (1 - mistakes.total() / len(pairs)) if pairs else None
     if top1 is None:
-        console.warn("With one image a class nothing can be held out, so the probe is neither tested nor calibrated.")
+        console.warn(
+            "With one image a class, or copies of one, nothing can be held out, so the probe is neither tested nor calibrated."
+        )
     elif top1 <= 100 * max(Counter(label for label, _ in pairs).values()) / len(pairs):
         console.warn("The probe does no better than naming the largest class. Label more, or try another backbone.")
     return {
@@ -218,12 +237,12 @@ def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
 
 def _write(backbone: Backbone, model: Model, folder: Path, notes: ModelNotes) -> None:
     """The folder appears whole or not at all, and only once it has given the model's outputs."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        draft = Path(scratch, folder.name)
+    scratch = folder.with_name(f".probe{files.PARTIAL}")
+    draft = scratch / folder.name
+    files.remove_tree(scratch)  # of a command that was killed
+    with contextlib.ExitStack() as undo:
+        undo.callback(files.remove_tree, scratch)
         backbone.write(model, draft, notes)
-        files.write_atomic(draft / NOTES, json.dumps(notes, indent=2).encode())
-        files.write_atomic(draft / "README.md", card.text(model, notes).encode(errors="backslashreplace"))
         model.module.cpu()
         expected, got = model.try_on(model.example()), loading.load(draft).try_on(model.example())
         if not torch.allclose(got, expected, atol=1e-3 * max(1.0, float(expected.abs().max()))):

@@ -25,9 +25,13 @@ MOMENTUM = 0.05  # of the moving average over each step's lowest and highest val
 
 
 class RoundedWeights(nn.Module):
+    def __init__(self, levels: int) -> None:
+        super().__init__()
+        self.levels = levels
+
     def forward(self, weight: Tensor) -> Tensor:
         """The gradient passes straight through."""
-        steps = int8_layers.weight_steps(weight)
+        steps = int8_layers.weight_steps(weight, self.levels)
         return weight + ((weight / steps).round() * steps - weight).detach()
 
 
@@ -117,7 +121,7 @@ class QuantisationAware(Transform):
 def _hook_into(module: nn.Module, found: int8_layers.Layer) -> None:
     """The hooks are bound methods, so a deep copy of the student calls its own quantisers."""
     layer = module.get_submodule(found.name)
-    parametrize.register_parametrization(layer, "weight", RoundedWeights())
+    parametrize.register_parametrization(layer, "weight", RoundedWeights(found.levels))
     layer.int8_input = given = RoundedValues()
     layer.int8_output = made = RoundedValues(found.bounds)
     layer.register_forward_pre_hook(given.before)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +14,14 @@ from torch import Tensor
 from logitcache import console, files
 from logitcache.config.presets import RUN_SETTINGS
 from logitcache.config.training import OutputConfig
+from logitcache.data import learnt
+from logitcache.data.learnt import Learnt
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import loading
 from logitcache.models.formats import timm_folder as model_folder
 from logitcache.models.model import Model
 from logitcache.models.notes import ModelNotes
+from logitcache.outputs import RunFiles
 from logitcache.runtime.ranks import World
 from logitcache.text import read_yaml, yaml_text
 from logitcache.training.output import lock
@@ -47,6 +49,7 @@ class RunFolder:
         self.ranking: list[dict[str, Any]] = state.get("ranking", [])  # the best epochs, best first
         self.floor: float | None = state.get("floor")  # the score of epoch 0, where there is one
         self.has_begun = False
+        self.files = RunFiles(path)
         self._world = world
         self._was_complete = bool(state) and (
             state.get("was_complete", False) or state["step"] >= state["epochs"] * state["epoch_steps"]
@@ -84,17 +87,23 @@ class RunFolder:
         sections = read_yaml(path) if path.is_file() else None
         return next(iter(sections.values())) if isinstance(sections, dict) and sections else {}
 
-    def start(self, own: dict[str, Any], settings: dict[str, Any], notes: ModelNotes) -> None:
-        """`own` goes into every checkpoint, and `notes` beside every model."""
-        self._own, self._notes = own, notes
+    def learnt_so_far(self) -> Learnt | None:
+        path = self.path / learnt.NAME
+        return Learnt.read(path) if self.resumed and path.is_file() and self.files.is_ours(path) else None
+
+    def start(self, own: dict[str, Any], settings: dict[str, Any], notes: ModelNotes, images: Learnt) -> None:
+        """`own` goes into every checkpoint, and `notes` beside every model. `images` are those that it learns from."""
+        whole, note = images.stored()
+        self._own, self._notes = own, notes | {"learnt": note}
         self._world.wait()  # every rank has read what rank 0 is about to change
         if self._world.leads:
             resumed = self.resumed or {}
             self._trackers = Trackers(self.config.trackers, self.path, settings, resumed.get("step", 0))
             files.sweep_partials(self.path, time.time())
+            self.files.write(self.path / RUN_SETTINGS, yaml_text(settings).encode())
+            self.files.write(self.path / learnt.NAME, whole)
             with open(self.path / LOG, "ab") as log:  # lines after the checkpoint will be written again
                 log.truncate(min(resumed.get("log_bytes", 0), log.tell()))
-            files.write_atomic(self.path / RUN_SETTINGS, yaml_text(settings).encode())
         self.has_begun = True
         self._started = self._saved_at = time.monotonic()
 
@@ -143,12 +152,12 @@ class RunFolder:
             notes = self._notes | {"epoch": best["epoch"], "scores": best["scores"]} | own | model.notes
             if (scores := notes["scores"]) and "agreement" in scores:
                 notes |= {"agreement": scores["agreement"], "scores": None}
-            model_folder.write(model, weights, self.path / name, notes)
+            model_folder.write(model, weights, self.path / name, notes, self.files)
 
     def withdraw_model(self) -> None:
         """Of a run that has diverged. The best epoch so far stays in its checkpoint."""
         if self._world.leads and not self._was_complete:
-            shutil.rmtree(self.path / MODEL, ignore_errors=True)
+            self.files.remove(self.path / MODEL)
 
     def best_weights(self) -> tuple[dict[str, Tensor], dict[str, Tensor] | None]:
         """The best epoch's, on every rank: as they were trained, and as they were exported if that differs."""
@@ -169,12 +178,18 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         if self.resumed:
             return
-        is_run = (self.path / LOG).exists()
+        is_run = self.files.marks.exists() or _is_our_log(self.path / LOG)
         if is_run and (self.path / MODEL).exists():
             raise ConfigError(
                 f"{self.path} holds a finished model and no checkpoint to go on from, so a run there would overwrite "
                 f"it. Give another --output, or delete {self.path / MODEL}."
             )
-        for path in (self.path / MODEL, self.path / RUN_SETTINGS):
+        for path in (self.path / LOG, self.path / RUN_SETTINGS, self.path / learnt.NAME, *self.path.glob(f"{MODEL}*")):
             if path.exists() and not is_run:
                 raise ConfigError(f"{path} exists and is not part of a run. Give another --output.")
+
+
+def _is_our_log(path: Path) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as log:
+        return log.readline(100).startswith(b'{"event": "train", "step": ')
+    return False

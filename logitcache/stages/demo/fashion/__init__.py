@@ -19,4 +19,6 @@ def unpack(folder: Path) -> None:
         for number in range(count):
             place = folder / part / ("" if part == "unlabelled" else CLASSES[number * len(CLASSES) // count])
             place.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(next(images)).save(place / f"{number}.png")
+            image, path = Image.fromarray(next(images)), place / f"{number}.png"
+            if not path.exists() or not path.stat().st_size:
+                image.save(path)
