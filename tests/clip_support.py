@@ -53,10 +53,14 @@ def _with_fixed_serial(page):
 
 
 def write_video(path, pictures, fps=10, sound=None, rate=16_000, times=None, turn=None, codec="libx264", **options):
-    """`times` gives each frame's timestamp, and `turn` the arguments of `set_display_rotation`."""
+    """`times` gives each frame's timestamp, and `turn` the arguments of `set_display_rotation`.
+
+    `sound` is [samples] or [channels, samples]. With no pictures, the file holds only that.
+    """
     av = pytest.importorskip("av")
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     sound_start, coding = options.pop("sound_start", 0), options.pop("coding", {})
+    sound_codec = options.pop("sound_codec", "libopus" if str(path).endswith(".webm") else "aac")
     if codec == "libx264":  # whose assembly gives other bytes from run to run, and so other views
         coding = {"x264-params": "asm=0"} | coding
     with av.open(str(path), "w", options=options) as container:
@@ -69,8 +73,11 @@ def write_video(path, pictures, fps=10, sound=None, rate=16_000, times=None, tur
             if turn:
                 track.set_display_rotation(*turn)
         if sound is not None:
-            heard = container.add_stream("libopus" if str(path).endswith(".webm") else "aac", rate, layout="mono")
-            frame = av.AudioFrame.from_ndarray(sound[None], "fltp", "mono")
+            layout = "mono" if sound.ndim == 1 else {2: "stereo", 6: "5.1"}[len(sound)]
+            heard = container.add_stream(sound_codec, rate, layout=layout)
+            if sound_codec == "wmav2":  # which has no default
+                heard.bit_rate = 128_000
+            frame = av.AudioFrame.from_ndarray(np.atleast_2d(sound), "fltp", layout)
             frame.rate, frame.pts, frame.time_base = rate, round(sound_start * rate), Fraction(1, rate)
             container.mux([*heard.encode(frame), *heard.encode()])
         for number, pixels in enumerate(pictures):
@@ -80,6 +87,21 @@ def write_video(path, pictures, fps=10, sound=None, rate=16_000, times=None, tur
             container.mux(track.encode(frame))
         if len(pictures):
             container.mux(track.encode())
+
+
+def write_hdr(path, signal, curve):
+    """Half a second of one BT.2020 colour in 10 bits. `signal` is from 0 to 1, and `curve` FFmpeg's number for it."""
+    av = pytest.importorskip("av")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.full((32, 32, 3), np.rint(65535 * np.asarray(signal)), np.uint16)
+    with av.open(str(path), "w") as container:
+        track = container.add_stream("libx264", 10, {"qp": "1"}, width=32, height=32, pix_fmt="yuv420p10le")
+        context = track.codec_context
+        context.color_trc, context.color_primaries, context.colorspace, context.color_range = curve, 9, 9, 1
+        for _ in range(5):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb48le")
+            container.mux(track.encode(frame.reformat(format="yuv420p10le", dst_colorspace=9, dst_color_range=1)))
+        container.mux(track.encode())
 
 
 def stamped(number):
@@ -151,6 +173,23 @@ def hearing(rate=16_000):
 def save(teacher, modality, **settings):
     defaults = {"data": "data", "epochs": 2, "clip_seconds": 0.5, "workers": 0}
     return logitcache.save(logitcache.SaveConfig(teacher=teacher, modality=modality, **defaults | settings))
+
+
+def predict(model, data, **settings):
+    """By key."""
+    config = logitcache.PredictConfig(model=model, data=data, **{"clip_seconds": 0.5, "workers": 0} | settings)
+    return {prediction.key: prediction for prediction in logitcache.predict(config).predictions}
+
+
+def train(**settings):
+    defaults = {"model": "test_resnet", "pretrained": False, "img_size": 32, "modality": "audio", "data": "data"}
+    defaults |= {"epochs": 1, "clip_seconds": 0.5, "workers": 0, "output": "run"}
+    return logitcache.train(logitcache.TrainConfig(**defaults | settings))
+
+
+def write_sound(path, samples, rate=16_000):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, samples, rate)
 
 
 def replayed(epoch, cache="cache", **options):

@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator
 
-from logitcache.config.clips import DEFAULT_RATE, ClipInput, ModalityConfig, SampleRate, Seconds
+from logitcache.config.clips import (
+    DEFAULT_RATE,
+    ClipDataConfig,
+    ClipInput,
+    Decoding,
+    ModalityConfig,
+    SampleRate,
+    Seconds,
+)
 from logitcache.config.fields import Probability, since_format_2
 from logitcache.errors import ConfigError, suggestion
 
@@ -41,7 +49,7 @@ _CLIP_RECIPES: dict[str, dict[str, Any]] = {
     "audio": {"gain_db": 6.0, "time_shift": 0.5, "time_mask": 0.1, "freq_mask": 0.1},
     "video": {"gain_db": 6.0, "time_mask": 0.1, "freq_mask": 0.1, "scale": (0.35, 1.0)},
 }
-_CLIP_KEYS = ("clip_seconds", "decode_rate", "gain_db", "time_shift", "time_mask", "freq_mask")
+_CLIP_KEYS = ("clip_seconds", "decode_rate", "clip_decoding", "gain_db", "time_shift", "time_mask", "freq_mask")
 # The keys that sound has no use for, at the values that say so.
 _NO_PICTURE: dict[str, Any] = {
     "scale": (1.0, 1.0), "ratio": (1.0, 1.0), "crop_pad": 0.0, "hflip": 0.0, "vflip": 0.0, "color_jitter": 0.0,
@@ -126,6 +134,7 @@ class Recipe(ModalityConfig):
     """The length of a view of sound or video. Default: the model's own, or the files', up to 5 (video: 2)."""
     decode_rate: SampleRate | None = since_format_2(None)
     """The rate at which sound is augmented and mixed. Default: the highest that the teacher hears, or 16,000."""
+    clip_decoding: Decoding = since_format_2(1)
     gain_db: Annotated[float, Field(ge=0, le=40)] = since_format_2(0.0)
     """Largest change of a clip's loudness, up or down. Default for clips: 6."""
     time_shift: Annotated[float, Field(ge=0, le=0.5)] = since_format_2(0.0)
@@ -187,7 +196,7 @@ class Recipe(ModalityConfig):
         return flips + [name for name in ("invert", "solarize", "solarize_add") if self.aa and name in self.aa_ops]
 
 
-class RecipeConfig(Recipe):
+class RecipeConfig(ClipDataConfig, Recipe):
     """A recipe as the user gives it: some keys, and a style for the rest."""
 
     augment: Literal["auto", "plain", "mild", "strong"] = "auto"
@@ -219,6 +228,7 @@ class RecipeConfig(Recipe):
         if own:
             rate = max(clip.sample_rate or 0 for clip in own) or DEFAULT_RATE
             values |= {"clip_seconds": own[0].seconds, "decode_rate": self.decode_rate or rate}
+            values["clip_decoding"] = self.clip_decoding
         for key, idle in self._idle_values().items():
             if values[key] != idle:
                 meant = "pictures, and the data is sound" if key in _NO_PICTURE else "clips (-c audio or -c video)"

@@ -3,11 +3,13 @@
 import contextlib
 import contextvars
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from logitcache import plugins
+from logitcache.config.clips import DECODING
 from logitcache.config.data import DataConfig
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, LogitcacheError
@@ -16,14 +18,24 @@ from logitcache.remote.url import Location
 IMAGE_EXTENSIONS = frozenset(
     [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"]
 ) | {".heic", ".heif"}
+_SOUNDS = frozenset([".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"])
+_VIDEOS = frozenset([".mp4", ".m4v", ".mov", ".webm", ".mkv"])
+_ALL_SOUNDS = _SOUNDS | {
+    ".m4a", ".m4b", ".aac", ".mka", ".weba", ".wma", ".amr", ".ac3", ".mp2", ".wv", ".caf", ".au", ".aifc", ".w64",
+    ".rf64", ".sph",
+}  # fmt: skip
+_ALL_VIDEOS = _VIDEOS | {
+    ".avi", ".wmv", ".asf", ".flv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".3gp", ".3g2", ".ogv",
+}  # fmt: skip
+# By `clip_decoding`. The containers of videos hold sound too, and often nothing else.
 EXTENSIONS = {
-    "image": IMAGE_EXTENSIONS,
-    "audio": frozenset([".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"]),
-    "video": frozenset([".mp4", ".m4v", ".mov", ".webm", ".mkv"]),
+    1: {"image": IMAGE_EXTENSIONS, "video": _VIDEOS, "audio": _SOUNDS},
+    2: {"image": IMAGE_EXTENSIONS, "video": _ALL_VIDEOS, "audio": _ALL_SOUNDS | _ALL_VIDEOS},
 }
+_MEDIUM = re.compile(r"(?<![^/])(?:audios?|sounds?|videos?)/|\.[^./]*$", re.IGNORECASE)
 NOUNS = {"image": "image", "audio": "sound", "video": "video"}
 MAX_FILE_BYTES = 2**31 - 1
-_listed = contextvars.ContextVar("the modality that is being listed", default="image")
+_listed = contextvars.ContextVar("the endings of the samples that are being listed", default=IMAGE_EXTENSIONS)
 
 Span = tuple[int, int]  # an entry's offset and size
 NO_SPAN: Span = (-1, 0)
@@ -89,6 +101,16 @@ class Contents:
         else:
             self.other_files.append(entry)
 
+    def prefer_sound_files(self) -> None:
+        """Among sounds, NAME.mp4 is no sample beside NAME.wav, and neither is video/NAME.mp4 beside audio/NAME.wav."""
+        extracted = {_MEDIUM.sub("", key) for key in self.keys if _extension(key) in _SOUNDS}
+        is_double = [modality_of(key) == "video" and _MEDIUM.sub("", key) in extracted for key in self.keys]
+        if not any(is_double):
+            return
+        self.notes.facts.append(f"Left out {sum(is_double):,} video(s) with a sound file of the same name.")
+        for column in (self.keys, self.spans, self.labels, self.splits):
+            column[:] = [value for value, double in zip(column, is_double) if not double]  # type: ignore[misc]
+
 
 @runtime_checkable
 class Source(Protocol):
@@ -151,23 +173,31 @@ def member_stats(path: str | os.PathLike[str], entries: Sequence[Entry]) -> list
 
 
 @contextlib.contextmanager
-def listing_of(modality: str) -> Iterator[None]:
-    """Within it, every source and table takes the files of this modality for the samples."""
-    token = _listed.set(modality)
+def listing_of(settings: DataConfig) -> Iterator[None]:
+    """Within it, every source and table takes the files of the settings' modality for the samples."""
+    token = _listed.set(EXTENSIONS[settings.clip_decoding][settings.modality])
     try:
         yield
     finally:
         _listed.reset(token)
 
 
+def _extension(name: str) -> str:
+    return name[name.rfind(".") :].lower()
+
+
 def modality_of(name: str) -> str | None:
-    extension = name[name.rfind(".") :].lower()
-    return next((modality for modality, own in EXTENSIONS.items() if extension in own), None)
+    extension = _extension(name)
+    return next((modality for modality, own in EXTENSIONS[DECODING].items() if extension in own), None)
+
+
+def is_of(modality: str, name: str) -> bool:
+    return _extension(name) in EXTENSIONS[DECODING][modality]
 
 
 def is_sample(name: str) -> bool:
     """Whether the name is a sample's: an image's, unless this is called within `listing_of` another modality."""
-    return name[name.rfind(".") :].lower() in EXTENSIONS[_listed.get()]
+    return _extension(name) in _listed.get()
 
 
 def is_clutter(name: str) -> bool:

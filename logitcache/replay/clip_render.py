@@ -1,7 +1,6 @@
 """The renderer of sound and video. It follows the same plan as that of images, and needs no torch either."""
 
 import contextlib
-from collections.abc import Callable
 from typing import BinaryIO
 
 import cv2
@@ -78,7 +77,7 @@ class ClipRenderer(render.Renderer):
                 )
                 if wanted:  # one pass through the file serves all its clips
                     shape = tuple(task.images.shapes[number].tolist())
-                    pictures = video.frames(file.opened(), [time for time, *_ in wanted], shape)
+                    pictures = video.frames(file.opened(), [time for time, *_ in wanted], shape, recipe.clip_decoding)
                     for pixels, (_, spec, clip, frame) in zip(pictures, wanted):
                         render.augment(pixels, seen[spec][clip, frame], *steps[spec][clip])
                 for twin, waveforms in heard.items():
@@ -126,11 +125,14 @@ class _Source:
         recipe = self._recipe
         seconds, rate = recipe.clip_seconds, recipe.decode_rate
         assert seconds and rate
-        read: Callable[..., np.ndarray] = modalities.SOUND_READERS[recipe.modality]
+
+        def read(start: float, seconds: float) -> np.ndarray:
+            return modalities.excerpts(recipe.modality, self.opened(), [start], seconds, rate, recipe.clip_decoding)[0]
+
         if not (count := int(whole_samples(recipe, self._refs.rows[self._number]))):
-            return read(self.opened(), start, seconds, rate)
+            return read(start, seconds)
         if self._whole is None:
             self._whole = self._reader.cached(
-                self._refs, self._number, (count,), np.float32, lambda: read(self.opened(), 0, count / rate, rate)
+                self._refs, self._number, (count,), np.float32, lambda: read(0, count / rate)
             )
         return sound.padded(self._whole[round(start * rate) :], round(seconds * rate))

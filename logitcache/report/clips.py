@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from logitcache.data import samples
-from logitcache.data.media import sound, streams, video
+from logitcache.data.media import modalities, sound, streams, video
 from logitcache.models import fronts
 from logitcache.replay.clip_render import frame_times
 from logitcache.replay.view_loader import ViewLoader
@@ -43,10 +43,11 @@ def of_frames(frames: np.ndarray, *lines: Any) -> Html:
 def of_file(loader: ViewLoader, position: int, *lines: Any) -> Html:
     """A video from its beginning to its end, or the first seconds of a sound."""
     recipe, row = loader.recipe, loader.samples.rows[position]
-    length = samples.milliseconds(row) / 1000
+    length, decoding = samples.milliseconds(row) / 1000, recipe.clip_decoding
     with streams.verified(loader.roots, loader.samples.keys[position], row) as file:
         if recipe.modality == "video":
             height, width = loader.shapes(np.array([position]))[0].tolist()
-            frames = video.frames(file, frame_times(0, length, SHOWN_FRAMES).tolist(), (height, width))
+            frames = video.frames(file, frame_times(0, length, SHOWN_FRAMES).tolist(), (height, width), decoding)
             return of_frames(np.stack(list(frames)), *lines)
-        return of_sound(sound.read(file, 0, min(length, PLAYED_SECONDS), PLAYED_RATE), PLAYED_RATE, *lines)
+        (played,) = modalities.excerpts("audio", file, [0], min(length, PLAYED_SECONDS), PLAYED_RATE, decoding)
+        return of_sound(played, PLAYED_RATE, *lines)

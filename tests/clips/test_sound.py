@@ -34,7 +34,7 @@ def sounds(empty):
 def test_replay_gives_the_samples_that_the_teacher_heard(sounds):
     teacher = hearing()
     assert save(teacher, "audio", epochs=5, views_per_decode=4).samples == 21
-    assert Manifest.read(Path("cache")).format == 2
+    assert Manifest.read(Path("cache")).format == 3
     heard = contents(teacher.module.inputs)
     for epoch in (4, 0):
         audio, video, targets = replayed(epoch, batch_size=5, decoded_mb=0)
@@ -54,10 +54,9 @@ def test_an_excerpt_is_the_mean_of_the_channels_at_the_right_time(empty, name, r
     signal = sweep(np.arange(4 * rate) / rate)
     soundfile.write(name, np.stack([1.5 * signal, 0.5 * signal], 1), rate)
     with open(name, "rb") as file:
-        for start in (0.05, 2.34):
-            got = sound.read(file, start, 0.5, 16_000)
+        for start, got in zip((0.05, 2.34), sound.excerpts(file, [0.05, 2.34], 0.5, 16_000)):
             assert np.abs(got - sweep(start + np.arange(8000) / 16_000)).max() < 0.03
-        assert not sound.read(file, 3.9, 0.5, 16_000)[1700:].any()
+        assert not sound.excerpts(file, [3.9], 0.5, 16_000)[0][1700:].any()
 
 
 def test_gain_shift_and_masks_follow_their_formulas():
@@ -100,7 +99,6 @@ def test_bad_files_are_listed_and_left_out(sounds):
     for extension in ("wav", "flac", "ogg", "mp3", "aiff"):
         soundfile.write(path := Path(f"data/red/cut.{extension}"), whole, 16_000)
         path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    soundfile.write("data/red/quiet.wav", 0 * whole, 16_000)
     soundfile.write("data/red/click.wav", whole[:100], 16_000)
     soundfile.write("data/red/nan.wav", np.append(whole, np.nan), 16_000, "FLOAT")
     Path("data/red/empty.wav").touch()
@@ -111,8 +109,8 @@ def test_bad_files_are_listed_and_left_out(sounds):
         save(hearing(), "audio", strict=True)
     assert save(hearing(), "audio").samples == 22
     reasons = logitcache.Cache()._store.segments[0].skipped
-    expected = {"quiet": "silent", "click": "too short", "nan": "not finite", "empty": "empty", "text": "not sound"}
-    assert len(reasons) == 10
+    expected = {"click": "too short", "nan": "not finite", "empty": "empty", "text": "not sound"}
+    assert len(reasons) == 9
     assert all(expected.get(Path(key).stem, "truncated") in reason for key, reason in reasons.items()), reasons
 
 

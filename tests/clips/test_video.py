@@ -149,7 +149,7 @@ def test_a_student_learns_from_sound_what_its_teacher_saw(empty):
         Path("sounds", name).mkdir(parents=True, exist_ok=True)
         soundfile.write(f"sounds/{name}/{n}.wav", tone(HERTZ[name], 1, 16_000, seed=500 + n), 16_000)
     make_videos("val", 6, seed=1)
-    write_scenes("val/red/quiet.mp4", ["red"], sound=np.zeros(16_000, np.float32))
+    write_scenes("val/red/quiet.mp4", ["red"], sound=None)
     assert save(seeing(), "video", epochs=32, frames=1, mix_prob=0, time_mask=0, freq_mask=0).samples == 13
     result = cli("distill", "-c", "video", "-c", "audio", *QUICK, "--epochs", 96, "--val", "val", "--output", "ears")
     assert "since the model hears: mute.mp4" in result.stderr and "red/quiet.mp4" in result.stderr

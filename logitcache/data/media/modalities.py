@@ -1,22 +1,46 @@
 """How the files of each modality are examined and decoded."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
+from logitcache.config.clips import Decoding
 from logitcache.data import discovery
 from logitcache.data.listing import Root
-from logitcache.data.media import decode, sound, streams, video
+from logitcache.data.media import decode, sound, sound_tracks, streams, video
 from logitcache.data.media.decode import Header, Undecodable
 from logitcache.data.source import Span
 
-# From a file, a start and a length in seconds, and a rate, to a waveform.
-SOUND_READERS: dict[str, Callable[[BinaryIO, float, float, int], np.ndarray]] = {
-    "audio": sound.read,
-    "video": video.read_sound,
-}
-_EXAMINERS = {"audio": sound.examine, "video": video.examine}
+
+def excerpts(
+    modality: str, file: BinaryIO, starts: Sequence[float], seconds: float, rate: int, decoding: Decoding
+) -> list[np.ndarray]:
+    """The sound of a sound file or a video: float32 [seconds × rate] from each of the ascending `starts`."""
+    if modality == "audio":
+        with contextlib.suppress(sound.OtherFormat):
+            return sound.excerpts(file, starts, seconds, rate, decoding)
+    return sound_tracks.excerpts(file, starts, seconds, rate, decoding, of_video=modality == "video")
+
+
+def rate_of(modality: str, file: BinaryIO) -> int:
+    """That of its sound; 0 if it has none."""
+    if modality == "audio":
+        with contextlib.suppress(sound.OtherFormat):
+            return sound.rate_of(file)
+    return sound_tracks.rate_of(file)
+
+
+def _examine_clip(root: Root, file: BinaryIO) -> Header:
+    if root.modality == "video":
+        return video.examine(file, root.clip_decoding)
+    try:
+        return sound.examine(file, root.clip_decoding)
+    except sound.OtherFormat:
+        if root.clip_decoding == 1:
+            raise
+        return sound_tracks.examine(file)
 
 
 def examined(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterator[tuple[int, int, Header] | str]:
@@ -29,7 +53,7 @@ def examined(root: Root, keys: Sequence[str], spans: Sequence[Span]) -> Iterator
             elif isinstance(file, bytes):
                 yield discovery.content_hash(file), len(file), decode.examine(file)
             else:
-                yield *streams.hash_and_size(file), _EXAMINERS[root.modality](file)
+                yield *streams.hash_and_size(file), _examine_clip(root, file)
         except Undecodable as error:
             yield str(error)
 

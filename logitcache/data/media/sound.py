@@ -3,11 +3,13 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from logitcache.config.clips import DECODING, Decoding
+from logitcache.data.media import channels
 from logitcache.data.media.decode import Header, Undecodable
 from logitcache.errors import missing_extra
 
@@ -18,6 +20,11 @@ _BLOCK = 1 << 16  # samples
 _UNSTATED_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV header
 _MP3_TAIL = 2048  # bytes: one frame and an ID3v1 tag
 _REWRITE = "Rewrite it with `ffmpeg -i FILE -c copy NEW`"
+OTHER_FORMAT = f"truncated, not sound in a supported format, or junk comes first. {_REWRITE} if it plays"
+
+
+class OtherFormat(Undecodable):
+    """libsndfile does not take the file. FFmpeg may."""
 
 
 def libraries() -> tuple[Any, Any]:
@@ -45,11 +52,6 @@ def padded(waveform: np.ndarray, count: int) -> np.ndarray:
     return out
 
 
-def mono(channels: np.ndarray) -> np.ndarray:
-    """The mean of float32 [channels, samples]."""
-    return channels[0] if len(channels) == 1 else sum(channels[1:], channels[0]) / np.float32(len(channels))
-
-
 def peak(waveform: np.ndarray) -> float:
     loudest = float(np.abs(waveform).max(initial=0))
     if not np.isfinite(loudest):
@@ -72,7 +74,7 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
     try:
         opened = soundfile.SoundFile(file)
     except soundfile.SoundFileError:
-        raise Undecodable(f"not sound in a supported format, or junk comes first. {_REWRITE} if it plays") from None
+        raise OtherFormat(OTHER_FORMAT) from None
     try:
         with opened:
             yield opened
@@ -83,23 +85,23 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
 def _blocks(opened: Any, count: float = np.inf) -> Iterator[np.ndarray]:
     while count > 0 and len(block := opened.read(int(min(count, _BLOCK)), "float32", always_2d=True)):
         count -= len(block)
-        yield mono(block.T)
+        yield block.T
 
 
-def examine(file: BinaryIO) -> Header:
+def examine(file: BinaryIO, decoding: Decoding = DECODING) -> Header:
     """Decodes all of the file, a block at a time."""
     count, loudest = 0, 0.0
     with _opened(file) as opened:
         for block in _blocks(opened):
-            count += len(block)
-            loudest = max(loudest, peak(block))
+            count += block.shape[1]
+            loudest = max(loudest, peak(channels.mean(block)))
         seconds = count / opened.samplerate
         if _says_truncated(opened.extra_info) or (count < opened.frames and _states_length(opened, file)):
             raise Undecodable(f"truncated after {seconds:.2f} s")
         if count == opened.frames and _unread(file) > _MP3_TAIL and not _states_length(opened, file):
             raise Undecodable(f"its length is not stated, so the decoder stops after {seconds:.2f} s. {_REWRITE}")
     require_length(seconds)
-    if loudest < SILENCE:
+    if decoding == 1 and loudest < SILENCE:
         raise Undecodable("silent")
     return Header.of_clip(0, 0, seconds, has_sound=True)
 
@@ -127,14 +129,23 @@ def _states_length(opened: Any, file: BinaryIO) -> bool:
     return re.search(b"Xing|Info", file.read(64)) is not None
 
 
-def read(file: BinaryIO, start: float, seconds: float, rate: int) -> np.ndarray:
-    """float32 [seconds × rate] from `start` on."""
+def rate_of(file: BinaryIO) -> int:
+    with _opened(file) as opened:
+        return opened.samplerate
+
+
+def excerpts(
+    file: BinaryIO, starts: Sequence[float], seconds: float, rate: int, decoding: Decoding = DECODING
+) -> list[np.ndarray]:
+    """float32 [seconds × rate] from each of `starts`."""
+    found: list[np.ndarray] = []
     with _opened(file) as opened:
         own = opened.samplerate
-        lead = min(start, MARGIN_SECONDS)
-        if first := round((start - lead) * own):
-            opened.seek(first)
-        waveform = np.concatenate(
-            [padded(np.zeros(0), 0), *_blocks(opened, (lead + seconds + MARGIN_SECONDS) * own // 1)]
-        )
-    return padded(resampled(waveform, own, rate)[round(lead * rate) :], round(seconds * rate))
+        for start in starts:
+            lead = min(start, MARGIN_SECONDS)
+            if (first := round((start - lead) * own)) or found:
+                opened.seek(first)
+            blocks = list(_blocks(opened, (lead + seconds + MARGIN_SECONDS) * own // 1))
+            waveform = np.concatenate([np.zeros(0, np.float32), *channels.mono(blocks, decoding)])
+            found.append(padded(resampled(waveform, own, rate)[round(lead * rate) :], round(seconds * rate)))
+    return found

@@ -1,4 +1,4 @@
-"""Video files as upright RGB frames and mono sound, through FFmpeg. Time 0 is that of the first frame."""
+"""Video files as upright RGB frames, through FFmpeg. Time 0 is that of the first frame."""
 
 import bisect
 import collections
@@ -10,24 +10,14 @@ from typing import Any, BinaryIO
 import cv2
 import numpy as np
 
-from logitcache.data.media import sound
+from logitcache.config.clips import DECODING, Decoding
+from logitcache.data.media import channels, containers, hdr, sound, sound_tracks
+from logitcache.data.media.containers import library
 from logitcache.data.media.decode import MAX_PIXELS, Header, Undecodable
-from logitcache.errors import missing_extra
 
-MISSING_SECONDS = 0.5  # a file that ends so long before its stated end is truncated
-GAP_SECONDS = 0.02  # timestamps of sound that are off by less are rounding, and not a gap
 REORDER_SECONDS = 0.25  # an index lists frames by when they are decoded, up to this long before they are shown
-# FFmpeg goes by content, and some of its other formats are playlists that would make it open further files.
-_OPTIONS = {"format_whitelist": "mov,matroska"}
-
-
-def library() -> Any:
-    try:
-        import av
-        import soxr  # noqa: F401
-    except ImportError:
-        raise missing_extra("video", "Reading video") from None
-    return av
+_OTHER_FORMAT = "truncated, or not a video in a supported format"
+_UNTIMED = ("avi", "asf")  # these say when a frame is decoded, and not when it is shown
 
 
 def versions() -> dict[str, str]:
@@ -37,53 +27,42 @@ def versions() -> dict[str, str]:
 @contextlib.contextmanager
 def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     """The container and its picture track."""
-    av = library()
-    file.seek(0)
-    try:
-        container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
-    except (av.FFmpegError, ValueError):
-        raise Undecodable("truncated, or not a video in a supported format") from None
-    try:
-        with container:
-            tracks = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-            if not tracks:
-                raise Undecodable("it has no picture track")
-            if tracks[0].codec_context is None:
-                raise Undecodable("FFmpeg has no decoder for its picture track")
-            tracks[0].codec_context.thread_count = 1  # parallelism comes from worker processes
-            yield container, tracks[0]
-    except av.FFmpegError as error:
-        raise Undecodable(f"truncated or damaged: {error.strerror}") from error
+    with containers.opened(file, "video", _OTHER_FORMAT) as container:
+        track = containers.picture_track(container)
+        if track is None:
+            raise Undecodable("it has no picture track")
+        if track.codec_context is None:
+            raise Undecodable("FFmpeg has no decoder for its picture track")
+        track.codec_context.thread_count = 1  # parallelism comes from worker processes
+        yield container, track
 
 
-def _origin(track: Any) -> float:
-    return float((track.start_time or 0) * track.time_base)
-
-
-def _sound_track(container: Any) -> Any:
-    return next((track for track in container.streams.audio if track.codec_context), None)
-
-
-def examine(file: BinaryIO) -> Header:
+def examine(file: BinaryIO, decoding: Decoding = DECODING) -> Header:
     """Decodes all of the file, a frame at a time."""
-    first, packets, end, any_end, loudest = None, 0, 0.0, 0.0, 0.0
+    first, end, count = None, 0.0, 0
+    is_loud = set[bool]()  # of each frame of its sound
     with _opened(file) as (container, track):
-        heard, to_float = _sound_track(container), library().AudioResampler("fltp")
-        for packet in container.demux():
-            if packet.is_corrupt:
-                raise Undecodable(f"truncated or damaged after {end:.2f} s")
-            if packet.pts is not None:
-                any_end = max(any_end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-            if heard and packet.stream.index == heard.index:
-                loudest = max([loudest, *(sound.peak(_waveform(frame, to_float)) for frame in packet.decode())])
-            elif packet.stream.index == track.index:
-                packets += packet.size > 0
-                for frame in packet.decode():
-                    if frame.pts is None or frame.is_corrupt or frame.width * frame.height > MAX_PIXELS:
-                        raise Undecodable(f"damaged after {end:.2f} s")
-                    first = first or frame
-                    end = max(end, frame.time + float((frame.duration or 0) * track.time_base) - _origin(track))
-        if packets < len(track.index_entries) or any_end < (container.duration or 0) / 1e6 - MISSING_SECONDS:
+        if decoding == 1 and not containers.is_indexed(container):
+            raise Undecodable(_OTHER_FORMAT)
+        origin = containers.origin(track)
+        heard, to_float = containers.sound_track(container), library().AudioResampler("fltp")
+
+        def picture_packets() -> Iterator[Any]:
+            nonlocal count
+            for packet in containers.whole_packets(container):
+                if heard and packet.stream.index == heard.index:
+                    waveforms = (channels.mean(sound_tracks.samples_of(frame, to_float)) for frame in packet.decode())
+                    is_loud.update(sound.peak(waveform) >= sound.SILENCE for waveform in waveforms)
+                elif packet.stream.index == track.index:
+                    count += packet.size > 0
+                    yield packet
+
+        for frame in _timed(container, track, picture_packets()):
+            if frame.pts is None or frame.is_corrupt or frame.width * frame.height > MAX_PIXELS:
+                raise Undecodable(f"damaged after {end:.2f} s")
+            first = first or frame
+            end = max(end, float(frame.pts * track.time_base) + float((frame.duration or 0) * track.time_base) - origin)
+        if containers.is_indexed(container) and count < len(track.index_entries):
             raise Undecodable(f"truncated after {end:.2f} s")
         if first is None:
             raise Undecodable("its picture track has no frames")
@@ -91,7 +70,27 @@ def examine(file: BinaryIO) -> Header:
     sound.require_length(end)
     if _orientation(first)[0]:
         height, width = width, height
-    return Header.of_clip(height, width, end, has_sound=loudest >= sound.SILENCE)
+    has_sound = True in is_loud if decoding == 1 else bool(is_loud)
+    return Header.of_clip(height, width, end, has_sound)
+
+
+def _timed(container: Any, track: Any, packets: Iterator[Any]) -> Iterator[Any]:
+    """The packets' frames, with the time at which each is shown as its `pts`."""
+    decoded = (frame for packet in packets for frame in packet.decode())
+    if container.format.name not in _UNTIMED:
+        yield from decoded
+        return
+    # A frame leaves the decoder a fixed number of packets after its turn. The last ones leave with no packet.
+    step, shown = max(1, round(1 / (track.time_base * (track.guessed_rate or 25)))), None
+    for frame in decoded:
+        if frame.dts is not None:
+            shown = frame.dts - track.codec_context.reorder_depth * step
+        elif shown is None:
+            return
+        else:
+            shown += step
+        frame.pts, frame.duration = shown, step
+        yield frame
 
 
 def _orientation(frame: Any) -> tuple[bool, int | None]:
@@ -105,7 +104,9 @@ def _orientation(frame: Any) -> tuple[bool, int | None]:
     return transposed, (None, 1, 0, -1)[(across < 0) + 2 * (down < 0)]
 
 
-def frames(file: BinaryIO, times: Sequence[float], shape: tuple[int, int]) -> Iterator[np.ndarray]:
+def frames(
+    file: BinaryIO, times: Sequence[float], shape: tuple[int, int], decoding: Decoding = DECODING
+) -> Iterator[np.ndarray]:
     """uint8 [height, width, 3] at `shape`: the frame that a player shows at each of these ascending times."""
     with _opened(file) as (container, track):
         converter = library().video.reformatter.VideoReformatter()
@@ -115,8 +116,13 @@ def frames(file: BinaryIO, times: Sequence[float], shape: tuple[int, int]) -> It
             if frame is not converted:
                 transposed, flip = orientation = orientation or _orientation(frame)
                 height, width = shape[::-1] if transposed else shape
-                rgb = converter.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1)
-                pixels = cv2.transpose(rgb.to_ndarray()) if transposed else rgb.to_ndarray()
+                is_hdr = decoding > 1 and frame.color_trc in (hdr.PQ, hdr.HLG)
+                layout = "rgb48le" if is_hdr else "rgb24"
+                pixels = converter.reformat(frame, width, height, layout, interpolation="AREA", threads=1).to_ndarray()
+                if is_hdr:
+                    pixels = hdr.to_srgb(pixels, frame.color_trc, frame.color_primaries)
+                if transposed:
+                    pixels = cv2.transpose(pixels)
                 converted, pixels = frame, pixels if flip is None else cv2.flip(pixels, flip)
             yield pixels
 
@@ -142,10 +148,10 @@ def _keyframe(track: Any, tick: int) -> float:
 
 def _from_before(container: Any, track: Any, tick: int, ticks: list[int]) -> tuple[Any, Iterator[Any]]:
     """A frame that is not after `tick`, and those that follow it. A seek may land too late, and is then repeated."""
-    for back in itertools.chain([0], (2**power for power in itertools.count(-1))):
+    for back in containers.steps_back():
         target = tick - int(back / track.time_base)
-        container.seek(target, stream=track)
-        rest = _decoded(container, track, ticks)
+        container.seek(target if containers.is_indexed(container) else max(target, 0), stream=track)
+        rest = _timed(container, track, _needed(container, track, ticks))
         frame = next(rest, None)
         at_start = target < (track.start_time or 0) - 1 / track.time_base
         if frame is not None and (frame.pts <= tick or at_start):
@@ -155,11 +161,11 @@ def _from_before(container: Any, track: Any, tick: int, ticks: list[int]) -> tup
     raise Undecodable("its picture track has no frames")
 
 
-def _decoded(container: Any, track: Any, ticks: list[int]) -> Iterator[Any]:
-    """The frames from here on. Of H.264, those that neither a timestamp nor another frame needs are not decoded."""
+def _needed(container: Any, track: Any, ticks: list[int]) -> Iterator[Any]:
+    """The packets from the next keyframe on. H.264 skips the frames that no timestamp and no other frame needs."""
     recent = collections.deque[int](maxlen=16)
-    may_skip = track.codec_context.name == "h264"
-    for packet in container.demux(track):
+    may_skip = containers.is_indexed(container) and track.codec_context.name == "h264"
+    for packet in _from_keyframe(container, track):
         is_needed = True
         if may_skip and packet.pts is not None:
             replaced_at = min((pts for pts in recent if pts > packet.pts), default=np.inf)
@@ -169,39 +175,17 @@ def _decoded(container: Any, track: Any, ticks: list[int]) -> Iterator[Any]:
             if not packet.is_discard:
                 recent.append(packet.pts)
         track.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
-        yield from packet.decode()
+        yield packet
 
 
-def _waveform(frame: Any, to_float: Any) -> np.ndarray:
-    converted = [frame] if frame.format.name == "fltp" else to_float.resample(frame)
-    return np.concatenate([np.zeros(0, np.float32), *(sound.mono(_channels(each)) for each in converted)])
-
-
-def _channels(frame: Any) -> np.ndarray:
-    return np.stack([np.frombuffer(plane, np.float32, frame.samples) for plane in frame.planes])
-
-
-def read_sound(file: BinaryIO, start: float, seconds: float, rate: int) -> np.ndarray:
-    """float32 [seconds × rate] from `start` on, placed by its timestamps. Where there is none, it is silent."""
-    with _opened(file) as (container, track):
-        heard = _sound_track(container)
-        if heard is None:
-            return np.zeros(round(seconds * rate), np.float32)
-        own, begin = heard.rate, _origin(track) + start - sound.MARGIN_SECONDS
-        waveform = np.zeros(round((seconds + 2 * sound.MARGIN_SECONDS) * own), np.float32)
-        track.discard = library().stream.Discard.all
-        if start > 2 * sound.MARGIN_SECONDS:
-            container.seek(int((begin - sound.MARGIN_SECONDS) * 1e6))
-        to_float, end = library().AudioResampler("fltp"), None
-        for frame in container.decode(heard):
-            place = round((frame.time - begin) * own)
-            if end is not None and abs(place - end) < GAP_SECONDS * own:
-                place = end
-            if place >= len(waveform):
-                break
-            end = place + frame.samples
-            if end > 0:
-                waveform[max(place, 0) : end] = _waveform(frame, to_float)[max(-place, 0) : len(waveform) - place]
-    return sound.padded(
-        sound.resampled(waveform, own, rate)[round(sound.MARGIN_SECONDS * rate) :], round(seconds * rate)
-    )
+def _from_keyframe(container: Any, track: Any) -> Iterator[Any]:
+    packets = container.demux(track)
+    if containers.is_indexed(container):
+        return packets
+    if container.format.name == "mpeg":
+        # A seek may land within a frame. The times are then wrong up to the next packet that states its own.
+        first = next(packets)
+        if first.is_keyframe and first.pts == track.start_time:
+            return itertools.chain([first], packets)
+        packets = itertools.dropwhile(lambda packet: packet.pos is None, packets)
+    return itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
