@@ -10,7 +10,7 @@ from logitcache.config.clips import DEFAULT_FRAMES, DEFAULT_RATE, DEFAULT_SECOND
 from logitcache.config.data import DataConfig
 from logitcache.config.recipe import DataFacts, Recipe
 from logitcache.config.training import TrainerConfig
-from logitcache.data import discovery
+from logitcache.data.samples import Samples, milliseconds
 from logitcache.data.source import modality_of
 from logitcache.errors import ConfigError
 from logitcache.models import fronts, resizing
@@ -19,6 +19,7 @@ from logitcache.models.model import Model
 from logitcache.remote.url import is_location
 
 _Config = TypeVar("_Config", bound=DataConfig)
+LEAST_COVERED = 0.25  # of long files, by all the views of a cache or a run
 
 
 def require_images(modality: str, **keys: object) -> None:
@@ -148,16 +149,24 @@ def all_for_data(models: Sequence[Model], config: _Config) -> tuple[list[Model],
 
 
 def _modality_for(models: Sequence[Model], config: DataConfig) -> str:
-    """A single file tells by its name. Models that hear take sound files, or videos where there are only those."""
-    data = getattr(config, "data", None)
+    """A single file tells by its name. Models that hear take videos as they take sound files."""
+    data, all_hear = getattr(config, "data", None), all(model.hears for model in models)
     if is_location(data) and (own := modality_of(data.name)) and data.is_file():
-        return own
-    if not all(model.hears for model in models):
-        return "video" if any(model.clip for model in models) else "image"
-    for modality in ("audio", "video") if data is not None else ():
-        if discovery.holds(data, config.model_copy(update={"modality": modality})):
-            return modality
-    return "audio"
+        return "audio" if all_hear and own == "video" else own
+    return "audio" if all_hear else "video" if any(model.clip for model in models) else "image"
+
+
+def require_coverage(recipe: Recipe, samples: Samples, epochs: int) -> None:
+    """For a number of epochs that the user has not chosen. Each shows one clip of each file, however long it is."""
+    if not recipe.clip_seconds or samples.facts().is_large:
+        return
+    seconds = float(milliseconds(samples.rows).mean()) / 1000
+    if (share := epochs * recipe.clip_seconds / seconds) < LEAST_COVERED:
+        raise ConfigError(
+            f"The files last {seconds:,.0f} s on average, and an epoch takes {recipe.clip_seconds:g} s of each, so "
+            f"{epochs} epochs would leave {1 - share:.0%} of them unused. Give --epochs: about "
+            f"{math.ceil(seconds / recipe.clip_seconds):,} cover them once. Or cut them into shorter files."
+        )
 
 
 def warn_of_padding(recipe: Recipe, data: DataFacts) -> None:

@@ -71,7 +71,7 @@ class Model:
     unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order
     clip: ClipInput | None = None  # how it takes sound or video
     any_length: bool = False  # the length in `clip` is a default, and not one that it was trained on
-    scored_clips: int = 4  # of a longer file
+    scored_clips: int | None = None  # how many clips of a longer file are averaged; None takes in all of the file
     unresized: "Model | None" = None  # a teacher at its own size, if it has been given another
 
     def __post_init__(self) -> None:
@@ -97,11 +97,6 @@ class Model:
     def frames(self) -> int:
         """How many pictures make one view."""
         return (self.clip and self.clip.frames) or 1
-
-    @property
-    def scored_views(self) -> int:
-        """How many views stand for a whole sample."""
-        return self.scored_clips if self.clip else 1
 
     @property
     def spec(self) -> ViewSpec:

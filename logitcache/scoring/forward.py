@@ -1,6 +1,7 @@
-"""Runs a frozen model over whole images, once."""
+"""Runs a frozen model or a teacher over whole samples, once."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,7 +14,11 @@ from logitcache.errors import LogitcacheError
 from logitcache.models.model import Model
 from logitcache.models.teachers import ensemble
 from logitcache.runtime.devices import Compute
-from logitcache.scoring.inputs import Pictures
+from logitcache.scoring import pooling
+from logitcache.scoring.inputs import Parts, Pictures
+from logitcache.targets.kind import TeacherOutput
+
+TEACHER_CLIPS = 16  # at a time
 
 
 def frozen(model: Model, compute: Compute) -> Callable[[Tensor], Tensor]:
@@ -44,8 +49,8 @@ def batches_of_outputs(
     positions = range(len(samples))
     parts = [positions[start : start + step] for start in positions[::step]]
     with console.Progress(doing, len(samples)) as progress:
-        for part, pictures in zip(parts, Pictures(samples, roots, model).batches(parts)):
-            yield part, run(pictures).cpu()
+        for part, outputs in zip(parts, Pictures(samples, roots, model).outputs(run, parts, step)):
+            yield part, outputs.cpu()
             progress.advance(len(part))
 
 
@@ -53,3 +58,23 @@ def outputs_on(
     model: Model, samples: Samples, roots: Sequence[Root], config: RuntimeConfig, compute: Compute, doing: str
 ) -> Tensor:
     return torch.cat([outputs for _, outputs in batches_of_outputs(model, samples, roots, config, compute, doing)])
+
+
+def teacher_outputs(
+    teacher: ensemble.Ensemble, samples: Samples, roots: Sequence[Root], parts: Parts, mirrored: bool = False
+) -> Iterator[TeacherOutput]:
+    """For each part, what the teacher says about its whole, unaugmented samples."""
+    # All members must get the same clips, and those depend on how the outputs are read.
+    by_spec = {model.spec: replace(model, output=teacher.kind) for model in teacher.models}
+    inputs = [Pictures(samples, roots, by_spec[spec]) for spec in teacher.specs]
+    batches = zip(*(each.inputs(parts, TEACHER_CLIPS) for each in inputs))
+    answers = (teacher.finite([part.flip(-1) if mirrored else part for part in batch]) for batch in batches)
+    first = by_spec[teacher.specs[0]]
+    if not first.clip:
+        yield from answers
+        return
+    joined = (torch.cat([part for part in (each.logits, each.embeddings) if part is not None], 1) for each in answers)
+    for pooled in pooling.by_file(joined, inputs[0].counts(parts)):
+        classes = pooled.means.shape[1] - teacher.embedding_size
+        logits = teacher.kind.normalized(pooled.for_model(first)[:, :classes]) if classes else None
+        yield teacher.kind.teacher_output(logits, pooled.means[:, classes:] if teacher.embedding_size else None)

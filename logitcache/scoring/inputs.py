@@ -1,9 +1,12 @@
 """Whole samples as a model's inputs. Images are prepared exactly as timm would prepare them."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,15 +25,18 @@ from logitcache.replay.plan import view_bytes
 from logitcache.runtime import processes
 from logitcache.runtime.ranks import World
 from logitcache.runtime.transfers import Pacer, Uploader
-from logitcache.scoring import clip_inputs
+from logitcache.scoring import clip_inputs, pooling
+from logitcache.scoring.pooling import Network
 
 KEPT_BYTES = 2 * 10**9  # for a CPU, which takes far longer over the pictures than preparing them does
 MAX_THREADS = 32
 MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin one would grow without bound
 
+Parts = Sequence[Sequence[int]]  # batches of positions
+
 
 class Pictures:
-    """Samples as one model's inputs: resized and centre-cropped uint8, or a few clips of each."""
+    """Samples as one model's inputs: resized and centre-cropped uint8, or the clips of each."""
 
     def __init__(self, samples: Samples, roots: Sequence[Root], model: Model) -> None:
         modality = roots[0].modality
@@ -40,38 +46,99 @@ class Pictures:
         self._crops = model.crop_mode == "center"
         self._model = model
         self._kept = list[Tensor]()
-        self._stacked = clip_inputs.stacked if model.clip else _stacked
-        self._bytes = view_bytes((model.spec,)) * model.scored_views
         self._transform = model.image_transform()
         self._kept_for: tuple[int, ...] = ()
 
-    def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
-        """This rank's positions, and their pictures on the device. They are kept for the next time, if they fit."""
-        mine = range(len(self.samples))[order.share(len(self.samples), world.rank, world.size)]
-        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-        room = processes.spare_memory() / 4
-        keep = len(mine) * self._bytes <= (min(KEPT_BYTES, room) if device.type == "cpu" else room)
+    def share(
+        self, network: Network, world: World, batch_size: int, doing: str, device: torch.device
+    ) -> Iterator[tuple[range, Tensor]]:
+        """This rank's positions, and their outputs on the device. The inputs are kept for next time, if they fit."""
+        parts = parts_of(len(self.samples), batch_size, world)
+        room, counts = processes.spare_memory() / 4, self.counts(parts)
+        size = sum(map(sum, counts)) * view_bytes((self._model.spec,))
+        keep = size <= (min(KEPT_BYTES, room) if device.type == "cpu" else room)
         layout, kept = (world.rank, world.size, batch_size), []
         uploader, pacer = Uploader(device), Pacer(device, ahead=4)
-        with console.Progress(doing, len(mine)) as progress:
-            for part, pictures in zip(parts, self._kept if layout == self._kept_for else self.batches(parts)):
+
+        def placed() -> Iterator[Tensor]:
+            for inputs in self._kept if layout == self._kept_for else self.inputs(parts, batch_size):
                 if keep:
-                    kept.append(pictures)
-                yield part, pictures.to(device) if self._model.clip else uploader.images(pictures)
+                    kept.append(inputs)
+                yield inputs.to(device) if self._model.clip else uploader.images(inputs)
+
+        with console.Progress(doing, sum(map(len, parts))) as progress:
+            for part, outputs in zip(parts, self._through(network, placed(), counts)):
+                yield part, outputs.to(device)
                 pacer.step()
                 progress.advance(len(part))
         if keep:
             self._kept, self._kept_for = kept, layout
 
-    def batches(self, parts: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        """uint8 in channels-last memory. Threads prepare the next one; Pillow releases the interpreter lock."""
+    def outputs(self, network: Network, parts: Parts, batch_size: int) -> Iterator[Tensor]:
+        """For each part, one row for each whole sample."""
+        return self._through(network, self.inputs(parts, batch_size), self.counts(parts))
+
+    def _through(self, network: Network, inputs: Iterable[Tensor], counts: Parts) -> Iterator[Tensor]:
+        if not self._model.clip:
+            return map(network, inputs)
+        outputs = map(pooling.of_clips(self._model, network), inputs)
+        return (pooled.for_model(self._model) for pooled in pooling.by_file(outputs, counts))
+
+    def counts(self, parts: Parts) -> Parts:
+        """How many of the `inputs` each sample has."""
+        if not self._model.clip:
+            return [[1] * len(part) for part in parts]
+        return [[len(clip_inputs.starts(self._model, self.samples.rows[n])) for n in part] for part in parts]
+
+    def inputs(self, parts: Parts, size: int) -> Iterator[Tensor]:
+        """All there is to score, in order: the images of each part, or `size` clips at a time."""
+        if not self._model.clip:
+            yield from self.batches(parts)
+            return
+        clips = itertools.chain.from_iterable(self._pieces(parts))
+        while batch := list(itertools.islice(clips, size)):
+            yield torch.from_numpy(np.stack(batch))
+
+    def _pieces(self, parts: Parts) -> Iterator[np.ndarray]:
+        """Threads decode the next piece of this file, and the first of the next few."""
+        ahead = min(processes.cores(), MAX_THREADS)
+        waiting = collections.deque[tuple[Iterator[np.ndarray], Future[np.ndarray | None]]]()
+        with ThreadPoolExecutor(ahead) as threads:
+
+            def of_first() -> Iterator[np.ndarray]:
+                pieces, coming = waiting.popleft()
+                while (piece := coming.result()) is not None:
+                    coming = threads.submit(next, pieces, None)
+                    yield piece
+
+            for part in parts:
+                roots = self._requested(part)
+                for position in part:
+                    pieces = self._pieces_of(self._model, roots, position)
+                    waiting.append((pieces, threads.submit(next, pieces, None)))
+                    if len(waiting) > ahead:
+                        yield from of_first()
+            while waiting:
+                yield from of_first()
+
+    def _pieces_of(self, model: Model, roots: Sequence[Root], position: int) -> Iterator[np.ndarray]:
+        key, row = self.samples.keys[position], self.samples.rows[position]
+        with _unchanged(key):
+            yield from clip_inputs.pieces(model, roots, key, row, clip_inputs.starts(model, row))
+
+    def batches(self, parts: Parts) -> Iterator[Tensor]:
+        """uint8 in channels-last memory; or each file's middle clip, as [files, 1, ...].
+
+        Threads prepare the next one; Pillow releases the interpreter lock.
+        """
+        stacked = _stacked_clips if self._model.clip else _stacked
         with ThreadPoolExecutor(min(processes.cores(), MAX_THREADS)) as threads:
             waiting = collections.deque[Iterator[np.ndarray]]()
             for part in parts:
                 waiting.append(threads.map(functools.partial(self._one, self._requested(part)), part))
                 if len(waiting) > 1:
-                    yield self._stacked(waiting.popleft())
-            yield from map(self._stacked, waiting)
+                    yield stacked(waiting.popleft())
+            yield from map(stacked, waiting)
 
     def _requested(self, part: Sequence[int]) -> Sequence[Root]:
         if not any(root.is_distant for root in self.roots):
@@ -79,18 +146,34 @@ class Pictures:
         return discovery.requested(self.roots, [self.samples.keys[n] for n in part], self.samples.rows[list(part)])
 
     def _one(self, roots: Sequence[Root], position: int) -> np.ndarray:
-        key, row = self.samples.keys[position], self.samples.rows[position]
-        try:
-            if self._model.clip:
-                return clip_inputs.read(self._model, roots, key, row)
-            image = images.whole(roots, key, row)
-        except CacheError as error:
-            raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.") from error
+        if self._model.clip:
+            (middle,) = self._pieces_of(replace(self._model, scored_clips=1), roots, position)
+            return middle
+        with _unchanged(key := self.samples.keys[position]):
+            image = images.whole(roots, key, self.samples.rows[position])
         if self._crops and max(image.size) > MAX_ASPECT * min(image.size):
             width, height = (min(side, MAX_ASPECT * min(image.size)) for side in image.size)
             left, top = (image.width - width) // 2, (image.height - height) // 2
             image = image.crop((left, top, left + width, top + height))
         return np.asarray(self._transform(image))
+
+
+def parts_of(count: int, batch_size: int, world: World) -> list[range]:
+    """This rank's positions, in batches."""
+    mine = range(count)[order.share(count, world.rank, world.size)]
+    return [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+
+
+@contextlib.contextmanager
+def _unchanged(key: str) -> Iterator[None]:
+    try:
+        yield
+    except CacheError as error:
+        raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.") from error
+
+
+def _stacked_clips(clips: Iterator[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(list(clips)))
 
 
 def _stacked(pictures: Iterator[np.ndarray]) -> Tensor:
