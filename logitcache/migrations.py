@@ -39,6 +39,14 @@ def checkpoint_of_format_1(state: dict[str, Any], automatic: Collection[str]) ->
     }
 
 
+def checkpoint_of_decoding_1(state: dict[str, Any]) -> dict[str, Any]:
+    """One that names no decoding goes on with the same files and views, and is validated on four clips of each file."""
+    if "clip_decoding" in state["identity"]:
+        return state
+    chosen = sorted({*state["chosen"], "clip_decoding"})
+    return state | {"identity": state["identity"] | {"clip_decoding": 1}, "chosen": chosen, "scored_clips": 4}
+
+
 def refuse_misread_run(folder: Path, saved: dict[str, Any], now: dict[str, Any], data_name: str) -> None:
     """`saved` and `now` are a `train` run's identities. Going on would only finish a wrong model."""
     if saved.get(_LISTED_BY_0_1) and any(saved.get(key, now[key]) != now[key] for key in ("images", "labels")):

@@ -13,7 +13,7 @@ from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
 from logitcache.remote.url import Location
 
-FORMAT = 2  # the newest; a cache gets the lowest that can hold it
+FORMAT = 3  # the newest; a cache gets the lowest that can hold it
 NAME = "manifest.msgpack"
 MAX_CLASSES = 1 << 20
 MAX_MANIFEST_BYTES = 1 << 27
@@ -81,7 +81,8 @@ class Manifest(Stored):
         chunk_rows = max(8, min(CHUNK_ROWS, SHARD_BYTES // width // 8 * 8))
         shard_rows = max(1, min(SHARD_ROWS, SHARD_BYTES // width) // chunk_rows) * chunk_rows
         draft = cls(**fields, chunk_rows=chunk_rows, shard_rows=shard_rows)
-        draft = draft.model_copy(update={"format": 2 if _uses_additions(draft) else 1})
+        lowest = 3 if draft.recipe.clip_decoding > 1 else 2 if _uses_additions(draft) else 1
+        draft = draft.model_copy(update={"format": lowest})
         identity = draft.model_dump(
             exclude={"teachers": {"__all__": {"name", "response", "head"}}}
             | dict.fromkeys(("val_fraction", "aliases", "head", "precision", "versions", "probes"), True)

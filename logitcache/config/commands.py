@@ -168,7 +168,7 @@ class _AskingConfig(PromptConfig, RuntimeConfig, DataConfig):
     frames: Frames | None = None
     """How many frames of a video's clip the model sees. Default: its own number, or 8."""
     clips: Annotated[int, Field(ge=1, le=256)] | None = None
-    """How many evenly spaced clips of a longer sound or video are averaged. Default: 4."""
+    """How many evenly spaced clips of a longer sound or video are averaged. Default: all of the file counts."""
 
     @model_validator(mode="after")
     def _names_or_neighbours(self) -> Self:

@@ -5,13 +5,13 @@ from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from logitcache.config.clips import ModalityConfig
+from logitcache.config.clips import ClipDataConfig
 from logitcache.config.fields import Changeable, PlaceOrUrl
 
 BY_FOLDER = "folder"  # the value of `label_column` that takes classes from folder names alone
 
 
-class DataConfig(ModalityConfig):
+class DataConfig(ClipDataConfig):
     label_column: Changeable[str | None] = None
     """The column of labels, by title or by number from 1; `folder` takes the folders' names. A cache remembers it."""
     task: Changeable[Literal["single", "multilabel"] | None] = None

@@ -67,6 +67,7 @@ def holds(data: Any, settings: DataConfig) -> bool:
 def one_image(path: Location, settings: DataConfig = DEFAULTS) -> Listing:
     """A single image file, with no label."""
     root = Root.of(open_folder(path.parent), path.parent)
+    root = replace(root, clip_decoding=settings.clip_decoding)
     listing = Listing(replace(root, pixel_range=settings.pixel_range, modality=settings.modality))
     listing.add(path.name, None)
     return listing
@@ -127,7 +128,7 @@ def other_files(given: Sequence[Any], settings: DataConfig, listed: Sequence[Lis
 
 def _without_labels(settings: DataConfig) -> DataConfig:
     """For data whose labels are dropped, so that no doubt about them stops the command."""
-    kept = {key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")}
+    kept = {key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality", "clip_decoding")}
     return DataConfig(label_column=BY_FOLDER, **kept)
 
 

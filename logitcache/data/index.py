@@ -93,7 +93,7 @@ def index(
 
 
 def with_sound(found: Index, strict: bool = False) -> Index:
-    """For a model that hears: leaves out the videos that have no sound track, or a silent one."""
+    """For a model that hears: leaves out the videos that have no sound."""
     silent = is_silent(found.samples.rows)
     if not silent.any():
         return found
@@ -144,7 +144,9 @@ def _memo_file(job: Job) -> Location | None:
     versions = [stat.version for stat in job.root.stat(job.keys, job.spans)]
     if None in versions:
         return None
-    return job.memo / files.checksum(files.pack([str(ROW), job.origin, job.keys, job.spans, versions]))
+    return job.memo / files.checksum(
+        files.pack([str(ROW), job.root.clip_decoding, job.origin, job.keys, job.spans, versions])
+    )
 
 
 def _report_depth(

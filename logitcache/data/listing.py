@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from logitcache.config.clips import DECODING, Decoding
 from logitcache.data.source import NO_SPAN, Entry, Source, Span, Stat
 from logitcache.data.tags import Label
 from logitcache.errors import LogitcacheError
@@ -27,6 +28,7 @@ class Root:
     prefix: str = ""  # stands before the source's own keys, to tell several files apart
     pixel_range: PixelRange | None = None
     modality: str = "image"
+    clip_decoding: Decoding = DECODING
 
     @classmethod
     def of(cls, source: Source, data: Any) -> Self:

@@ -40,10 +40,11 @@ def settings_for(folder: Location, local: Local, manifest: Manifest | None, give
         "image_root": local.image_root.find(folder) if local.image_root else None,
         "pixel_range": manifest.pixel_range if manifest else None,
         "modality": manifest.recipe.modality if manifest else "image",
+        "clip_decoding": manifest.recipe.clip_decoding if manifest else given.clip_decoding,
     }
     stated = given.model_fields_set & set(remembered) - {"task", "label_separator"}
     settings = DataConfig(**remembered | {key: getattr(given, key) for key in stated})
-    for key in ("pixel_range", "modality") if manifest else ():
+    for key in ("pixel_range", "modality", "clip_decoding") if manifest else ():
         if getattr(settings, key) != remembered[key]:
             raise CacheError(
                 f"{folder} was saved with other settings:\n  {key}: the cache has {remembered[key]}, "

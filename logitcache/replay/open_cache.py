@@ -86,7 +86,8 @@ def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range:
             return ()
         above, name, _ = first_keys.get(origin, "").partition(f"{path.name}/")
         prefix = above + name if name and path.is_file() else ""
-        roots.append(Root(source, str(path), prefix, pixel_range, store.manifest.recipe.modality))
+        recipe = store.manifest.recipe
+        roots.append(Root(source, str(path), prefix, pixel_range, recipe.modality, recipe.clip_decoding))
     return tuple(roots)
 
 

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitcache import files
+from logitcache import console, files
 from logitcache.data.samples import Samples
 from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers.ensemble import Ensemble
-from logitcache.replay import order
 from logitcache.replay.pairing import Views
 from logitcache.replay.plan import ViewSpec, Window
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.runtime.ranks import World
+from logitcache.scoring import forward
 from logitcache.scoring.chance import Standing
-from logitcache.scoring.inputs import Pictures
+from logitcache.scoring.inputs import Pictures, parts_of
+from logitcache.scoring.pooling import Network
 from logitcache.scoring.top1 import image_hashes
 from logitcache.targets.topk_sigmoid import TopKSigmoid, chosen
 
@@ -27,8 +28,10 @@ TEACHER_BATCH = 32
 
 
 class Inputs(Protocol):
-    def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
-        """This rank's positions and uint8 inputs."""
+    def share(
+        self, network: Network, world: World, batch_size: int, doing: str, device: torch.device
+    ) -> Iterator[tuple[range, Tensor]]:
+        """This rank's positions and their outputs."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class Agreement:
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> float:
         """In percent. Of tags, it is those that both give out of those that either gives."""
         answers, sums = self.answers.to(device), torch.zeros(2, device=device)
-        for part, images in self.inputs.share(world, batch_size, "validating", device):
-            own = self.kind.answers(network(images))
+        for part, outputs in self.inputs.share(network, world, batch_size, "validating", device):
+            own = self.kind.answers(outputs)
             sums += torch.stack(self.kind.agreeing(own, answers[part.start : part.stop])).sum(1)
         agreeing, total = world.sum(sums.tolist())
         return float(100 * agreeing / total)
@@ -63,16 +66,12 @@ class Agreement:
 
 def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -> Tensor:
     """Its top class or its tags for each whole image."""
-    by_spec = {model.spec: model for model in teacher.models}
-    streams = [
-        Pictures(samples, roots, by_spec[spec]).share(world, TEACHER_BATCH, "teacher", teacher.compute.device)
-        for spec in teacher.specs
-    ]
-    mine = []
-    for parts in zip(*streams):
-        logits = teacher.finite([images for _, images in parts]).logits
-        assert logits is not None
-        mine.append(teacher.kind.answers(logits).cpu())
+    parts, mine = parts_of(len(samples), TEACHER_BATCH, world), []
+    with console.Progress("teacher", sum(map(len, parts))) as progress:
+        for said in forward.teacher_outputs(teacher, samples, roots, parts):
+            assert said.logits is not None
+            mine.append(teacher.kind.answers(said.logits).cpu())
+            progress.advance(len(said.logits))
     return torch.cat([part for answers in world.gather(mine) for part in answers])
 
 
@@ -90,9 +89,10 @@ class StoredViews:
             return chosen(sigmoids.log_odds({name: torch.from_numpy(values) for name, values in facts.items()}))
         return torch.from_numpy(facts["indices"][:, 0].astype(np.int64))
 
-    def share(self, world: World, batch_size: int, doing: str, device: torch.device) -> Iterator[tuple[range, Tensor]]:
-        mine = range(len(self.views))[order.share(len(self.views), world.rank, world.size)]
-        parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+    def share(
+        self, network: Network, world: World, batch_size: int, doing: str, device: torch.device
+    ) -> Iterator[tuple[range, Tensor]]:
+        parts = parts_of(len(self.views), batch_size, world)
         windows = (Window([self.views[part.start : part.stop]], (self.spec,)) for part in parts)
         for part, batch in zip(parts, self.loader.batches(windows, WorkerOptions())):
-            yield part, batch.images.to(device)
+            yield part, network(batch.images.to(device))

@@ -49,11 +49,11 @@ class Neighbours(Validation):
     def _classifier(
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
     ) -> Callable[[Tensor, range], Tensor]:
-        mine = [network(images).cpu() for _, images in self._voters.share(world, batch_size, "embedding", device)]
+        mine = [outputs.cpu() for _, outputs in self._voters.share(network, world, batch_size, "embedding", device)]
         features = torch.cat([part for parts in world.gather(mine) for part in parts]).to(device)
         vote = self.vote(self._voters.samples, features, self.neighbours)
         hashes = image_hashes(self.samples).to(device)
-        return lambda images, part: vote.logits(network(images), hashes[part.start : part.stop])
+        return lambda outputs, part: vote.logits(outputs, hashes[part.start : part.stop])
 
 
 class TagNeighbours(Neighbours, TagValidation):

@@ -58,8 +58,8 @@ class LabelledImages:
         model.module.to(self.device)
         predictions: list[int] = []
         evidence = Evidence(self.names, self.labels[:0], np.zeros(0, int))
-        for images in Pictures(self.samples, self.roots, model).batches(parts):
-            predictions += model.try_on(images).argmax(1).tolist()
+        for logits in Pictures(self.samples, self.roots, model).outputs(model.try_on, parts, BATCH):
+            predictions += logits.argmax(1).tolist()
             evidence = Evidence(self.names, self.labels[chosen[: len(predictions)]], np.array(predictions))
             right = evidence.hits(orders[evidence.best(orders)]).mean()
             if len(predictions) >= USUAL_IMAGES and right > 0.9 and evidence.is_clear(orders):

@@ -78,7 +78,8 @@ class TagValidation(Validation):
         classify = self._classifier(network, device, world, batch_size)
         mine = [torch.zeros(0, len(self.classes), device=device)]
         mine += [
-            classify(images, part) for part, images in self._pictures.share(world, batch_size, "validating", device)
+            classify(outputs, part)
+            for part, outputs in self._pictures.share(network, world, batch_size, "validating", device)
         ]
         logits = torch.cat(world.gather(torch.cat(mine).cpu()))
         truth, present = torch.from_numpy(self.truth), torch.from_numpy(self.truth.any(0))

@@ -88,8 +88,8 @@ class Validation:
     def _classifier(
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int
     ) -> Callable[[Tensor, range], Tensor]:
-        """Gives logits for the pictures at some positions."""
-        return lambda images, _: network(images).float()
+        """Gives logits from the network's outputs for some positions."""
+        return lambda outputs, _: outputs.float()
 
     @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> Scores:
@@ -99,8 +99,8 @@ class Validation:
         # These go to the device once, since every copy from the host would wait for it.
         all_labels = self.labels.to(device)
         others = None if self._others is None else self._others.to(device)
-        for part, images in self._pictures.share(world, batch_size, "validating", device):
-            logits, labels = classify(images, part), all_labels[part.start : part.stop]
+        for part, outputs in self._pictures.share(network, world, batch_size, "validating", device):
+            logits, labels = classify(outputs, part), all_labels[part.start : part.stop]
             if others is not None:
                 logits = logits.masked_fill(others, -torch.inf)
             log_probs = logits.log_softmax(1)

@@ -15,7 +15,7 @@ from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import class_shares, order_check, scorers
+from logitcache.scoring import audible, class_shares, order_check, scorers
 from logitcache.scoring.tagged import TagValidation
 from logitcache.scoring.voters import other_images
 from logitcache.text import write_rows
@@ -62,6 +62,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
         everything, roots = index(listings, config, hears=model.hears).samples, discovery.roots_of(listings)
         held = everything.held_out(config.val_fraction)
         samples = everything.take(held) if config.val_fraction else everything
+        audible.require(model, samples, roots, config)
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
             voters = other_images(config, model, found.has_validation and not config.val_fraction)

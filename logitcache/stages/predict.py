@@ -16,7 +16,7 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.data.samples import Samples
-from logitcache.data.source import NOUNS, modality_of
+from logitcache.data.source import NOUNS, is_of
 from logitcache.data.tags import Tags
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import clips, hooks, loading, output_kinds, sigmoids
@@ -28,7 +28,7 @@ from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.remote.url import is_location
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import class_shares, forward, voters
+from logitcache.scoring import audible, class_shares, forward, voters
 from logitcache.scoring.top1 import image_hashes
 from logitcache.text import write_rows
 
@@ -77,6 +77,7 @@ def predict(config: PredictConfig) -> PredictResult:
     found, roots = index(listings, config, hears=model.hears), discovery.roots_of(listings)
     if not len(found.samples):
         raise LogitcacheError(f"No {NOUNS[config.modality]} in {discovery.name_of(config.data)} can be decoded.")
+    audible.require(model, found.samples, roots, config)
     if model.headless or config.neighbours or config.reference is not None:
         model = hooks.features_alone(model)
         images = voters.other_images(config, model, is_split) or (found.samples, roots)
@@ -87,7 +88,8 @@ def predict(config: PredictConfig) -> PredictResult:
         names = ensemble.examine(model)[0].named()
         kind = sigmoids.decide(config.task, [model], found.samples.is_tagged)
         classify = _by_head(kind)
-        class_shares.fit(model.read_as(kind), found.samples, roots, config, compute)
+        model = model.read_as(kind)
+        class_shares.fit(model, found.samples, roots, config, compute)
     samples, topk = _in_order(found.samples), min(config.topk, len(names))
     hashes = image_hashes(samples)
     thresholds = _thresholds(model, names) if kind.multi_label else None
@@ -117,7 +119,7 @@ def predict(config: PredictConfig) -> PredictResult:
 def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     """The images, and whether they are the validation part of split data."""
     data = config.data
-    if is_location(data) and modality_of(data.name) == config.modality and data.is_file():
+    if is_location(data) and is_of(config.modality, data.name) and data.is_file():
         return [discovery.one_image(data, config)], False
     found = discovery.find(data, config, validation=True)
     discovery.require_images(found.listings, data)

@@ -26,7 +26,7 @@ from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute, restore_strides
 from logitcache.runtime.graphs import Graphs, ImagesThenGraphs
 from logitcache.runtime.ranks import World
-from logitcache.scoring import order_check
+from logitcache.scoring import audible, order_check
 from logitcache.scoring.agreement import Agreement
 from logitcache.training import defaults, floor, methods, unused_keys, validation_images
 from logitcache.training.batches import sampler_defaults
@@ -114,6 +114,8 @@ def prepare(
     student_identity = run_identity.of_student(spec.model, spec.student)
     first_weights = None if spec.model.architecture else weights.fingerprint(spec.model.module)
     if not resumed:
+        if spec.model.hears:
+            audible.require(spec.model, loader.samples.take(~spec.data.excluded), loader.roots, config)
         order_check.align_head(spec.model, loader.samples, loader.roots, loader.label_index, compute.device)
     # A module of the caller's is trained in place, and changed in no other way.
     undo.callback(restore_strides, spec.model.module)
@@ -136,7 +138,7 @@ def prepare(
     own["unasked"] = resumed["unasked"] if resumed else unasked
     if not spec.model.architecture:
         own["first_weights"] = (resumed or {}).get("first_weights") or first_weights
-    own |= {"precision": compute.precision, "crop_mode": spec.model.crop_mode}
+    own |= {"precision": compute.precision, "crop_mode": spec.model.crop_mode, "scored_clips": spec.model.scored_clips}
 
     def begin() -> None:
         notes: ModelNotes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
@@ -167,6 +169,7 @@ def _framed(model: Model, loader: ViewLoader, resumed: dict[str, Any] | None) ->
     # Training crops that keep most of the frame call for the whole frame at test time.
     crop_pct = 1.0 if loader.recipe.scale[0] >= 0.5 else 0.875
     crop_mode = resumed["crop_mode"] if resumed else crop_mode
+    model = replace(model, scored_clips=resumed["scored_clips"] if resumed else None)
     return replace(model, interpolation="bilinear", crop_pct=crop_pct, crop_mode=crop_mode)
 
 

@@ -50,7 +50,6 @@ class Evaluator:
         size = max(-(-self.sampler.batch_size // self.world.size // self.parts), 8)
         if device.type == "cuda":
             size *= 2  # with no gradients to keep, fp32 at twice the batch needs less memory than a step
-        size = max(1, size // model.scored_views)
         network = model.network().to(device).eval()
         if isinstance(validation, Agreement):
             return {"agreement": self._with_room(lambda: validation.score(network, device, self.world, size))}

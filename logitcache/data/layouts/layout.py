@@ -102,7 +102,7 @@ def understand(data: Any, settings: DataConfig, record: decisions.Record | None 
     One table that plainly has several labels for an image makes all of the data multi-label.
     """
     record = {} if record is None else record
-    with listing_of(settings.modality):
+    with listing_of(settings):
         try:
             with decisions.following(record):
                 return _understand(data, settings.model_copy(update=decisions.settle("implied settings", {})))

@@ -62,7 +62,7 @@ def open_all(data: Any, settings: DataConfig, notes: Notes) -> Sources:
 def every_sample(data: Any, settings: DataConfig) -> list[Listing]:
     """All that local data holds, with no labels. Nothing is taken for a split, a mask or another configuration."""
     opened: list[Opened] = []
-    with listing_of(settings.modality), contextlib.suppress(ConfigError):
+    with listing_of(settings), contextlib.suppress(ConfigError):
         paths = paths_of(data) if isinstance(data, Path) else [data]
         if isinstance(data, Path) and data.is_dir():
             opened.append(_open(data, settings))
@@ -117,7 +117,9 @@ def _open(data: Any, settings: DataConfig, source: Source | None = None) -> Open
         )
     contents = source.list(settings)
     _check_listing(contents, data)
-    root = Root.of(source, contents.folder or data)
+    if settings.modality == "audio" and contents.keys_are_paths:
+        contents.prefer_sound_files()
+    root = replace(Root.of(source, contents.folder or data), clip_decoding=settings.clip_decoding)
     return Opened(replace(root, pixel_range=settings.pixel_range, modality=settings.modality), contents)
 
 

@@ -39,8 +39,8 @@ def micro_batch(size: tuple[int, int], device: torch.device, pictures: int = 1) 
 
 
 def scoring_batch(model: Model, device: torch.device) -> int:
-    """For whole samples, which may be several clips each."""
-    return micro_batch(model.size, device, model.frames * model.scored_views)
+    """How many images or clips are scored at a time."""
+    return micro_batch(model.size, device, model.frames)
 
 
 def require_backend(backend: str, compute: Compute, *models: Model) -> None:

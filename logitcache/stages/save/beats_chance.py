@@ -12,8 +12,8 @@ from logitcache.data.samples import Samples, several_hot
 from logitcache.errors import LogitcacheError
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import open_cache
+from logitcache.scoring import forward
 from logitcache.scoring.chance import at_most
-from logitcache.scoring.inputs import Pictures
 from logitcache.scoring.order_check import by_turns
 from logitcache.targets.kind import TeacherOutput
 
@@ -65,9 +65,7 @@ def answers_on(
 ) -> Iterator[TeacherOutput]:
     """For the unaugmented samples at these positions, a few at a time."""
     parts = [chosen[start : start + STEP].tolist() for start in range(0, len(chosen), STEP)]
-    by_spec = {model.spec: model for model in teacher.models}
-    streams = [Pictures(samples, roots, by_spec[spec]).batches(parts) for spec in teacher.specs]
-    return (teacher.finite([part.flip(-1) if mirrored else part for part in images]) for images in zip(*streams))
+    return forward.teacher_outputs(teacher, samples, roots, parts, mirrored)
 
 
 def logits_on(

@@ -23,7 +23,7 @@ from logitcache.remote.url import Location
 from logitcache.replay import open_cache, probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
-from logitcache.scoring import class_shares
+from logitcache.scoring import audible, class_shares
 from logitcache.stages.save import pilot, teacher_classes, views
 from logitcache.stages.save.beats_chance import require_better_than_chance
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
@@ -106,6 +106,11 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
     recipe = views.recipe_for(config, trial, data, compute)
     clips.warn_of_padding(recipe, data)
+    if not survivor:
+        for model in teachers.models:
+            audible.require(model, found.samples, roots, config, recipe.decode_rate)
+        if config.epochs is None:
+            clips.require_coverage(recipe, found.samples, views.default_epochs(recipe))
     require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
         for model in shared:

@@ -85,6 +85,8 @@ def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.
         samples, roots, recipe, pairing, model.size, labels, tag_classes=len(labels) if multi_label else 0
     )
     epochs = config.epochs or defaults.epochs(data, students.is_pretrained(model))
+    if not config.epochs and not folder.resumed:
+        clips.require_coverage(recipe, samples, epochs)
     return assemble.RunSpec(
         command="train",
         student=config.model,

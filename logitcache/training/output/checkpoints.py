@@ -47,7 +47,8 @@ class Checkpoints:
         state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if state["format"] > FORMAT:
             raise LogitcacheError(f"{path} has format {state['format']}, newer than this logitcache reads. Upgrade it.")
-        return state if state["format"] == FORMAT else migrations.checkpoint_of_format_1(state, AUTOMATIC)
+        state = state if state["format"] == FORMAT else migrations.checkpoint_of_format_1(state, AUTOMATIC)
+        return migrations.checkpoint_of_decoding_1(state)
 
     def newest(self) -> dict[str, Any] | None:
         paths = self.paths()
