@@ -26,6 +26,13 @@ def one_thread():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOGITCACHE_SPOOL", str(tmp_path_factory.mktemp("spool")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def template(tmp_path_factory, one_thread, cpu_unless_asked):
     """37 images in three classes, a teacher that tells them apart, and a cache of five epochs of logits."""

@@ -10,7 +10,7 @@ import xxhash
 
 from logitcache import files
 from logitcache.cache import inventory
-from logitcache.data.samples import ROW, Keys, Samples
+from logitcache.data.samples import LOST_ON_WHITE, ROW, Keys, Samples
 from logitcache.errors import CacheError
 from logitcache.remote import spool
 from logitcache.remote.url import Location, Url
@@ -27,6 +27,10 @@ class Segment:
 
 def chain(parent: str, samples: Samples) -> str:
     return files.checksum((parent + samples.digest()).encode())
+
+
+def least_format(samples: Samples, modality: str) -> int:
+    return 3 if modality == "image" and (samples.rows["detail"] == LOST_ON_WHITE).any() else 1
 
 
 def write(folder: Location, number: int, parent: str, samples: Samples, skipped: dict[str, str]) -> None:

@@ -35,7 +35,7 @@ class ExportConfig(ScoringConfig):
     calibration_images: Count = 256
     """How many images set the int8 ranges."""
     max_loss: Amount = 1.0
-    """Points of accuracy that int8 may lose; one class may lose ten times as much. Beyond that, layers stay in float."""
+    """Points of accuracy that int8 may lose, or ten times that in one class. Beyond it, layers stay in float."""
     allow_unjudged: bool = False
     """Write an int8 file although there are too few images to judge it on, or none of some class."""
     threads: Count | None = None

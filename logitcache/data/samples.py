@@ -24,6 +24,7 @@ ROW = np.dtype(
     ]
 )
 HAS_SOUND = 1 << 31
+LOST_ON_WHITE = 16  # the `detail` of an image whose transparency is not shown on white
 
 
 PADDING, UNLABELLED = -1, -2  # in a row of tags

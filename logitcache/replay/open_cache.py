@@ -13,8 +13,10 @@ from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
 from logitcache.config.clips import DEFAULT_FRAMES
 from logitcache.config.data import DataConfig
-from logitcache.data import discovery, holdout, patterns
+from logitcache.config.runtime import RuntimeConfig
+from logitcache.data import discovery, holdout, patterns, shares
 from logitcache.data.class_names import canonical
+from logitcache.data.index import index
 from logitcache.data.listing import PixelRange, Root
 from logitcache.data.locate import Located, locate
 from logitcache.data.media import modalities
@@ -86,7 +88,8 @@ def _remembered_roots(store: Store, local: Local, samples: Samples, pixel_range:
             return ()
         above, name, _ = first_keys.get(origin, "").partition(f"{path.name}/")
         prefix = above + name if name and path.is_file() else ""
-        roots.append(Root(source, str(path), prefix, pixel_range, store.manifest.recipe.modality))
+        recipe = store.manifest.recipe
+        roots.append(Root(source, str(path), prefix, pixel_range, recipe.modality, recipe.clip_decoding))
     return tuple(roots)
 
 
@@ -184,14 +187,20 @@ def new_files(store: Store, located: Located) -> list[str]:
     """Files that were not left out on purpose: neither undecodable nor held out for validation."""
     skipped, fraction = {key for segment in store.segments for key in segment.skipped}, store.manifest.val_fraction
 
-    new = []
+    new, outside = [], []
     for listing in located.unknown:
         rest = listing.take([number for number, key in enumerate(listing.keys) if key not in skipped])
         labelled = rest.take([number for number, label in enumerate(rest.labels) if fraction and label is not None])
         hashes = modalities.hashes(labelled.root, labelled.keys, labelled.spans)
         held = {key for key, own in zip(labelled.keys, hashes) if in_share(np.uint64(own), fraction)}
         new += [key for key in rest.keys if key not in held]
-    return new
+        if held:
+            outside.append(rest)
+    if not new or not outside:
+        return new
+    samples = index(outside, RuntimeConfig(), refuse_dark=False).samples  # copies of held-out images went with them
+    held = set(samples.take(shares.held_out(samples, discovery.roots_of(outside), fraction)).keys)
+    return [key for key in new if key not in held]
 
 
 def pairing_of(store: Store) -> Pairing:

@@ -17,7 +17,7 @@ from logitcache.outputs import replacing, require_free
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import class_shares, order_check, scorers
+from logitcache.scoring import audible, class_shares, order_check, scorers
 from logitcache.scoring.tagged import TagValidation
 from logitcache.scoring.voters import other_images
 from logitcache.text import write_rows
@@ -68,6 +68,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
         held = shares.held_out_from([model.notes], everything, roots, config.val_fraction)
         given = everything.take(held) if config.val_fraction else everything
         samples = given if config.score_learnt else unseen(given, roots, Learnt.of_models([model.notes]), model.name)
+        audible.require(model, samples, roots, config)
         if model.headless or config.neighbours or config.reference is not None:
             model = hooks.features_alone(model)
             voters = other_images(config, model, found.has_validation and not config.val_fraction)

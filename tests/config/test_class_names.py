@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import logitcache
-from logitcache.config.prompts import prompts_of
+from logitcache.config.prompts import prompts_of, refuse_negations
 from logitcache.config.teacher import PromptConfig
+from logitcache.errors import ConfigError
 
 NAMES = ["café", "ice_cream", "no", "007"]
 FILES = {
@@ -86,3 +87,67 @@ def test_bad_names_are_refused(empty, name, content, message):
 def test_bad_templates_and_shares_are_refused(names, settings, message):
     with pytest.raises(logitcache.ConfigError, match=message):
         read(names, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '{"cat": 1, "sea lion": 2, "dog": 0}'),
+        ("a.json", '{"2": "cat", "3": "sea lion", "1": "dog"}'),
+        ("a.json", '{"model_type": "vit", "id2label": {"0": "dog", "1": "cat", "2": "sea lion"}}'),
+        ("a.json", '{"classes": ["dog", "cat", "sea lion"]}'),
+        (
+            "a.json",
+            '{"images": [], "categories": [{"id": 9, "name": "sea lion"}, {"id": 1, "name": "dog"}, {"id": 3, "name": "cat"}]}',
+        ),
+        ("a.yaml", "path: ../pets\nnc: 3\nnames:\n  0: dog\n  1: cat\n  2: sea lion\n"),
+        ("a.yaml", "names: {dog: null, cat: null, sea lion: null}"),
+        ("a.txt", "0 dog\n1 cat\n2 sea lion\n"),
+        ("a.txt", "1. dog\n2. cat\n3. sea lion\n"),
+        ("a.txt", "0: dog\n1: cat\n2: sea lion\n"),
+        ("a.txt", "[0] dog\n[1] cat\n[2] sea lion\n"),
+        ("a.txt", "cat 1\ndog 0\nsea lion 2\n"),
+        ("a.csv", "0,dog\n1,cat\n2,sea lion\n"),
+        ("a.txt", "• dog\n• cat\n• sea lion\n"),
+        ("a.md", "* dog\n* cat\n* sea lion\n"),
+        ("a.txt", '"dog",\n"cat",\n“sea lion”\n'),
+        ("a.txt", "'dog', 'cat', 'sea lion'"),
+    ],
+)
+def test_names_are_found_in_lists_as_people_have_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    prompts = prompts_of(PromptConfig(class_names=tmp_path / name))
+    assert prompts.names == ["dog", "cat", "sea lion"] and prompts.descriptions == [["dog"], ["cat"], ["sea lion"]]
+
+
+@pytest.mark.parametrize(
+    "names", [["1 star", "2 stars", "3 stars"], ["7 up", "cola"], ["type 1", "type 2"], ["0", "1"]]
+)
+def test_numbers_that_belong_to_the_names_stay(tmp_path, names):
+    (tmp_path / "a.txt").write_text("\n".join(names))
+    assert prompts_of(PromptConfig(class_names=tmp_path / "a.txt")).names == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"dog": 412, "cat": 380}',
+        "train: a\nval: b\nnames: pets.names",
+        '{"title": "pets", "labels": ["dog", "cat"]}',
+        "names = ['dog', 'cat']",
+        "3 dog\n17 cat",
+        '{"0": ["n01440764", "tench"], "1": ["n01443537", "goldfish"]}',
+    ],
+)
+def test_a_list_that_could_mean_two_things_is_refused(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(ConfigError, match="a.txt"):  # noqa: RUF043
+        prompts_of(PromptConfig(class_names=tmp_path / "a.txt"))
+
+
+def test_a_name_may_not_deny_another():
+    for names in ("hat,not_hat", "Hotdog,NotHotdog", "with mask,without mask", "smoker,nonsmoker", "fire,no fire"):
+        with pytest.raises(ConfigError, match="denies"):
+            refuse_negations(prompts_of(PromptConfig(class_names=names)))
+    for names in ("no entry sign,stop sign", "notebook,pen", {"hat": None, "not_hat": "a shirt"}):
+        refuse_negations(prompts_of(PromptConfig(class_names=names)))

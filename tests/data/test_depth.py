@@ -13,7 +13,8 @@ from logitcache.config.data import DataConfig
 from logitcache.config.runtime import RuntimeConfig
 from logitcache.data import discovery
 from logitcache.data.index import index
-from logitcache.data.media import images
+from logitcache.data.media import decode, images
+from logitcache.models.model import Model
 
 RAMP = np.tile(np.linspace(0, 1, 16), (4, 1))
 COLOUR = np.stack([RAMP, RAMP / 2, RAMP * 0], 2)
@@ -88,3 +89,59 @@ def test_caches_and_models_remember_the_range(project):
         "trust_teacher=true",
     )
     assert views("own", 0)[0].max() > 200 and logitcache.Cache("own").classes == CLASSES
+
+
+def transparent(kind):
+    generator = np.random.default_rng(0)
+    pixels = np.dstack([generator.integers(0, 120, (40, 50, 3)), np.zeros((40, 50))]).astype("uint8")
+    if kind in ("white shape", "dark shape"):
+        pixels[10:25, 5:30, 3] = 255
+    if kind == "white shape":
+        pixels[..., :3] = 255
+    if kind == "infrared":
+        pixels[..., 3] = generator.integers(20, 90, (40, 50))
+    if kind == "soft ink":
+        pixels[..., :3], pixels[..., 3] = 0, generator.integers(20, 200, (40, 50))
+    return pixels
+
+
+@pytest.mark.parametrize("kind", ["white shape", "dark shape", "infrared", "unset", "soft ink", "16 bits", "float"])
+@pytest.mark.parametrize(("size", "mode"), [([24, 24], "center"), ([20, 30], "center"), ([20, 30], "squash")])
+def test_no_picture_is_lost_and_the_manual_prepares_it_as_predict_does(empty, kind, size, mode):
+    pixels = transparent(kind)
+    colours, cover = pixels[..., :3].astype(float), pixels[..., 3:] / 255
+    expected = {"white shape": colours * cover, "infrared": colours, "unset": colours}
+    expected = expected.get(kind, colours * cover + 255 * (1 - cover))
+    if kind in ("16 bits", "float"):
+        expected = colours[..., :1] + 100
+        pixels = (
+            (expected[..., 0] * 257).astype("uint16")
+            if kind == "16 bits"
+            else (expected[..., 0] / 255).astype("float32")
+        )
+    Image.fromarray(pixels).save("a.tif")
+    data = Path("a.tif").read_bytes()
+    header = decode.examine(data)
+    whole = decode.open_rgb(data, None, header.detail)
+    assert np.abs(np.asarray(whole) - expected).max() <= 1
+    np.testing.assert_array_equal(decode.decode(data, header, (40, 50)), whole)
+    if header.detail:  # a sample list of an earlier cache does not mark it
+        assert np.asarray(decode.open_rgb(data)).min() > 150
+
+    page = (Path(__file__).parents[2] / "docs/shipping.md").read_text()
+    exec(next(code for code in page.split("```python")[1:] if "def prepare" in code).partition("```")[0], manual := {})
+    about = {"interpolation": "bicubic", "crop_pct": 0.9, "crop_mode": mode}
+    ours = Model(None, "", tuple(size), (0,), (1,), **about).image_transform()(whole)
+    np.testing.assert_array_equal(manual["prepare"]("a.tif", about | {"size": size, "pixel_range": None})[0], ours)
+
+
+@pytest.mark.parametrize(
+    "command", [["train", "--model", "resnet10t"], ["eval", "--model", "teacher"], ["predict", "--model", "teacher"]]
+)
+def test_float_images_on_two_scales_stop_every_command(project, command):
+    for n, brightest in enumerate([0.9, 0.8, 0.95, 1.01]):
+        Path("deep", "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.linspace(0, brightest, 64, dtype="float32").reshape(8, 8)).save(
+            f"deep/{'ab'[n % 2]}/{n}.tif"
+        )
+    assert "pixel_range=[0, 1.01]" in cli(*command, "--data", "deep", status=2).stderr

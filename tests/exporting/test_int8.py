@@ -12,7 +12,6 @@ from torch import nn
 import logitcache
 from logitcache.exporting.formats import BY_SUFFIX, Job
 from logitcache.exporting.int8 import Int8Graph
-from logitcache.exporting.quantising import Comparison
 from logitcache.models import loading
 
 onnx = pytest.importorskip("onnx")
@@ -25,12 +24,6 @@ def operators_as_run(path):
     options.optimized_model_filepath = "fused.onnx"
     onnxruntime.InferenceSession(path, options)
     return [node.op_type for node in onnx.load("fused.onnx").graph.node]
-
-
-def exact_session(file):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # which docs/shipping.md recommends
-    return onnxruntime.InferenceSession(file, options)
 
 
 def int8_file(network, inputs):
@@ -49,7 +42,7 @@ def test_every_layer_of_a_resnet_runs_in_integers_and_scores_as_reported(project
     operators = operators_as_run("t.onnx")
     assert operators.count("QLinearConv") == 15 and "QGemm" in operators and "Conv" not in operators
     inputs = {"images": views("cache", 0)[0].contiguous().numpy()}
-    (logits,) = exact_session("t.onnx").run(None, inputs)
+    (logits,) = onnxruntime.InferenceSession("t.onnx").run(None, inputs)
     assert (torch.tensor(logits).softmax(1) - plain_timm("teacher", torch.tensor(inputs["images"]))).abs().mean() < 0.02
     assert str(Path(logitcache.__file__).parent).encode() not in Path("t.onnx").read_bytes()
 
@@ -127,7 +120,7 @@ def test_layers_with_equal_integers_open_with_the_exact_kernels(scale):
     onnx.checker.check_model(data)
     layers = [node for node in onnx.load_from_string(data).graph.node if node.op_type == "Conv"]
     assert len({node.input[1] for node in layers}) == 3
-    (outputs,) = exact_session(data).run(None, {"x": ones.numpy()})
+    (outputs,) = onnxruntime.InferenceSession(data).run(None, {"x": ones.numpy()})
     assert outputs == pytest.approx(64 * scale, rel=0.01)
 
 

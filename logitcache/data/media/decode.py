@@ -11,11 +11,10 @@ import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from logitcache.data.media import depth, transparency
-from logitcache.data.samples import HAS_SOUND
+from logitcache.data.samples import HAS_SOUND, LOST_ON_WHITE
 from logitcache.errors import missing_extra
 
 MAX_PIXELS = 178_000_000
-LOST_ON_WHITE = 16  # a `detail`. A sample list says so for each image, so that it keeps its views if the rule changes
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _JPEG_SCALES = (0, cv2.IMREAD_REDUCED_GRAYSCALE_2, cv2.IMREAD_REDUCED_GRAYSCALE_4, cv2.IMREAD_REDUCED_GRAYSCALE_8)

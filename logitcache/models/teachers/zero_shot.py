@@ -16,14 +16,19 @@ from logitcache.models import loading, weights
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
-from logitcache.models.output_kinds import SOFTMAX, TRAINED_SOFTMAX
+from logitcache.models.output_kinds import SOFTMAX, TRAINED_SOFTMAX, OutputKind
 
 FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed size is a "siglip"
 TEXTS_PER_BATCH = 64
+# SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. Adding this
+# puts the best threshold at 50% (docs/results.md), and changes no softmax.
+TAG_PRIOR = 6.25
 
 
 class ZeroShot(HeadedBackbone):
     """`fingerprint` is that of both towers. With the prompts it identifies the head, whose rounding may vary."""
+
+    only_ranks = False
 
     def __init__(self, backbone: nn.Module, head: CosineHead, prompts: Prompts, fingerprint: str) -> None:
         super().__init__(backbone, head)
@@ -69,6 +74,14 @@ def reads_text(model: Model) -> bool:
     return from_pretrained("AutoConfig", model).model_type in FAMILIES
 
 
+def require_thresholds(model: Model, kind: OutputKind) -> None:
+    if kind.multi_label and isinstance(model.module, ZeroShot) and model.module.only_ranks:
+        raise ConfigError(
+            f"{model.name} only ranks the names, and has no threshold from which one is a tag. Use a SigLIP model, such "
+            "as hf-hub:google/siglip2-base-patch16-224, or train a model on labelled tags."
+        )
+
+
 def ask_for_names(model: Model) -> str:
     return f"{model.name} is a text-image model. Tell it your classes with --class-names a,b,c or --class-names FILE."
 
@@ -107,8 +120,10 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
         console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{prompts.texts()[0][0]}"')
         with torch.no_grad():
             head.linear.weight.copy_(_class_embeddings(whole, tower, prompts, device) * whole.logit_scale.exp().cpu())
-            head.linear.bias.fill_(float(getattr(whole, "logit_bias", 0)))
-    by_softmax = whole.config.model_type == "clip"  # SigLIP was trained with a sigmoid for each pair
+            head.linear.bias.fill_(float(whole.logit_bias) + TAG_PRIOR if hasattr(whole, "logit_bias") else 0)
+    module.only_ranks = by_softmax = (
+        whole.config.model_type == "clip"
+    )  # SigLIP was trained with a sigmoid for each pair
     return replace(tower, module=module, classes=prompts.names, output=TRAINED_SOFTMAX if by_softmax else SOFTMAX)
 
 

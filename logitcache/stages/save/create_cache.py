@@ -23,7 +23,7 @@ from logitcache.remote.url import Location
 from logitcache.replay import open_cache, probes
 from logitcache.replay.order import require_shareable
 from logitcache.runtime.devices import Compute
-from logitcache.scoring import class_shares
+from logitcache.scoring import audible, class_shares
 from logitcache.stages.save import pilot, teacher_classes, views
 from logitcache.stages.save.beats_chance import require_better_than_chance
 from logitcache.stages.save.sample_lists import inherited, surviving_list, training_index
@@ -70,6 +70,7 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
     kind = sigmoids.decide(config.task, [model for model in teachers.models if not model.headless], tagged)
     for model in teachers.models:
         class_shares.refuse_for_tags(model, kind)
+        zero_shot.require_thresholds(model, kind)
     seeing = [model for model in teachers.models if not model.hears]
     for first, model in itertools.pairwise(seeing):
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
@@ -106,6 +107,11 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), found.samples, roots)
     recipe = views.recipe_for(config, trial, data, compute)
     clips.warn_of_padding(recipe, data)
+    if not survivor:
+        for model in teachers.models:
+            audible.require(model, found.samples, roots, config, recipe.decode_rate)
+        if config.epochs is None:
+            clips.require_coverage(recipe, found.samples, views.default_epochs(recipe))
     require_shareable(config.views_per_decode, recipe.block_epochs)
     if shared := [model for model in teachers.models if class_shares.wanted(model)]:
         for model in shared:
@@ -121,6 +127,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
         teachers,
         plan,
         topk,
+        least_format=segments.least_format(found.samples, config.modality),
         samples=segments.chain("", found.samples),
         seed=config.seed,
         recipe=recipe,

@@ -16,6 +16,7 @@ from logitcache.data.class_names import canonical
 from logitcache.data.index import MEMO, Index, index
 from logitcache.data.listing import Listing
 from logitcache.data.locate import Located
+from logitcache.data.samples import LOST_ON_WHITE
 from logitcache.errors import CacheError, some
 from logitcache.remote.url import Location
 from logitcache.replay import cache_data, open_cache
@@ -86,6 +87,8 @@ def surviving_list(folder: Location) -> Index | None:
 def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listing]) -> None:
     found = training_index(listings, config, 0, 0, manifest.teachers)
     every, fraction = found.samples, manifest.val_fraction
+    if manifest.format < segments.least_format(every, manifest.recipe.modality):  # its teacher saw them all on white
+        every.rows["detail"][every.rows["detail"] == LOST_ON_WHITE] = 0
     # Caches of version 0.2 and before held out by the hashes alone.
     masks = shares.held_out(every, discovery.roots_of(listings), fraction), every.held_out(fraction)
     lists = (every.take(~mask) for mask in masks)

@@ -222,7 +222,7 @@ def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
     top1 = 100 * (1 - mistakes.total() / len(pairs)) if pairs else None
     if top1 is None:
         console.warn(
-            "With one image a class, or copies of one, nothing can be held out, so the probe is neither tested nor calibrated."
+            "With one distinct image a class nothing is held out, so the probe is neither tested nor calibrated."
         )
     elif top1 <= 100 * max(Counter(label for label, _ in pairs).values()) / len(pairs):
         console.warn("The probe does no better than naming the largest class. Label more, or try another backbone.")
