@@ -1,4 +1,4 @@
-"""Real servers on loopback: moto's S3 server, and a web server that can delay, fail and cut its replies."""
+"""Real servers on loopback: moto's S3 server, and a web server that can hold up, fail and cut its replies."""
 
 import contextlib
 import html
@@ -24,6 +24,8 @@ class Request(NamedTuple):
     path: str
     range: str | None
     fault: str | None
+    query: str
+    time: float
 
 
 class WebServer(http.server.ThreadingHTTPServer):
@@ -39,12 +41,13 @@ class WebServer(http.server.ThreadingHTTPServer):
         self.ranges = True
         self.listings = False
         self.versions = True
-        self.delay = 0.0
+        self.gate = None  # a function that each request calls, and that may hold it up
         self.fail_every = 0  # each of FAULTS in turn
         self.fault = lambda method, path: None  # one of FAULTS, "hang", "expired" or another status
         self.signature = None  # the only query string that is let in
+        self.retry_after = None  # the header that comes with a fault's status
+        self.redirects = {}  # from a path to its Location
         self.log = []
-        self.busy = self.most_busy = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -75,18 +78,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             fault = server.fault(self.command, path)
             turn, rest = divmod(len(server.log) + 1, server.fail_every or 10**9)
             fault = fault or (None if rest else FAULTS[turn % len(FAULTS)])
-            server.log.append(Request(self.command, path, self.headers.get("Range"), fault))
-            server.busy += 1
-            server.most_busy = max(server.most_busy, server.busy)
-        time.sleep(server.delay)
+            server.log.append(Request(self.command, path, self.headers.get("Range"), fault, query, time.time()))
+        if server.gate:
+            server.gate()
         if fault == "hang":  # until the client hangs up
             self.connection.recv(1)
-        with server.lock:
-            server.busy -= 1
         if fault == "expired":  # as real servers do, it repeats the request
             self._reply(403, {}, f"<Error><Code>AccessDenied</Code>Request has expired: {self.path}</Error>".encode())
         elif fault and fault.isdigit():
-            self._reply(int(fault), {}, b"")
+            self._reply(int(fault), {"Retry-After": server.retry_after} if server.retry_after else {}, b"")
+        elif path in server.redirects:
+            self._reply(302, {"Location": server.redirects[path].encode().decode("latin-1")}, b"")
         elif server.signature and query != server.signature:
             self._reply(403, {}, f"Bad signature {query}".encode())
         elif fault not in ("drop", "hang"):

@@ -10,6 +10,7 @@ SPOOL = "LOGITCACHE_SPOOL"
 SPOOL_MB = "LOGITCACHE_SPOOL_MB"
 RETRY_SECONDS = "LOGITCACHE_RETRY_SECONDS"
 DEFAULT_RETRY_SECONDS = 60.0
+SHORTEST_TIMEOUT = 2.0
 _OF_S3 = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_PROFILE")
 
 
@@ -25,6 +26,11 @@ def spool_bytes() -> int | None:
 def retry_seconds() -> float:
     seconds = _amount(RETRY_SECONDS)
     return DEFAULT_RETRY_SECONDS if seconds is None else seconds
+
+
+def timeout_seconds() -> float:
+    """How long a server may send nothing."""
+    return max(retry_seconds() / 4, SHORTEST_TIMEOUT)
 
 
 def of_clients(scheme: str) -> list[str | None]:

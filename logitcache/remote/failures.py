@@ -1,11 +1,14 @@
 """Tells a failure that may pass from one that will not, and puts it in words that hold no secret."""
 
+import contextlib
+import email.utils
 import errno
 import http
 import os
 import re
 import ssl
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from logitcache.errors import CacheError, first_line, without_secrets
@@ -28,15 +31,17 @@ _PASSING_S3_CODES = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest"
 class BadReply(Exception):
     """A web server's reply that cannot be used. `status` is None for one that was cut short."""
 
-    def __init__(self, text: str, status: int | None = None) -> None:
+    def __init__(self, text: str, status: int | None = None, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(text)
         self.status = status
+        self.headers = headers
 
 
 class Failure(NamedTuple):
     may_pass: bool
     cause: str
     remedy: str = ""
+    retry_after: float = 0.0  # the pause that the server asks for, in seconds
 
 
 def changed(url: Address) -> CacheError:
@@ -49,12 +54,12 @@ def changed(url: Address) -> CacheError:
 
 def judge(url: Address, error: BaseException) -> Failure:
     causes = list(_causes(error))
-    status = next(filter(None, map(_status, causes)), None)
+    status = status_of(error)
     text = " ".join(f"{type(each).__name__} {each}" for each in causes)
     # The server's own words may repeat the request, so only its status is told.
     cause = f"the server answered {status} {_phrase(status)}".strip() if status else _in_words(url, error, text)
     if status and (status >= 500 or status in _BUSY or any(code in text for code in _PASSING_S3_CODES)):
-        return Failure(True, cause)
+        return Failure(True, cause, retry_after=max(map(_retry_after, causes)))
     if status in (400, 401, 403, 410) and "expired" in text.lower():
         if url.query:
             return Failure(False, f"its signature has expired ({cause})", "Give a newly signed URL.")
@@ -69,6 +74,10 @@ def judge(url: Address, error: BaseException) -> Failure:
         return Failure(False, cause)
     # Each library has its own errors for timeouts and cut connections, but these three are never one of them.
     return Failure(not isinstance(error, ValueError | TypeError | NotImplementedError), cause)
+
+
+def status_of(error: BaseException) -> int | None:
+    return next(filter(None, map(_status, _causes(error))), None)
 
 
 def is_local(error: BaseException) -> bool:
@@ -110,6 +119,22 @@ def _status(error: BaseException) -> int | None:
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     found = (getattr(holder, name, None) for holder in (error, response) for name in ("status", "status_code", "code"))
     return next((value for value in found if isinstance(value, int)), None)
+
+
+def _retry_after(error: BaseException) -> float:
+    """That header, which has seconds or a date, wherever the library keeps it."""
+    response = getattr(error, "response", error)
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(response, "headers", None)
+    text = (headers or {}).get("retry-after", "").strip()
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", text):
+        return float(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        if date := email.utils.parsedate_tz(text):
+            return max(email.utils.mktime_tz(date) - time.time(), 0)
+    return 0
 
 
 def _phrase(status: int) -> str:

@@ -5,6 +5,7 @@ fsspec's own calls would take a failing server for a missing file, and a whole f
 
 import contextlib
 import re
+import string
 import urllib.request
 from collections.abc import AsyncIterator
 from html.parser import HTMLParser
@@ -17,6 +18,7 @@ import fsspec
 import yarl
 
 from logitcache.errors import ConfigError
+from logitcache.remote import environment
 from logitcache.remote.address import Address, Info
 from logitcache.remote.failures import BadReply, changed
 
@@ -26,8 +28,12 @@ _DEEPEST = 32  # folders; deeper ones are a link back up
 
 
 class Web:
-    def __init__(self, url: Address, timeout: float) -> None:
-        self._system = fsspec.filesystem("http", skip_instance_cache=True)
+    def __init__(self, url: Address) -> None:
+        # A redirect's URL may be signed, and aiohttp would quote it anew.
+        ours = {"requote_redirect_url": False, "middlewares": [_quote_illegal]}
+        theirs = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+        self._system = fsspec.filesystem("http", skip_instance_cache=True, client_kwargs=ours | theirs)
+        timeout = environment.timeout_seconds()
         self._timeout = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
         self._proxy = None if urllib.request.proxy_bypass(url.host) else urllib.request.getproxies().get(url.scheme)
 
@@ -105,8 +111,16 @@ class Web:
                 body = b""
                 with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                     body = await reply.content.read(_ERROR_BYTES)
-                raise BadReply(f"{reply.reason} {body.decode(errors='replace')}", reply.status)
+                raise BadReply(f"{reply.reason} {body.decode(errors='replace')}", reply.status, reply.headers)
             yield reply
+
+
+async def _quote_illegal(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """Some servers redirect to a URL with spaces or letters beyond ASCII, which no request may hold."""
+    given = request.url.raw_path_qs
+    if (legal := quote(given, string.punctuation, errors="surrogateescape")) != given:
+        request.url = yarl.URL(f"{request.url.origin()}{legal}", encoded=True)
+    return await send(request)
 
 
 class _Links(HTMLParser):

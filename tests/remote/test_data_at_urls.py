@@ -3,6 +3,7 @@
 import io
 import shutil
 import tarfile
+import threading
 import zipfile
 from pathlib import Path
 
@@ -94,13 +95,22 @@ def test_each_form_in_a_failing_bucket(bucket, form):
 
 
 @pytest.mark.parametrize("form", ["shards", "zip"])
-def test_archives_that_do_not_fit_are_read_by_concurrent_ranges(web, spool, monkeypatch, form):
+def test_archives_that_do_not_fit_are_read_by_ranges(web, spool, monkeypatch, form):
     data = pack(form)
     monkeypatch.setenv("LOGITCACHE_SPOOL_MB", TINY_SPOOL)
-    web.fail_every, web.delay = 7, 0.02
+    web.fail_every = 7
     assert everything(Url.parse(f"{web.url}/{data}")) == everything(Path(data))
-    assert all(request.range for request in web.log) and web.most_busy > 4
+    assert all(request.range for request in web.log)
     assert spooled_bytes(spool) <= 20_000
+
+
+def test_the_requests_for_images_run_side_by_side(web, monkeypatch):
+    monkeypatch.setenv("LOGITCACHE_SPOOL_MB", TINY_SPOOL)
+    monkeypatch.setenv("LOGITCACHE_RETRY_SECONDS", "20")
+    (listing,) = discovery.find(Url.parse(f"{web.url}/{pack('tar')}")).listings
+    web.gate = threading.Barrier(len(listing.keys), timeout=20).wait  # none is answered until all have come
+    root = listing.root.requested(listing.keys, listing.spans)
+    assert list(root.read(listing.keys, listing.spans)) == [Path(key).read_bytes() for key in listing.keys]
 
 
 def test_a_tar_is_passed_over_once(web, monkeypatch):

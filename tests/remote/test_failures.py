@@ -1,8 +1,11 @@
 """What passes is retried; what does not stops a run after a checkpoint; and no secret gets out."""
 
+import email.utils
 import functools
 import os
+import queue
 import tarfile
+import time
 import traceback
 from pathlib import Path
 
@@ -10,7 +13,8 @@ import pytest
 from support import STUDENT, assert_same_weights, cli, everything_in, free_port, log_lines, start_ranks
 
 import logitcache
-from logitcache.errors import LogitcacheError
+from logitcache.errors import LogitcacheError, RemoteError
+from logitcache.remote import client
 from logitcache.remote.url import Url
 from logitcache.text import read_yaml
 
@@ -132,6 +136,68 @@ def test_a_reply_that_never_comes_is_asked_for_again(web, monkeypatch):
     web.fault = lambda method, path: None if web.log else "hang"
     assert Url.parse(f"{web.url}/teacher/config.json").read_bytes() == Path("teacher/config.json").read_bytes()
     assert len(web.log) == 2
+
+
+@pytest.mark.parametrize(("service", "as_date"), [("web", False), ("web", True), ("bucket", False)])
+def test_the_pause_that_a_server_asks_for_is_kept(request, monkeypatch, service, as_date):
+    monkeypatch.setenv("LOGITCACHE_RETRY_SECONDS", "0.5")  # which is over before the pause is
+    place = request.getfixturevalue(service)
+    server = getattr(place, "front", place)
+    if service == "bucket":
+        place.upload("teacher/config.json")
+    date = int(time.time()) + 2
+    server.retry_after = email.utils.formatdate(date, usegmt=True) if as_date else "1"
+    server.fault = lambda method, path: None if server.log else "429"
+    assert Url.parse(f"{place.url}/teacher/config.json").read_bytes() == Path("teacher/config.json").read_bytes()
+    refused, answered = server.log
+    assert answered.time >= (date if as_date else refused.time + 1) - 0.01
+
+
+def test_that_pause_holds_for_other_requests_too(web, monkeypatch):
+    monkeypatch.setattr("logitcache.remote.retries.WARN_AFTER", 0)
+    url, later = Url.parse(f"{web.url}/teacher/config.json"), queue.Queue()
+    monkeypatch.setattr("logitcache.console.warn", lambda *_, **__: later.put(client.stat(url)))
+    web.retry_after = "1"
+    web.fault = lambda method, path: None if web.log else "503"
+    url.read_bytes()
+    later.get_nowait().result()
+    assert len(web.log) == 3 and web.log[1].time >= web.log[0].time + 0.99
+
+
+def test_a_pause_that_is_too_long_names_the_setting_and_one_that_is_garbled_is_ignored(web):
+    url = Url.parse(f"{web.url}/teacher/config.json")
+    web.fault = lambda method, path: "503" if len(web.log) < 2 else None
+    web.retry_after = "3600"
+    with pytest.raises(RemoteError, match=r"pause of 3600 s.*LOGITCACHE_RETRY_SECONDS=360 "):
+        url.read_bytes()
+    web.retry_after = "soon"
+    assert url.read_bytes() and len(web.log) == 3
+
+
+def test_a_listing_loses_only_the_page_that_fails(bucket, monkeypatch):
+    import s3fs
+
+    def in_small_pages(system, method, call=s3fs.S3FileSystem._call_s3, **options):
+        return call(system, method, MaxKeys=2, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", in_small_pages)
+    bucket.upload("val")
+    for other in ("val/empty/", "value.txt"):
+        bucket.put(other, b"")
+    bucket.front.fail_every = 2
+    listed = {f"val/{key}": url.stat().size for key, url in Url.parse(f"{bucket.url}/val").files().items()}
+    assert listed == {path.as_posix(): path.stat().st_size for path in Path("val").glob("*/*")}
+    assert sum(request.fault is None for request in bucket.front.log) == 7
+
+
+@pytest.mark.parametrize(
+    ("query", "sent"), [("sig=a%2Fb%3D%7E%2a&d=x%3B%20y%2C", None), ("name=é b%2F", "name=%C3%A9%20b%2F")]
+)
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_redirect_keeps_its_signature(web, query, sent, is_absolute):
+    web.redirects["/moved"] = f"{web.url * is_absolute}/teacher/config%2Ejson?{query}"
+    assert Url.parse(f"{web.url}/moved").read_bytes() == Path("teacher/config.json").read_bytes()
+    assert (web.log[-1].path, web.log[-1].query) == ("/teacher/config%2Ejson", sent or query)
 
 
 def test_save_remembers_a_url_without_its_signature(web, given):

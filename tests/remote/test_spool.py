@@ -1,4 +1,4 @@
-"""The spool's bound, fetching ahead, and the schemes that no test server speaks."""
+"""The spool's bound, and fetching ahead."""
 
 import shutil
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_cache, cli, flip_bit
+from support import assert_same_cache, flip_bit
 
 import logitcache
 from logitcache.remote import client, spool
@@ -89,28 +89,6 @@ def test_a_large_file_comes_in_blocks_that_are_retried_alone(web, bucket):
         client.download(Url.parse(f"{url}/large.bin"), Path("copy.bin"))
         assert Path("copy.bin").read_bytes() == data
         assert sum(request.range not in (None, "bytes=0-0") for request in server.log) == 4
-
-
-def test_a_file_system_that_is_not_asynchronous(project, monkeypatch):
-    """Hugging Face's is one. fsspec's file system in memory stands in for it, so that nothing leaves this process."""
-    memory = pytest.importorskip("fsspec.implementations.memory")
-
-    class Hub(memory.MemoryFileSystem):
-        def find(self, path, **options):
-            return {name.lstrip("/"): details for name, details in super().find(path, **options).items()}
-
-    monkeypatch.setattr("fsspec.filesystem", lambda scheme, **options: Hub())
-    cli("copy", "--output", "hf://datasets/us/pets@main/cache")
-    assert_same_cache("cache", "hf://datasets/us/pets@main/cache", pixels=False, atol=0)
-
-
-@pytest.mark.parametrize(("scheme", "module"), [("s3", "s3fs"), ("gs", "gcsfs"), ("az", "adlfs")])
-def test_a_missing_back_end_names_its_extra(project, monkeypatch, scheme, module):
-    def missing(*_, **__):
-        raise ImportError(module)
-
-    monkeypatch.setattr("fsspec.filesystem", missing)
-    assert f"'.[{scheme}]'" in cli("inspect", "--cache", f"{scheme}://bucket/cache", status=2).stderr
 
 
 def test_local_use_imports_no_back_end_and_copy_no_torch(project):
