@@ -21,22 +21,33 @@ from logitcache.training.sync.pairwise import PairwiseGossip, partners
 DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--val", "val", "--output", "run", "-b", "13"]
 DISTILL += ["--epochs", "20", "--set", "val_every=7", "--set", "lr=0.02", "--set", "log_every=2"]
 ASYNC = [*DISTILL, "--set", "sync=gossip_async"]
+ENDLESS = [*ASYNC, "--epochs", "9999", "--set", "val_every=9999"]  # in which the ranks never meet by themselves
 STEPS = 60
 
 
-def watched(name, delay=0.0, then=None):
-    """In a rank's process: notes every view that it learns from, with its step."""
+def watched(name, held_until=0, then=None):
+    """In a rank's process: notes every view that it learns from, with its step.
+
+    After the first step, which all ranks end together, it stands until they have noted `held_until` batches.
+    """
     step = Run.step
 
     def noting(run, batch):
         with open(f"{name}-{os.getpid()}.views", "a") as notes:
             print(json.dumps([run.steps, batch.views.epochs.tolist(), batch.views.rows.tolist()]), file=notes)
-        time.sleep(delay)
+        deadline = time.monotonic() + 100
+        while run.steps and held_until and batches_noted(name) < held_until:
+            assert time.monotonic() < deadline, "the other ranks wait for this one"
+            time.sleep(0.01)
         step(run, batch)
 
     Run.step = noting
     if then:
         then()
+
+
+def batches_noted(name):
+    return sum(path.read_text().count("\n") for path in Path().glob(f"{name}-*.views"))
 
 
 def seen(name):
@@ -77,12 +88,16 @@ def gossip_alone():
             layer.weight.data += world.rank**2
             while max(spread := world.gather(layer.weight[0, 0].item())) - min(spread) > 1e-3:
                 gossip.after_step(0)  # which would never end unless the exchanges brought the ranks together
-            for step in range(20 * (world.rank + 1)):  # at their own pace, and each step must count in full
-                layer.weight.data += 0.01
-                gossip.after_step(step)
-                time.sleep(0.001)
+            steps = exchanges = 0
+            while min(world.gather(exchanges)) < 5:
+                for _ in range(world.rank + 1):  # at their own pace, and each step must count in full
+                    layer.weight.data += 0.01
+                    stepped = layer.weight.detach().clone()
+                    gossip.after_step(steps)
+                    steps += 1
+                    exchanges += not torch.equal(layer.weight, stepped)
             gossip.equalize([])
-        expected = sum(rank**2 + 0.2 * (rank + 1) for rank in range(world.size)) / world.size
+        expected = sum(world.gather(world.rank**2 + 0.01 * steps)) / world.size
         torch.testing.assert_close(layer.weight.detach(), first + expected, atol=1e-4, rtol=0)
         assert len(set(world.gather(layer.weight.sum().item()))) == 1
     os._exit(0)
@@ -97,14 +112,17 @@ def test_exchanges_bring_the_ranks_together_and_keep_their_sum(empty, size):
 @pytest.mark.slow
 def test_a_slow_rank_takes_fewer_batches_and_each_is_used_once(project):
     # Twelve images for each rank: with four, BatchNorm is so noisy that the ranks' timing decides the accuracy.
-    large = ["-b", "37", "--epochs", str(STEPS), "--set", "val_every=21"]
+    large = ["-b", "37", "--epochs", str(STEPS), "--set", "val_every=21", "--set", "views_per_decode=1"]
     usual_views = views_alone(*large)
-    commands = start(3, "async", *ASYNC, *large, "--set", "model_ema_decay=0.5", "-j", "1", rank1={"delay": 0.25})
+    # Rank 1 stands in its second step until the others have done more than their share of the 21 before they meet.
+    held = {"held_until": 2 + 2 * 21 + 1}
+    commands = start(3, "async", *ASYNC, *large, "--set", "model_ema_decay=0.5", "-j", "1", rank1=held)
     result = [command.wait() for command in commands][0].json  # noqa: RUF015
     assert seen("async") == usual_views
-    fast, slow, other = log_lines("run")[-1]["batches_by_rank"]
-    assert fast + slow + other == 3 * STEPS and slow < min(fast, other)
-    assert result["top1"] > 80 and [line["epoch"] for line in log_lines("run", "validation")] == [21, 42, 60]
+    meetings = [line["batches_by_rank"] for line in log_lines("run") if "batches_by_rank" in line]
+    assert list(map(sum, meetings)) == [3 * 21, 3 * 42, 3 * STEPS] and meetings[0][1] < 21
+    assert [line["epoch"] for line in log_lines("run", "validation")] == [21, 42, 60]
+    assert result["top1"] > 60  # chance is 33; how far above it the run ends depends on the order of the exchanges
     assert cli("eval", "--model", "run", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-5)
 
 
@@ -123,7 +141,7 @@ def test_a_signal_ends_with_a_whole_checkpoint_which_resumes_on_other_ranks(proj
 
 @pytest.mark.slow
 def test_a_scheduler_that_signals_the_workers_too_loses_nothing(project):
-    commands = start(2, "async", *ASYNC, "-j", "1", rank0={"delay": 0.1}, rank1={"delay": 0.1})
+    commands = start(2, "async", *ENDLESS, "-j", "1")
     commands[0].until(lambda: len(list(Path().glob("async-*.views"))) == 2)
     for command in commands:
         os.killpg(command.pid, signal.SIGTERM)
@@ -155,8 +173,7 @@ def test_the_export_is_what_every_rank_holds(project):
 
 @pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_killed_rank_ends_the_job(project, victim):
-    endless = [*ASYNC, "--epochs", "9999", "--set", "val_every=9999"]  # so no meeting reveals the loss
-    commands = start_ranks(3, *endless, prepare={victim: functools.partial(strike, Optimization, "update", 4)})
+    commands = start_ranks(3, *ENDLESS, prepare={victim: functools.partial(strike, Optimization, "update", 4)})
     commands.pop(victim).wait(-signal.SIGKILL)
     first, _ = (command.wait(1) for command in commands)
     assert "Another rank has failed" in first.stderr

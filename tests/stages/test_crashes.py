@@ -6,6 +6,7 @@ import resource
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -24,6 +25,7 @@ from support import (
 
 import logitcache
 from logitcache.cache.writer import ShardWriter
+from logitcache.data.media import modalities
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay.render import Renderer
 from logitcache.training.step.optimization import Optimization
@@ -69,10 +71,14 @@ def test_a_damaged_journal_costs_one_batch(project, damage):
 
 def test_indexing_resumes(project, monkeypatch):
     Command(*SAVE, prepare=at(Ensemble, "__call__", 1)).wait(-signal.SIGKILL)
-    monkeypatch.setattr("logitcache.data.media.modalities.examined", None)
-    cli(*SAVE)
+    examined = Mock(wraps=modalities.examined)
+    monkeypatch.setattr(modalities, "examined", examined)
+    cli(*SAVE, "-j", "0")
+    assert not examined.called
     assert_same_cache("cache", "new")
     assert not Path("new/.indexing").exists()
+    cli(*SAVE, "-j", "0", "--cache", "afresh", "--epochs", "0")
+    assert examined.called
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
