@@ -134,7 +134,11 @@ def refuse_negations(prompts: Prompts) -> None:
                 if len(each) == 1 and word.startswith(no)
             }
             denied = each - _NEGATIONS
-            if joined & affirmed or "not" in each or (each & _NEGATIONS and any(denied & other for other in affirmed)):
+            if (
+                joined & affirmed
+                or "not" in each
+                or (each & _NEGATIONS and any(denied <= other or other <= denied for other in affirmed))
+            ):
                 raise ConfigError(
                     f"The class '{name}' cannot work as the prompt '{text}': a text-image model takes it for what it "
                     f"denies. Describe what those images do show, in a YAML file with '{name}: [a shirt, a dress]'; "

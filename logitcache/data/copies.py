@@ -105,7 +105,8 @@ def groups(samples: Samples, roots: Sequence[Root], wanted: np.ndarray | None = 
 
 def signatures(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
     """A command looks at each image only once."""
-    names = [(own, roots[0].pixel_range) for own in samples.rows["hash"].tolist()]
+    scale = str(roots[0].pixel_range)
+    names = [(own, scale) for own in samples.rows["hash"].tolist()]
     if len(_known) > 2 * MOST_IMAGES:
         _known.clear()
     new = np.array([n for n, name in enumerate(names) if name not in _known], np.int64)
@@ -114,13 +115,13 @@ def signatures(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
     with console.Progress("looking for copies", len(new)) as progress, ThreadPoolExecutor(processes.cores()) as threads:
         for part, found in zip(parts, threads.map(lambda part: _signatures(_thumbnails(part, roots)), parts)):
             pairs = zip(part.rows["hash"].tolist(), found)
-            _known.update(((own, roots[0].pixel_range), each) for own, each in pairs if each.any())
+            _known.update(((own, scale), each) for own, each in pairs if each.any())
             progress.advance(len(part))
     nothing = np.zeros(WIDTH, np.float32)
     return np.array([_known.get(name, nothing) for name in names], np.float32).reshape(-1, WIDTH)
 
 
-_known: dict[tuple[int, object], np.ndarray] = {}
+_known: dict[tuple[int, str], np.ndarray] = {}
 
 
 def _thumbnails(samples: Samples, roots: Sequence[Root]) -> np.ndarray:

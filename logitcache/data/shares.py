@@ -43,6 +43,12 @@ def held_out(
     return held & ~np.isin(groups, groups[np.isin(tags, only_held_out).any(1)])
 
 
+def held_out_beside(stored: Samples, others: Samples, roots: Sequence[Root], fraction: float) -> np.ndarray:
+    """A mask of the `others` that stay out of a cache with the `stored` samples."""
+    both = Samples.join([others, stored])
+    return held_out(both, roots, fraction)[: len(others)] | others.held_out(fraction)
+
+
 def held_out_from(
     notes: Sequence[Mapping[str, Any]], samples: Samples, roots: Sequence[Root], fraction: float
 ) -> np.ndarray:

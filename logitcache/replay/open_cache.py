@@ -194,12 +194,11 @@ def new_files(store: Store, located: Located) -> list[str]:
         hashes = modalities.hashes(labelled.root, labelled.keys, labelled.spans)
         held = {key for key, own in zip(labelled.keys, hashes) if in_share(np.uint64(own), fraction)}
         new += [key for key in rest.keys if key not in held]
-        if held:
-            outside.append(rest)
-    if not new or not outside:
+        outside.append(rest)
+    if not new or not fraction:
         return new
     samples = index(outside, RuntimeConfig(), refuse_dark=False).samples  # copies of held-out images went with them
-    held = set(samples.take(shares.held_out(samples, discovery.roots_of(outside), fraction)).keys)
+    held = set(samples.take(shares.held_out_beside(located.samples, samples, located.roots, fraction)).keys)
     return [key for key in new if key not in held]
 
 

@@ -98,7 +98,8 @@ def test_bad_templates_and_shares_are_refused(names, settings, message):
         ("a.json", '{"classes": ["dog", "cat", "sea lion"]}'),
         (
             "a.json",
-            '{"images": [], "categories": [{"id": 9, "name": "sea lion"}, {"id": 1, "name": "dog"}, {"id": 3, "name": "cat"}]}',
+            '{"images": [], "categories": [{"id": 9, "name": "sea lion"}, {"id": 1, "name": "dog"}, '
+            '{"id": 3, "name": "cat"}]}',
         ),
         ("a.yaml", "path: ../pets\nnc: 3\nnames:\n  0: dog\n  1: cat\n  2: sea lion\n"),
         ("a.yaml", "names: {dog: null, cat: null, sea lion: null}"),

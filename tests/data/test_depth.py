@@ -36,12 +36,13 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_warning_suggests_the_range_that_shows_the_picture(empty, capsys, form):
+def test_the_refusal_suggests_the_range_that_shows_the_picture(empty, capsys, form):
     write, expected, pixel_range = FORMS[form]
     Path("d").mkdir()
     write()
-    index(discovery.listings_of(Path("d"), []), RuntimeConfig())
-    assert f"pixel_range={list(pixel_range)}" in capsys.readouterr().err
+    with pytest.raises(logitcache.ConfigError) as refusal:
+        index(discovery.listings_of(Path("d"), []), RuntimeConfig())
+    assert f"pixel_range={list(pixel_range)}" in str(refusal.value)
     listings = discovery.listings_of(Path("d"), [], DataConfig(pixel_range=pixel_range))
     samples = index(listings, RuntimeConfig()).samples
     assert "warning" not in capsys.readouterr().err

@@ -2,7 +2,9 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from shipping_support import as_teacher, colour_net, drowned_net, export
@@ -12,7 +14,9 @@ from torch import nn
 import logitcache
 from logitcache.exporting.formats import BY_SUFFIX, Job
 from logitcache.exporting.int8 import Int8Graph
+from logitcache.exporting.judging import Answers, Judge, by_turns
 from logitcache.models import loading
+from logitcache.models.output_kinds import SOFTMAX
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -86,10 +90,39 @@ def test_only_a_swap_of_classes_that_were_far_apart_counts_as_a_loss():
     assert model.output.estimated_loss(2 * expected, expected) == 0
 
 
-@pytest.mark.parametrize(("images", "lost", "within"), [(12, 1, True), (12, 2, False), (500, 5, True), (500, 6, False)])
-def test_the_limit_is_in_points_but_spares_one_image(images, lost, within):
-    loss = 100 * lost / images
-    assert Comparison(images, loss, 90 - loss, 90).is_within(1) == within
+def judged(lost, count, rare=0, margin=8.0):
+    """The faults of a file that turns `lost` of the first class, of which there are `rare` or half, into the second."""
+    first = rare or count // 2
+    expected = margin * torch.eye(2)[(torch.arange(count) >= first).long()]
+    outputs = torch.cat([expected[:lost].flip(1), expected[lost:]])
+    answers = Answers.__new__(Answers)
+    answers.outputs, answers.classes, answers.kind = expected, ["faulty", "good"], SOFTMAX
+    answers.of = lambda file, chosen: outputs[chosen]
+    config = logitcache.ExportConfig(model="m", output="m.onnx", int8=True)
+    return str(Judge(None, answers, None, config, None)(SimpleNamespace(output=SOFTMAX)))
+
+
+def test_the_limit_is_in_points_and_holds_for_each_class():
+    assert not judged(5, 500) and "estimated loss" in judged(6, 500)
+    assert judged(2, 5000, rare=3) == "it loses 2 of the 3 images of faulty"
+    assert not judged(2, 5000, rare=3, margin=0.1)  # they were nearly tied
+    assert "20 of the 30" in judged(20, 5000, rare=30, margin=0.1)
+
+
+def test_a_file_that_cannot_be_judged_is_not_written(project):
+    shutil.rmtree("cache")
+    with pytest.raises(logitcache.ConfigError, match="12 images"):
+        export(colour_net(), int8=True, data="val")
+    shutil.rmtree("data/red")
+    with pytest.raises(logitcache.ConfigError, match="finds red in none"):
+        export(colour_net(), int8=True, data="data")
+    assert not Path("model.onnx").exists()
+    assert export(colour_net(), int8=True, data="data", allow_unjudged=True).top1 == 100
+
+
+def test_a_rare_class_takes_its_turn_in_every_batch():
+    order = by_turns([np.arange(1000), np.array([1000])], 256, repeat=True)
+    assert (order.reshape(8, 32) == 1000).sum(1).tolist() == [16] * 8 and len(set(order)) == 129
 
 
 def test_a_channel_that_batchnorm_has_switched_off_keeps_its_bias(project):
@@ -103,7 +136,7 @@ def test_a_channel_that_batchnorm_has_switched_off_keeps_its_bias(project):
 
 
 def test_large_products_add_up_on_any_processor():
-    """Each pair of these products overflows 16 bits, in which x86 without VNNI adds them unless it is told not to."""
+    """With 127 levels each pair of these products would overflow 16 bits, in which x86 without VNNI adds them."""
     network, ones = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False)), torch.ones(2, 8, 4, 4)
     network[0].weight.data.fill_(1)
     _, runtime = int8_file(network, ones)
@@ -120,7 +153,9 @@ def test_layers_with_equal_integers_open_with_the_exact_kernels(scale):
     onnx.checker.check_model(data)
     layers = [node for node in onnx.load_from_string(data).graph.node if node.op_type == "Conv"]
     assert len({node.input[1] for node in layers}) == 3
-    (outputs,) = onnxruntime.InferenceSession(data).run(None, {"x": ones.numpy()})
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # as apps for version 0.2's files do
+    (outputs,) = onnxruntime.InferenceSession(data, options).run(None, {"x": ones.numpy()})
     assert outputs == pytest.approx(64 * scale, rel=0.01)
 
 

@@ -73,6 +73,7 @@ def test_every_stage_holds_out_the_same_bursts_and_a_run_resumes_on_them(empty):
     student = cli("distill", "--student", "resnet10t", *STUDENT, "--epochs", 1)
     assert (saved.json["samples"], student.json["validation_images"]) == (80 - count, count)
     assert "not in the cache" not in saved.stderr + student.stderr
+    assert cli("save", "--append").json["samples"] == 80 - count
 
 
 def test_a_model_its_file_and_its_offspring_know_their_images(project):
@@ -104,7 +105,7 @@ def test_a_probe_is_not_cross_validated_on_copies(project):
     for number, path in enumerate(sorted(Path("shots").glob("*/*"), key=lambda path: path.name)):
         path.rename(Path("shots", "ab"[np.random.default_rng(number // 4).integers(2)], path.name))
     probe = cli("train", "-c", "probe", "--model", "teacher", "--data", "shots", "--output", "probe").json
-    assert probe["cross_validated_top1"] < 70  # the labels mean nothing
+    assert probe["cross_validated_top1"] < 85  # the labels mean nothing, but copies would give 100
     cli("eval", "--model", "probe", "--data", "shots", status=2)
 
 

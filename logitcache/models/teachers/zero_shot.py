@@ -77,8 +77,8 @@ def reads_text(model: Model) -> bool:
 def require_thresholds(model: Model, kind: OutputKind) -> None:
     if kind.multi_label and isinstance(model.module, ZeroShot) and model.module.only_ranks:
         raise ConfigError(
-            f"{model.name} only ranks the names, and has no threshold from which one is a tag. Use a SigLIP model, such "
-            "as hf-hub:google/siglip2-base-patch16-224, or train a model on labelled tags."
+            f"{model.name} only ranks the names, and has no threshold from which one is a tag. Use a SigLIP model, "
+            "such as hf-hub:google/siglip2-base-patch16-224, or train a model on labelled tags."
         )
 
 

@@ -103,7 +103,10 @@ def restore_samples(config: SaveConfig, manifest: Manifest, listings: list[Listi
 
 def append(config: SaveConfig, store: Store, located: Located, start: float) -> dict[str, str]:
     """Returns the new files that cannot be decoded."""
-    found = training_index(located.unknown, config, store.manifest.val_fraction, start, store.manifest.teachers)
+    found = training_index(located.unknown, config, 0, start, store.manifest.teachers)
+    if fraction := store.manifest.val_fraction:
+        held = shares.held_out_beside(located.samples, found.samples, located.roots, fraction)
+        found = Index(found.samples.take(~held), found.skipped)
     if found.samples.is_tagged and not store.manifest.multi_label:
         raise CacheError(f"The labels are now multi-label, unlike those of {store.folder}. Save a new cache.")
     known = open_cache.label_index(store.manifest) | open_cache.renamed_classes(store, located)
