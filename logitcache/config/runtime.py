@@ -15,8 +15,8 @@ class RuntimeConfig(Settings):
     """Loader processes per rank; 0 renders in the main process. Default: suits the device and the cores."""
     device: Changeable[str] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first of CUDA, MPS and CPU."""
-    precision: Changeable[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
-    """`auto` is bf16 on CUDA (fp16 where that is missing), and on a CPU [where it pays](defaults.md#arithmetic)."""
+    precision: Changeable[Literal["auto", "fp32", "bf16", "fp16", "int8"]] = "auto"
+    """`auto` is bf16 or fp16 on CUDA, and [chosen](defaults.md#arithmetic) on a CPU. `int8` is for frozen models."""
     threads: Changeable[Count | None] = None
     """Threads for torch on the CPU. Default: the cores that the workers leave."""
     start_method: Changeable[Literal["fork", "spawn", "forkserver"] | None] = None

@@ -24,7 +24,7 @@ class Compute:
     device: torch.device
     precision: str
     worker_options: WorkerOptions
-    may_take_bf16: bool = False  # `precision=auto` on a CPU that has bf16, until a model has settled it
+    choices: tuple[str, ...] = ()  # what `precision=auto` may take on this CPU, until a model has settled it
 
     @classmethod
     def set_up(cls, runtime: RuntimeConfig) -> Self:
@@ -43,14 +43,27 @@ class Compute:
         torch.set_num_threads(runtime.threads or threads)
         processes.keep_freed_memory()
         worker_options = WorkerOptions(workers, runtime.start_method, pinned=device.type == "cuda")
-        may_take_bf16 = precision == "auto" and device.type == "cpu" and cpu_has_bf16()
-        return cls(device, "fp32" if precision == "auto" else precision, worker_options, may_take_bf16)
+        has = {"bf16": cpu_has_bf16(), "int8": cpu_has_int8()} if device.type == "cpu" else {}
+        if precision == "int8" and not has.get("int8"):
+            raise ConfigError("precision=int8 needs an x86 processor with AVX2, and --device cpu. Use precision=auto.")
+        choices = tuple(name for name, is_there in has.items() if is_there and precision == "auto")
+        return cls(device, "fp32" if precision == "auto" else precision, worker_options, choices)
+
+    @classmethod
+    def for_scoring(cls, runtime: RuntimeConfig) -> Self:
+        """A GPU is fast enough in fp32, so there `precision=auto` is exact."""
+        compute = cls.set_up(runtime)
+        return replace(compute, precision="fp32") if runtime.precision == "auto" else compute
 
     def preferring(self, precision: str) -> Self:
         """In that arithmetic, if the choice is still open and the processor has it."""
-        if not self.may_take_bf16:
+        return replace(self, precision=precision if precision in self.choices else self.precision, choices=())
+
+    def for_training(self) -> Self:
+        """`precision=int8` is about the teacher, and leaves the student's choice open."""
+        if self.precision != "int8":
             return self
-        return replace(self, precision="bf16" if precision == "bf16" else "fp32", may_take_bf16=False)
+        return replace(self, precision="fp32", choices=("bf16",) * cpu_has_bf16())
 
     def place(self, module: nn.Module) -> nn.Module:
         """On the device, in channels-last memory. `Module.to` would stumble over a 3D convolution."""
@@ -66,6 +79,16 @@ class Compute:
 def cpu_has_bf16() -> bool:
     """In hardware. Emulated, it is slower than fp32."""
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def cpu_has_int8() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx2")) and torch.backends.mkldnn.is_available()
+
+
+def int8_sums_saturate() -> bool:
+    """On x86 without VNNI, the fast kernels add pairs of products in 16 bits, which two large ones overflow."""
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("sse2")) and not (has.get("avx_vnni") or has.get("avx512_vnni"))
 
 
 def cpu_kernels() -> str:

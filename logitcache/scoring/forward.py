@@ -1,8 +1,10 @@
 """Runs a frozen model or a teacher over whole samples, once."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from logitcache.config.runtime import RuntimeConfig
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
+from logitcache.models import arithmetic
 from logitcache.models.model import Model
 from logitcache.models.teachers import ensemble
 from logitcache.runtime.devices import Compute
@@ -19,15 +22,17 @@ from logitcache.scoring.inputs import Parts, Pictures
 from logitcache.targets.kind import TeacherOutput
 
 TEACHER_CLIPS = 16  # at a time
+MANY_IMAGES = 200
 
 
 def frozen(model: Model, compute: Compute) -> Callable[[Tensor], Tensor]:
     """Returns a function from uint8 pictures to the model's outputs, in float32 on the device."""
-    network = compute.place(model.network().eval())
+    cast = arithmetic.converted(model, compute)
+    network = compute.place((cast or model).network().eval())
 
     @torch.no_grad()
     def run(pictures: Tensor) -> Tensor:
-        with compute.autocast():
+        with contextlib.nullcontext() if cast else compute.autocast():
             outputs = network(pictures.to(compute.device)).float()
         if not outputs.isfinite().all():
             cause = "Use --set precision=fp32" if compute.precision == "fp16" else "Its weights or its std are broken"
@@ -35,6 +40,21 @@ def frozen(model: Model, compute: Compute) -> Callable[[Tensor], Tensor]:
         return outputs
 
     return run
+
+
+def fastest(model: Model, samples: Samples, roots: Sequence[Root], compute: Compute) -> Compute:
+    """Settles `precision=auto` for one pass over these samples. It is fp32 unless the pass is long enough to matter."""
+    if not compute.choices or len(samples) < MANY_IMAGES or arithmetic.work_of([model]).macs < arithmetic.DEAR_MACS:
+        return compute.preferring("fp32")
+    few = samples.take(np.arange(arithmetic.TRIAL_IMAGES))
+
+    def answers(option: Compute) -> TeacherOutput:
+        return model.output.as_teacher(outputs_on(model, few, roots, RuntimeConfig(), option, "trying"))
+
+    chosen = arithmetic.first_faithful(arithmetic.candidates([model], compute), model.output, answers)
+    if chosen.precision != "fp32":
+        console.say(f"{model.name} runs in {chosen.precision}, which is faster here. --set precision=fp32 is exact.")
+    return chosen
 
 
 def batch_size(model: Model, config: RuntimeConfig, compute: Compute) -> int:

@@ -30,7 +30,7 @@ TRAINING_IMAGES = 1024  # on which agreement is measured when no image is held o
 @leaves_untouched("model", "teacher")
 def compare(config: CompareConfig) -> CompareResult:
     outputs.require_free(config, "html")
-    compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    compute = Compute.for_scoring(config)
     specs = [each for spec in config.model for each in _runs_in(spec)]
     models, config = clips.all_for_data([loading.load(spec) for spec in specs], config)
     finder = ImageFinder(config, specs, models)

@@ -17,7 +17,7 @@ from logitcache.outputs import replacing, require_free
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
-from logitcache.scoring import audible, class_shares, order_check, scorers
+from logitcache.scoring import audible, class_shares, forward, order_check, scorers
 from logitcache.scoring.tagged import TagValidation
 from logitcache.scoring.voters import other_images
 from logitcache.text import write_rows
@@ -51,7 +51,7 @@ class EvalResult:
 @leaves_untouched("model")
 def evaluate(config: EvalConfig) -> EvalResult:
     require_free(config, "predictions")
-    compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    compute = Compute.for_scoring(config)
     with ranks.joined(compute.device) as world:
         model, config = clips.for_data(loading.load(config.model), config)
         settings = for_tags(config, model.classes) if model.output.multi_label else config
@@ -87,13 +87,11 @@ def evaluate(config: EvalConfig) -> EvalResult:
             console.say(
                 f"{model.name} has no thresholds, so they are chosen on these images. That flatters F1, not mAP."
             )
-        network = model.network().eval()
-        compute.place(network)
+        network = forward.frozen(model, forward.fastest(model, validation.samples, roots, compute))
         size = (
             -(-config.batch_size // world.size) if config.batch_size else ensemble.scoring_batch(model, compute.device)
         )
-        with compute.autocast():
-            scores = validation.score(network, compute.device, world, size)
+        scores = validation.score(network, compute.device, world, size)
         if config.predictions:
             header, rows = validation.table(world)
             if world.leads:

@@ -83,7 +83,9 @@ def plan(config: PlanConfig) -> PlanResult:
         first = teachers.models[0]
         size = None if first.hears else first.size
         student = assemble.new_student(config.student, classes.classes, settings, trial.data, size, first.clip)
-        step = _student_seconds(student, config.batch_size or pilot.BATCH, arithmetic.fastest([student], compute))
+        step = _student_seconds(
+            student, config.batch_size or pilot.BATCH, arithmetic.fastest([student], compute.for_training())
+        )
         cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)
         epoch, speedup = cached * images, live / cached
         break_even = epochs * saving / (live - cached) if live > cached else None

@@ -69,7 +69,7 @@ def predict(config: PredictConfig) -> PredictResult:
     if config.output and config.output.suffix.lower() != ".csv":
         raise ConfigError(f"--output is a file that ends in .csv, unlike {config.output}. For JSON, add --json.")
     require_free(config, "output")
-    compute = Compute.set_up(config if config.precision != "auto" else config.model_copy(update={"precision": "fp32"}))
+    compute = Compute.for_scoring(config)
     model, config = clips.for_data(loading.load(config.model), config)
     listings, is_split = _listings(config)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
@@ -92,7 +92,7 @@ def predict(config: PredictConfig) -> PredictResult:
         model = model.read_as(kind)
         class_shares.fit(model, found.samples, roots, config, compute)
     samples, topk = _in_order(found.samples), min(config.topk, len(names))
-    hashes = image_hashes(samples)
+    hashes, compute = image_hashes(samples), forward.fastest(model, found.samples, roots, compute)
     thresholds = _thresholds(model, names) if kind.multi_label else None
 
     def stream() -> Iterator[Prediction]:

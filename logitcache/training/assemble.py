@@ -104,6 +104,7 @@ def prepare(
     loader, resumed = spec.data.loader, folder.resumed
     learnt = folder.learnt_so_far() or _learnt(spec)
     spec = replace(spec, model=replace(_framed(spec.model, loader, resumed), notes={}))
+    compute = compute.for_training()
     compute = compute.preferring(resumed["precision"]) if resumed else arithmetic.fastest([spec.model], compute)
     twins = "twins" in methods.needs(config.extra_objectives, config.transforms)
     sampler = sampler_defaults.sampler_for(

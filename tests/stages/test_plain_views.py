@@ -133,7 +133,7 @@ def test_a_teacher_that_is_far_worse_at_another_size_is_stopped(project, source)
     ],
 )
 def test_bf16_is_for_dense_networks(name, expected):
-    compute = devices.Compute(torch.device("cpu"), "fp32", WorkerOptions(), may_take_bf16=True)
+    compute = devices.Compute(torch.device("cpu"), "fp32", WorkerOptions(), ("bf16", "int8"))
     assert arithmetic.fastest([loading.load(name, pretrained=False)], compute).precision == expected
 
 

@@ -63,12 +63,6 @@ def session(graph: Any, threads: int, exact_sums: bool = False) -> Any:
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
-def int8_sums_saturate() -> bool:
-    """On x86 without VNNI, the fast kernels add pairs of products in 16 bits, which two large ones overflow."""
-    has = torch.cpu.get_capabilities()
-    return bool(has.get("sse2")) and not (has.get("avx_vnni") or has.get("avx512_vnni"))
-
-
 def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:
     """With few cores, each takes `share` images through the whole graph, and none waits for another at every layer."""
     threads = torch.get_num_threads()

@@ -11,6 +11,7 @@ import torch
 
 from logitcache.errors import missing_extra
 from logitcache.models.formats import onnx
+from logitcache.runtime.devices import int8_sums_saturate
 
 METADATA = "metadata"  # the method of a .pte file that returns JSON, and the stem of the JSON file within a .tflite
 
@@ -51,7 +52,7 @@ class OnnxRuntime(Runtime):
         entries = self._session.get_modelmeta().custom_metadata_map
         self.metadata = {key: _parsed(text) for key, text in entries.items()}
         has_large_weights = self.metadata.get("precision") == "int8" and "weight_levels" not in self.metadata
-        if has_large_weights and onnx.int8_sums_saturate():  # a file of version 0.2
+        if has_large_weights and int8_sums_saturate():  # a file of version 0.2
             self._session = onnx.session(data, threads, exact_sums=True)
 
     def one(self, inputs: np.ndarray) -> np.ndarray:

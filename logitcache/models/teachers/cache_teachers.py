@@ -53,8 +53,11 @@ class Teachers:
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
 
-    def fastest(self, config: TeacherConfig, compute: Compute) -> Compute:
-        return compute.preferring("fp32") if config.backend == "onnx" else arithmetic.fastest(self.models, compute)
+    def candidates(self, config: TeacherConfig, compute: Compute) -> list[Compute]:
+        if config.backend == "onnx":
+            return [compute.preferring("fp32")]
+        options = arithmetic.candidates(self.models, compute)
+        return [each for each in options if each.precision != "int8" or config.backend == "eager" or each is compute]
 
     def ensemble(
         self, manifest: Manifest, config: TeacherConfig, compute: Compute, embeds: bool = False

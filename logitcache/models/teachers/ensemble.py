@@ -132,10 +132,10 @@ class _Member:
         model = replace(model, module=fuse_bn.folded(model))
         self.model = hooks.with_features(model) if embeds and not model.headless else model
         self._autocast = compute.autocast
-        self.fills_batches = (compute.device.type, compute.precision) == ("cpu", "bf16")
+        self.fills_batches = compute.device.type == "cpu" and compute.precision in ("bf16", "int8")
         if self.fills_batches and not settings.micro_batch:  # a power of two, which the usual batches fill
             self.micro_batch = min(1 << (self.micro_batch - 1).bit_length(), max(1, MAX_FILLED_BATCH // model.frames))
-        if self.fills_batches and (cast := arithmetic.in_bf16(self.model)):
+        if cast := arithmetic.converted(self.model, compute):
             self.model, self._autocast = cast, contextlib.nullcontext
         network = self.model.network().eval()
         self.run: Callable[[Tensor], Tensor]
@@ -153,7 +153,7 @@ class _Member:
         parts, seen = [], []
         for part in images.split(self.micro_batch):
             count = len(part)
-            # A short batch may get other kernels, and bf16 makes much of their rounding. `check` needs the same bits.
+            # A short batch may get other kernels, and few bits make much of their rounding. `check` needs the same bits.
             if self.fills_batches and count < self.micro_batch and not layers:
                 part = torch.cat([part, part[-1:].expand(self.micro_batch - count, *part.shape[1:])])
             with self._autocast(), hooks.watching(self.model.module, layers) as inner:
@@ -200,10 +200,11 @@ class Ensemble:
         ]
         self.embedding_size = self._members[0].embedding_size
         self.kernels = ""
-        """For bf16 on a CPU: teachers with the same value give the same bits for the same view."""
+        """For bf16 and int8 on a CPU: teachers with the same value give the same bits for the same view."""
         if self._members[0].fills_batches:
             batches = " + ".join(str(member.micro_batch) for member in self._members)
             self.kernels = f"{cpu_kernels()}, backend {settings.backend}, micro_batch {batches}"
+            self.kernels += ", int8" * (compute.precision == "int8")
 
     @torch.no_grad()
     def __call__(self, images: Sequence[Tensor], layers: Sequence[str] = ()) -> TeacherOutput:

@@ -20,9 +20,9 @@ from logitcache.models.output_kinds import SOFTMAX, TRAINED_SOFTMAX, OutputKind
 
 FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed size is a "siglip"
 TEXTS_PER_BATCH = 64
-# SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. Adding this
-# puts the best threshold at 50% (docs/results.md), and changes no softmax.
-TAG_PRIOR = 6.25
+# SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. With this share
+# of the model's own bias, the best threshold lies at 50% (docs/results.md). It changes no softmax.
+TAG_BIAS = 0.63
 
 
 class ZeroShot(HeadedBackbone):
@@ -120,7 +120,7 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
         console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{prompts.texts()[0][0]}"')
         with torch.no_grad():
             head.linear.weight.copy_(_class_embeddings(whole, tower, prompts, device) * whole.logit_scale.exp().cpu())
-            head.linear.bias.fill_(float(whole.logit_bias) + TAG_PRIOR if hasattr(whole, "logit_bias") else 0)
+            head.linear.bias.fill_(TAG_BIAS * float(getattr(whole, "logit_bias", 0)))
     module.only_ranks = by_softmax = (
         whole.config.model_type == "clip"
     )  # SigLIP was trained with a sigmoid for each pair

@@ -114,10 +114,8 @@ def other_kernels(store: TargetStore, teacher: Ensemble) -> list[str]:
     if saved <= {""} or saved == {teacher.kernels}:
         return []
     if len(saved) > 1:
-        return ["Differences within bf16's rounding, since parts of the cache were saved in different arithmetic."]
-    return [
-        f"Differences within bf16's rounding. To rule them out, check in the cache's own arithmetic: {saved.pop()}."
-    ]
+        return ["Differences within rounding, since parts of the cache were saved in different arithmetic."]
+    return [f"Differences within rounding. To rule them out, check in the cache's own arithmetic: {saved.pop()}."]
 
 
 def rerun(

@@ -121,7 +121,7 @@ def create(config: SaveConfig, listings: list[Listing], teachers: Teachers, comp
     topk = pilot.run(config, listings, teachers, plan, compute).topk if config.topk == "auto" else config.topk
     if plan.output.multi_label and "topk" not in config.model_fields_set:
         topk = trial.room_for_tags(compute)
-    compute = trial.faithful(teachers.fastest(config, compute), compute, bool(config.embeddings))
+    compute = trial.faithful(teachers.candidates(config, compute), bool(config.embeddings))
     manifest = new_manifest(
         config,
         teachers,

@@ -62,7 +62,7 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     data = samples.facts()._replace(size=sum(len(listing.keys) for listing in listings))
     teachers = with_fitted_clips(config, teachers, data)
     trial = Trial(teachers, plan, config.model_copy(update={"backend": "eager"}), samples, discovery.roots_of(listings))
-    recipe, compute = recipe_for(config, trial, data, compute), teachers.fastest(config, compute)
+    recipe, compute = recipe_for(config, trial, data, compute), teachers.candidates(config, compute)[0]
     size = next((model.size for model in teachers.models if not model.hears), (1, 1))
     classes = len(plan.classes)
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)

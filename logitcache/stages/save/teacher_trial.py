@@ -6,20 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from logitcache import console
 from logitcache.config.teacher import TeacherConfig
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples
 from logitcache.errors import LogitcacheError
+from logitcache.models import arithmetic
 from logitcache.models.classes.matching import ClassPlan
 from logitcache.models.model import Model
 from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.models.teachers.ensemble import Ensemble, examine
 from logitcache.runtime.devices import Compute
 from logitcache.stages.save.beats_chance import answers_on, logits_on
+from logitcache.targets.kind import TeacherOutput
 
-ROUNDED_IMAGES = 8
-MAX_ROUNDING = 0.05  # of the probability that moves to other classes, and of an embedding's length
 MOST_IMAGES = 64  # at most; a teacher that plainly keeps its answers is let go after the first few
 FEWEST_IMAGES = 16
 SURELY_KEPT, FAR_WORSE = 0.9, 0.75  # shares of the teacher's accuracy as it is
@@ -35,28 +34,14 @@ class Trial:
     samples: Samples  # in order of their hashes, so the first are a random choice
     roots: tuple[Root, ...]
 
-    def faithful(self, fast: Compute, plain: Compute, embeds: bool) -> Compute:
-        """`fast` if it changes the teacher's answers by little, or else `plain`."""
-        plain = plain.preferring(plain.precision)
-        if fast.precision == plain.precision:
-            return plain
-        chosen, projections = np.arange(min(ROUNDED_IMAGES, len(self.samples))), self.plan.projections
-        (rounded,), (exact,) = (
-            answers_on(
-                self._ensemble(self.teachers.models, projections, each, embeds), self.samples, self.roots, chosen
-            )
-            for each in (fast, plain)
-        )
-        gaps = []
-        if rounded.logits is not None and exact.logits is not None:
-            ours, theirs = (self.plan.output.probabilities(each.cpu()) for each in (rounded.logits, exact.logits))
-            gaps.append((ours - theirs).abs().sum(1) / (ours + theirs).sum(1).clamp(min=1))
-        if rounded.embeddings is not None and exact.embeddings is not None:
-            gaps.append((rounded.embeddings - exact.embeddings).norm(dim=1) / exact.embeddings.norm(dim=1))
-        if (gap := max(float(each.mean()) for each in gaps)) <= MAX_ROUNDING:
-            return fast
-        console.say(f"{fast.precision} changes this teacher's answers by {gap:.0%}, so it runs in {plain.precision}.")
-        return plain
+    def faithful(self, options: list[Compute], embeds: bool) -> Compute:
+        chosen = np.arange(min(arithmetic.TRIAL_IMAGES, len(self.samples)))
+
+        def answers(compute: Compute) -> TeacherOutput:
+            teacher = self._ensemble(self.teachers.models, self.plan.projections, compute, embeds)
+            return next(answers_on(teacher, self.samples, self.roots, chosen))
+
+        return arithmetic.first_faithful(options, self.plan.output, answers)
 
     def teacher(self, compute: Compute) -> Ensemble:
         """For its classes alone."""

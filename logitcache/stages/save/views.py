@@ -12,7 +12,6 @@ from logitcache.runtime.devices import Compute
 from logitcache.stages.save.teacher_trial import Trial
 
 AUGMENTED_EPOCHS = 20
-DEAR_MACS = 1e9  # for one view; several times what a small student's training step costs
 
 
 def with_fitted_clips(config: SaveConfig, teachers: Teachers, data: DataFacts) -> Teachers:
@@ -32,7 +31,7 @@ def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compu
     keys_given = (config.given_recipe() | inherited).keys() - {"modality", "decode_size", "block_epochs"}
     is_open = config.augment == "auto" and not keys_given and config.epochs in (None, 1)
     if is_open and config.modality == "image" and not data.is_large and _is_dear(teachers, compute):
-        if trial.minds_mirroring(teachers.fastest(config, compute)):  # a flipped view would get a wrong target
+        if trial.minds_mirroring(teachers.candidates(config, compute)[0]):  # a flipped view would get a wrong target
             console.say("Mirroring changes this teacher's answers, so it has to see the student's own views.")
         else:
             console.say("This teacher is dear, so it sees each image once, whole. `distill` draws its own crops.")
@@ -48,7 +47,7 @@ def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compu
 def _is_dear(teachers: Teachers, compute: Compute) -> bool:
     files = [exported.runtime_of(model) for model in teachers.models if isinstance(model.module, exported.Network)]
     macs = arithmetic.work_of(teachers.models).macs + sum(file.metadata.get("macs") or 0 for file in files)
-    return compute.device.type != "cuda" and macs >= DEAR_MACS
+    return compute.device.type != "cuda" and macs >= arithmetic.DEAR_MACS
 
 
 def default_epochs(recipe: Recipe) -> int:

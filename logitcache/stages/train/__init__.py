@@ -39,6 +39,8 @@ def train(config: TrainConfig) -> TrainResult:
     """Starts the run in `output`, or resumes it."""
     if config.probe:
         return probe(config)
+    if config.precision == "int8":
+        raise ConfigError("precision=int8 is for frozen models, and `train` has none. To train for int8, add -c qat.")
     compute = Compute.set_up(config)
     path = output_folder("train", config.model, config)
     with ranks.joined(compute.device) as world, RunFolder.open(path, config, world) as folder:

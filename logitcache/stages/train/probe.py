@@ -105,6 +105,7 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         learnt += inherited
     if held_out and not config.score_learnt:
         held_out = unseen(*held_out, learnt, "the probe"), held_out[1]
+    compute = forward.fastest(backbone.model, samples, roots, compute)
     embeddings = forward.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
     features, prior = backbone.features_and_prior(embeddings)
     tensors = (features, torch.from_numpy(labels), by_class[labels], prior)
