@@ -4,13 +4,18 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
-_LOGIN = re.compile(r"(\b[a-zA-Z][\w+.-]+://?)(?:[^\s/?]*|[^\s/@:]*:(?!\d+/)[^\s@]*)@")
-_QUERY = re.compile(r"(\b[a-zA-Z][\w+.-]+:/[^?\n]*?)\?[^\s]*[^\s.,:'\")\]]")
+# A message may quote a user's text, so no pattern here may scan far, fail, and start again a little further on.
+_UP_TO_LAST_AT = re.compile(r"(?<!\S)\S*@")
+_LOGIN = re.compile(r"(?<=[\w+.-]{2})(://?)(?:[^\s/?]*|[^\s/@:]*:(?!\d+/)[^\s@]*)@")
+_QUERY = re.compile(r"(?<=[\w+.-]{2})(:/[^?\n]*)(?:\?\S*[^\s.,:'\")\]])?")
+_LONGEST_COMPARED = 100  # letters; difflib takes quadratic time
 
 
 def without_secrets(text: str) -> str:
     """Takes the password and the query string, which may be a signature, out of every URL in a message."""
-    return _QUERY.sub(r"\1", _LOGIN.sub(r"\1", text)) if ":/" in text else text
+    if ":/" not in text:
+        return text
+    return _QUERY.sub(r"\1", _UP_TO_LAST_AT.sub(lambda word: _LOGIN.sub(r"\1", word[0]), text))
 
 
 class LogitcacheError(Exception):
@@ -60,7 +65,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word[:_LONGEST_COMPARED], list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 

@@ -7,18 +7,24 @@ from collections.abc import Iterable
 
 def canonical(name: str) -> str:
     """One spelling for names that mean the same: 7, 007 and 7.0, or an accent stored in either of Unicode's ways."""
-    number = re.fullmatch(r"0*([0-9]+?)(?:\.0+)?", name)
-    return number[1] if number else unicodedata.normalize("NFC", name)
+    number = re.fullmatch(r"([0-9]+)(?:\.0+)?", name)
+    return (number[1].lstrip("0") or "0") if number else unicodedata.normalize("NFC", name)
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
     """Distinct names with numbers in numeric order, as timm sorts class folders."""
 
-    def key(name: str) -> tuple[list[str | int], str]:
+    def key(name: str) -> tuple[list[str | tuple[int, str]], str]:
         parts = re.split(r"([0-9]+)", canonical(name).lower())
-        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
+        return [_by_value(part) if n % 2 else part for n, part in enumerate(parts)], name
 
     distinct: dict[str, str] = {}
     for name in sorted(set(names), key=key):
         distinct.setdefault(canonical(name), name)
     return list(distinct.values())
+
+
+def _by_value(digits: str) -> tuple[int, str]:
+    """Sorts as `int` would, which refuses very long numbers."""
+    digits = digits.lstrip("0")
+    return len(digits), digits

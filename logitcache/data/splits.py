@@ -23,7 +23,7 @@ _WORDS = {
 _FILLERS = ("images", "image", "imgs", "img", "dataset", "data", "set", "split", "list", "files", "labels", "partial")
 _SPLIT_WORD = re.compile(f"({'|'.join(_WORDS)})(?:{'|'.join(_FILLERS)})?")
 _SIDE_FOLDER = re.compile(
-    r"(.*[-_ ])?(masks?|annotations?|segmentation\w*|trimaps?|labels|gt|ground.?truth|thumb(nail)?s|previews?"
+    r"(.*[-_ ])?(masks?|annotations?|segmentation\w{0,40}|trimaps?|labels|gt|ground.?truth|thumb(nail)?s|previews?"
     r"|assets|docs?|figures?|figs|examples?|samples?|static)",
     re.IGNORECASE,
 )

@@ -14,6 +14,8 @@ SEPARATORS = {"bar": "|", "semicolon": ";", "comma": ",", "space": " "}  # in th
 RARE = 0.05  # if a smaller share of the images has a second label, that may be a slip
 ASK = "Say which with --set task=multilabel or task=single."
 _NUMBERS = re.compile(r"\d+([ ;|]+\d+)+|\d+(, ?\d+){2,}")
+# An unclosed quote matches too, without a group, so that the search never starts again inside it.
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*(')?|"(?:[^"\\]|\\.)*(")?""")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def is_list(cell: str) -> bool:
 
 def parse_list(cell: str) -> list[str]:
     inner = cell[1:-1].strip()
-    quoted = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", inner)
+    quoted = [match[0] for match in _QUOTED.finditer(inner) if match.lastindex]
     if inner[:1] in ("'", '"') and quoted:
         try:
             # JSON writes a character such as an emoji as two surrogates.
@@ -138,7 +140,7 @@ def _is_tree(paths: Iterable[list[str]]) -> bool:
     """Whether each part is always found beside the same ones on one side, as in animal|cat or in "Lyon, France"."""
     paths = list(paths)
     for ordered in (paths, [path[::-1] for path in paths]):
-        parents = {(part, tuple(path[:n])) for path in ordered for n, part in enumerate(path)}
+        parents = {pair for path in ordered for pair in zip(path, [None, *path])}
         if len(parents) == len({part for part, _ in parents}):
             return True
     return False

@@ -17,7 +17,7 @@ from logitcache.text import parse_yaml, read_text
 
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|tar\.xz|tar\.bz2|zip)$", re.IGNORECASE)
 _NUMBERED = re.compile(r".*[-_.]\d+|0\d\d+|(part|shard|chunk|batch|images|data)\d+", re.IGNORECASE)
-_PART_FOLDER = re.compile(r"0\d+|(part|shard|chunk|batch)[-_]?\d+|.+=.*", re.IGNORECASE)
+_PART_FOLDER = re.compile(r"0\d+|(part|shard|chunk|batch)[-_]?\d+|.+=.*", re.IGNORECASE | re.DOTALL)
 _SMALL_FILES = (*table_files.EXTENSIONS, ".xml", ".cls", ".md", *label_files.METADATA)
 
 

@@ -13,7 +13,7 @@ from logitcache.data.tables.table_files import Column, Table, plain_title
 from logitcache.data.tags import Label, Tags
 from logitcache.errors import ConfigError
 
-CLASS_AND_BOXES = re.compile(r"(\S*[^\W\d]\S*)( \d+){4}( \1( \d+){4})*")
+CLASS_AND_BOXES = re.compile(r"(?=\S*[^\W\d])(\S+)( \d+){4}( \1( \d+){4})*")
 _FRACTION = re.compile(r"-?0\.0*[1-9]\d*")
 _TRUTH = {"false": False, "no": False, "true": True, "yes": True}
 

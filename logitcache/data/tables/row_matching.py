@@ -26,6 +26,7 @@ class Finder:
         self.keys = keys
         self._by_stem: dict[str, list[int]] = defaultdict(list)
         self._by_path: dict[str, int] = {}
+        self._by_folder: dict[str, dict[str, list[int]]] = {}  # by stem, then by the folder that holds the image
         for number, key in enumerate(keys):
             self._by_stem[_parts(key)[1]].append(number)
             self._by_path[key] = number
@@ -64,11 +65,11 @@ class Finder:
         return found
 
     def _matches(self, name: str, split: str | None, near: str) -> list[int]:
-        if (exact := self._by_path.get(posixpath.join(near, name))) is not None:
+        if (exact := self._by_path.get(posixpath.normpath(posixpath.join(near, name)))) is not None:
             return [exact]
         folders, stem, extension = _parts(name)
         matches = []
-        for number in self._by_stem.get(stem, ()):
+        for number in self._namesakes(stem, folders):
             own_folders, _, own_extension = _parts(self.keys[number])
             same_end = all(a == b for a, b in zip(reversed(folders), reversed(own_folders)))
             if same_end and extension in ("", own_extension):
@@ -82,3 +83,14 @@ class Finder:
         for prefers in preferences if len(matches) > 1 else ():
             matches = [n for n in matches if prefers(self.keys[n].split("/")[:-1])] or matches
         return matches
+
+    def _namesakes(self, stem: str, folders: list[str]) -> list[int]:
+        """Each of many folders may hold a 1.jpg, so a row that names its folder is not compared with them all."""
+        numbers = self._by_stem.get(stem, [])
+        if not folders or len(numbers) < 2:
+            return numbers
+        if stem not in self._by_folder:
+            self._by_folder[stem] = defaultdict(list)
+            for number in numbers:
+                self._by_folder[stem]["".join(_parts(self.keys[number])[0][-1:])].append(number)
+        return self._by_folder[stem][""] + self._by_folder[stem][folders[-1]]
