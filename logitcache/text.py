@@ -1,9 +1,9 @@
 """Text files as editors and spreadsheets write them: any common encoding, line ending and delimiter."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,6 +18,10 @@ from logitcache.remote.url import Location
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_DEPTH = 16
 MAX_YAML_NODES = 200_000
+DELIMITERS = "\t;,|"
+_DELIMITER_HINT = re.compile(r"\"?sep=(.)\"?(?=[\r\n])")  # Excel's first line
+_FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")  # with the apostrophes that a name may have of its own
+_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
 
 def read_bytes(path: Location, limit: int | None = None) -> bytes:
@@ -32,40 +36,39 @@ def read_bytes(path: Location, limit: int | None = None) -> bytes:
 
 
 def read_text(path: Location, limit: int | None = None) -> str:
-    return decode_text(read_bytes(path, limit), str(path))
+    return decode_text(read_bytes(path, limit), str(path)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode_text(data: bytes, origin: str) -> str:
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
+    """UTF-8, UTF-16 or UTF-32. Line endings stay as they are."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{origin} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise ConfigError(
-            f"{origin} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+        raise ConfigError(f"{origin} holds NUL bytes, so it is not text. Save it as UTF-8.")
+    return text.removesuffix("\x1a")
 
 
-def read_rows(path: Path, delimiters: str = "\t;,|") -> list[tuple[int, list[str]]]:
+def read_rows(path: Path, delimiters: str = DELIMITERS) -> list[tuple[int, list[str]]]:
+    text = read_text(path)
+    return parse_rows(text, str(path), delimiter_of(text, delimiters))
+
+
+def delimiter_of(text: str, delimiters: str) -> str:
+    """The one that leaves the fewest of the first rows whole."""
+    if hint := _DELIMITER_HINT.match(text):
+        return hint[1]
+    lines = list(itertools.islice(io.StringIO(text[:65536], newline=""), 200))
+    return min(delimiters, key=lambda each: sum(len(row) < 2 for row in csv.reader(lines, delimiter=each)))
+
+
+def parse_rows(text: str, origin: str, delimiter: str) -> list[tuple[int, list[str]]]:
     """(line number, stripped cells) of each row that is not blank, with no trailing empty cells."""
-    return parse_rows(read_text(path), str(path), delimiters)
-
-
-def parse_rows(text: str, origin: str, delimiters: str) -> list[tuple[int, list[str]]]:
-    if hint := re.match(r"\"?sep=(.)\"?\n", text):  # Excel's first line
-        delimiters, text = hint[1], text[hint.end() - 1 :]
-
-    def rows_split(delimiter: str) -> int:
-        return sum(len(row) > 1 for row in csv.reader(text[:65536].split("\n")[:200], delimiter=delimiter))
-
+    if hint := _DELIMITER_HINT.match(text):
+        text = text[hint.end() :]
     try:
-        reader = csv.reader(io.StringIO(text), delimiter=max(delimiters, key=rows_split), skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         rows = []
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -73,24 +76,36 @@ def parse_rows(text: str, origin: str, delimiters: str) -> list[tuple[int, list[
                 cells.pop()
             if cells:
                 rows.append((reader.line_num, cells))
-    except csv.Error as error:
+    except (csv.Error, ValueError) as error:
         raise ConfigError(f"{origin} is not a valid table: {error}. Look for an unclosed quote.") from error
     return rows
 
 
 def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
-    """CSV in which no name can act as a spreadsheet's formula."""
+    """CSV in which no name can act as a spreadsheet's formula. `unescaped` gives the names back.
 
-    def cell(value: str | float | None) -> str:
+    In the column `path`, an odd beginning gets ./ before it, so that the cell leads to its file for any reader.
+    """
+
+    def cell(title: str, value: str | float | None) -> str:
         if not isinstance(value, str):
             return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
-        return "'" + value if value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")) else value
+        if title == "path" and re.match(r"[\s=+@#'-]", value):
+            return "./" + value
+        return "'" + value if _FORMULA.match(value) else value
 
     with (
         files.atomic(path) as scratch,
         open(scratch, "w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        csv.writer(file).writerows(map(cell, row) for row in itertools.chain([header], rows))
+        csv.writer(file).writerows(map(cell, header, row) for row in itertools.chain([header], rows))
+
+
+def unescaped(cell: str, *, is_path: bool) -> str:
+    """A name as it was before `write_rows` kept it from being a formula, and spelt out bytes that are not UTF-8."""
+    if not is_path and cell.startswith("'") and _FORMULA.match(cell):
+        cell = cell[1:]
+    return _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), cell) if "\\udc" in cell else cell
 
 
 class _Constructor(yaml.SafeConstructor):

@@ -17,7 +17,7 @@ from logitcache.data.layouts import containers, folder_tree, label_files, sideca
 from logitcache.data.layouts.opening import Opened, open_all
 from logitcache.data.listing import Listing, by_extension
 from logitcache.data.source import NOUNS, Notes, listing_of
-from logitcache.data.tables.table_files import LABEL_TITLES
+from logitcache.data.tables.column_titles import LABEL_TITLES
 from logitcache.errors import counted, some
 from logitcache.remote.url import Location, is_location
 

@@ -11,6 +11,7 @@ from logitcache.data import splits
 from logitcache.data.listing import Root
 from logitcache.data.source import Contents, Entry
 from logitcache.data.tables import label_columns, table_files
+from logitcache.data.tables.column_titles import LABEL_TITLES, plain_title
 from logitcache.errors import ConfigError, some
 
 MAX_BYTES = 1 << 20
@@ -141,5 +142,5 @@ def _json_fields(data: bytes, settings: DataConfig) -> dict[str, Any]:
     return {
         key: None if value == "-1" else value
         for key, value in content.items()
-        if key == settings.label_column or table_files.plain_title(key) in table_files.LABEL_TITLES
+        if key == settings.label_column or plain_title(key) in LABEL_TITLES
     }

@@ -9,7 +9,8 @@ from logitcache.config.data import DataConfig, KnownTags
 from logitcache.data import decisions, tags
 from logitcache.data.class_names import canonical
 from logitcache.data.source import Notes
-from logitcache.data.tables.table_files import Column, Table, plain_title
+from logitcache.data.tables.column_titles import plain_title
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.data.tags import Label, Tags
 from logitcache.errors import ConfigError
 
@@ -126,7 +127,7 @@ def _read(table: Table, column: Column) -> tuple[list[list[str] | None], bool]:
             cells.append(names)
         elif (name := name_in(column, value)) is None:
             cells.append(None)
-        elif "\n" in name:
+        elif ("\n" in name or "\r" in name) and not table.is_report:
             raise ConfigError(f"{table.where(row)}: a label runs over several lines. Look for an unclosed quote.")
         elif tags.is_list(name) and not re.fullmatch(r"\[\w+\]", name):  # which is a name, like [UNK]
             cells.append(tags.parse_list(name))

@@ -12,8 +12,9 @@ from logitcache.data.class_names import canonical
 from logitcache.data.source import Contents, Entry, Notes, is_sample
 from logitcache.data.tables import cells, hot_columns
 from logitcache.data.tables.cells import Labels, name_in, truth
+from logitcache.data.tables.column_titles import LABEL_TITLES, plain_title
 from logitcache.data.tables.hot_columns import titles
-from logitcache.data.tables.table_files import LABEL_TITLES, Column, Table, plain_title
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.errors import ConfigError, some
 
 SPLITS = "splits"  # the question of which column names them

@@ -8,7 +8,8 @@ from logitcache.data import splits
 from logitcache.data.class_names import canonical
 from logitcache.data.source import is_sample
 from logitcache.data.tables import label_columns
-from logitcache.data.tables.table_files import ID_TITLES, LABEL_TITLES, Column, Table, plain_title
+from logitcache.data.tables.column_titles import ID_TITLES, LABEL_TITLES, plain_title
+from logitcache.data.tables.table_files import Column, Table
 from logitcache.errors import ConfigError, some
 
 _TRIED_ROWS = 200

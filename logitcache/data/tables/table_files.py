@@ -1,5 +1,6 @@
 """Reads a file of rows into columns, whatever its format."""
 
+import io
 import json
 import os
 import re
@@ -10,24 +11,13 @@ from typing import Any, Self
 
 from logitcache.data import decisions
 from logitcache.data.source import is_sample
+from logitcache.data.tables import text_rows
+from logitcache.data.tables.column_titles import PATH_TITLES, is_guess, plain_title
 from logitcache.errors import ConfigError, missing_extra
-from logitcache.text import decode_text, parse_rows
+from logitcache.text import decode_text
 
 EXTENSIONS = (".csv", ".tsv", ".txt", ".json", ".jsonl")
-PATH_TITLES = ("path", "file", "filename", "filepath", "image", "imagepath", "img")
-ID_TITLES = ("imageid", "imagename", "imgid", "id", "idcode", "name", *PATH_TITLES)
-LABEL_TITLES = (
-    "label", "labels", "finelabel", "class", "cls", "category", "target", "tags",
-    "labelname", "classname", "categoryname", "labelid", "classid", "categoryid",
-)  # fmt: skip
 _TRIED_ROWS = 20
-
-TextRow = tuple[int, list[str]]
-
-
-def plain_title(title: str) -> str:
-    """A title without case, punctuation and the struct that it is a field of."""
-    return "".join(filter(str.isalnum, title.rpartition(".")[2].lower())) or title
 
 
 @dataclass(eq=False)
@@ -45,6 +35,7 @@ class Table:
     length: int
     lines: list[int] | None = None  # of a text file
     has_header: bool = True
+    is_report: bool = False  # it came with a model's answers, as the files that we write do
 
     @classmethod
     def of_records(cls, name: str, records: Sequence[Mapping[str, Any]]) -> Self:
@@ -77,8 +68,12 @@ class Table:
 
     def path_column(self) -> Column | None:
         """The column of images' file names. Of several, one with a usual title comes first."""
-        found = [c for c in self.columns if any(isinstance(v, str) and is_sample(v) for v in c.values[:_TRIED_ROWS])]
-        return min(found, key=lambda column: plain_title(column.title) not in PATH_TITLES, default=None)
+
+        def guess() -> list[Column]:
+            found = [c for c in self.columns if any(isinstance(v, str) and is_sample(v) for v in c.values[:_TRIED_ROWS])]
+            return sorted(found, key=lambda column: plain_title(column.title) not in PATH_TITLES)[:1]
+
+        return next(iter(self.decide("paths", guess)), None)
 
 
 def import_pyarrow() -> Any:
@@ -100,31 +95,13 @@ def parse(data: bytes, name: str) -> Table:
             raise ConfigError(f"{name} is not valid Parquet: {error}.") from error
     text = decode_text(data, name)
     # `datasets` writes JSON Lines whatever the file is called.
-    if extension == ".jsonl" or (extension == ".json" and re.match(r"\{.*\}\r?\n\{", text)):
-        lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if extension == ".jsonl" or (extension == ".json" and re.match(r"\{[^\r\n]*\}[\r\n]+\{", text)):
+        lines = {number: line for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()}
         records = [_json(line, f"{name}, line {number}") for number, line in lines.items()]
         return replace(_of_json(records, name), lines=list(lines))
     if extension == ".json":
         return _of_json(_json(text, name), name)
-    rows = parse_rows(text, name, _delimiters(extension))
-    is_wide = extension == ".txt" and any(len(cells) > 2 for _, cells in rows)
-    if is_wide and decisions.once("label is the rest of the line", lambda: _has_whole_labels(text, rows)):
-        rows = [(line, [cells[0], " ".join(cells[1:])] if len(cells) > 2 else cells) for line, cells in rows]
-    return _of_text(rows, name)
-
-
-def _has_whole_labels(text: str, rows: list[TextRow]) -> bool:
-    """Where spaces part the cells and the rows differ in length, the label is the rest of the line: 7.jpg sea lion."""
-    body = [cells for _, cells in rows if len(cells) > 1 and not _is_comment(cells)]
-    if re.search(r"[\t;,|]", text) or len(set(map(len, body))) < 2:
-        return False
-    if any(is_sample(cell) for cells in body for cell in cells[1:]):
-        return False
-    return len(set(map(len, body[1:]))) > 1 or is_sample(body[0][0])  # or else only a count or a title differs
-
-
-def _delimiters(extension: str) -> str:
-    return "\t;,| " if extension == ".txt" else "\t;,|"
+    return _of_text(*text_rows.divide(text, name, by_spaces=extension == ".txt"), name)
 
 
 def _json(text: str, where: str) -> Any:
@@ -181,42 +158,10 @@ def _coco_records(content: dict[str, Any], name: str) -> list[dict[str, Any]]:
         raise ConfigError(f"{name} is not a whole file of COCO annotations: it lacks {error}.") from error
 
 
-def _of_text(rows: list[TextRow], name: str) -> Table:
-    header, first = _header(rows)
-    body = [(line, cells) for line, cells in rows[first:] if cells != header and not _is_comment(cells)]
-    for line, cells in body:
-        if header and len(cells) > len(header):
-            raise ConfigError(f"{name}, line {line} has more cells than the header. Quote cells that hold a delimiter.")
+def _of_text(header: list[str], body: list[text_rows.TextRow], name: str) -> Table:
     width = len(header) or max((len(cells) for _, cells in body), default=0)
     columns = []
     for n in range(width):
         values = [(cells[n] or None) if n < len(cells) else None for _, cells in body]
         columns.append(Column(header[n] if header else str(n + 1), values, number=n + 1))
-    return Table(name, columns, len(body), [line for line, _ in body], bool(header))
-
-
-def _is_comment(cells: list[str]) -> bool:
-    """A file may be called #1.jpg, so only a # that stands before no path, or apart from it, begins a comment."""
-    return cells[0].startswith("#") and not (is_sample(cells[0]) and re.match(r"#\d", cells[0]))
-
-
-def _header(rows: list[TextRow]) -> tuple[list[str], int]:
-    """The titles, if there are any, and the number of the first row of data. Notes may stand above both."""
-    first = next(
-        (n for n, (_, cells) in enumerate(rows) if any(map(is_sample, cells)) and not _is_comment(cells)), None
-    )
-    above = [cells for _, cells in rows[: _TRIED_ROWS if first is None else first]]
-    titled = [n for n, cells in enumerate(above) if {*map(plain_title, cells)} & {*LABEL_TITLES, *ID_TITLES}]
-    if first is not None:
-        wide = [n for n, cells in enumerate(above) if len(cells) >= len(rows[first][1]) and not _is_comment(cells)]
-        chosen = [n for n in titled if len(above[n]) > 1 or n in wide] or wide
-        return (above[chosen[-1]] if chosen else []), first
-    # A list of ids: no row shows by itself that it is data.
-    if not above:
-        return [], 0
-    width = Counter(map(len, above)).most_common(1)[0][0]
-    wide = [n for n, cells in enumerate(above) if len(cells) >= width]
-    if start := [n for n in wide[:3] if n in titled]:
-        return above[start[0]], start[0] + 1
-    digits = [any(map(str.isdigit, "".join(above[n]))) for n in wide]
-    return (above[wide[0]], wide[0] + 1) if not digits[0] and all(digits[1:]) and digits[1:] else ([], wide[0])
+    return Table(name, columns, len(body), [line for line, _ in body], bool(header), any(map(is_guess, header)))
