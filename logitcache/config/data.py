@@ -18,6 +18,10 @@ class DataConfig(ModalityConfig):
     """One class per image (softmax), or any number of tags (sigmoids). Default: by the model or the labels."""
     label_separator: Changeable[Literal["bar", "semicolon", "comma", "space", "none"] | None] = None
     """What parts the tags in a cell; it implies multi-label data. Default: by the cells. A cache remembers it."""
+    empty_tags: Changeable[Literal["negative", "unlabelled"] | None] = None
+    """What an empty cell of tags means: the image has none of them, or nobody has looked. A cache remembers it."""
+    trust_data: Changeable[bool] = False
+    """Go on despite [doubts](data.md#doubts) about the labels or the splits, such as a table that cannot be read."""
     image_root: Changeable[PlaceOrUrl | None] = None
     """The folder that holds the images of a list. Default: the list's own folder. A cache remembers it."""
     pixel_range: tuple[float, float] | None = None
@@ -44,6 +48,16 @@ class DataConfig(ModalityConfig):
         if pair and pair[0] >= pair[1]:
             raise ValueError("Give [black, white] with black below white, e.g. [0, 4095]")
         return pair
+
+
+class WithoutLabels(DataConfig):
+    """For data whose labels are dropped, so that no doubt about them stops the command."""
+
+    label_column: str | None = BY_FOLDER
+
+
+def without_labels(settings: DataConfig) -> WithoutLabels:
+    return WithoutLabels(**{key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")})
 
 
 class KnownTags(DataConfig):

@@ -66,6 +66,12 @@ def note(question: str, answer: Any) -> None:
     context.new[context.subject][question] = answer
 
 
+def forget() -> None:
+    """Drops the new answers about the present subject, which has turned out to be no part of the data."""
+    context = _context()
+    context.new.pop(context.subject, None)
+
+
 def once(question: str, guess: Callable[[], Answer]) -> Answer:
     """The stored answer, or else the guess."""
     if question in stored():

@@ -1,5 +1,6 @@
 """From DATA, as the user gave it, to listings and bytes."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,8 +12,8 @@ import numpy as np
 import xxhash
 
 from logitcache import console, files
-from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import splits
+from logitcache.config.data import BY_FOLDER, DataConfig, without_labels
+from logitcache.data import doubts, splits
 from logitcache.data.decisions import Record
 from logitcache.data.layouts import layout, opening
 from logitcache.data.listing import Found, Listing, PixelRange, Root
@@ -39,11 +40,41 @@ def find(
     quiet: bool = False,
     record: Record | None = None,
 ) -> Found:
-    """The training or validation part of split data; all of any other. It says what it understood, unless `quiet`."""
+    """The training or validation part of split data; all of any other.
+
+    It says what it understood and stops at a doubt, unless it is a `quiet` second look.
+    """
+    is_new = not record
     understood = layout.understand(data, settings, record)
     if not quiet:
-        understood.report()
+        _accept(understood, strict=is_new and not settings.trust_data)
     return _part(understood, validation)
+
+
+def find_to_predict(data: Any, settings: DataConfig) -> Found:
+    """As `find` for validation, but labels that cannot be read are done without."""
+    try:
+        understood = layout.understand(data, settings)
+    except ConfigError as error:
+        if settings.label_column:
+            raise
+        understood = _understand_without_labels(data, settings, {})
+        understood.notes.facts.append(f"Going on without labels: {error}")
+    understood.report()
+    return _part(understood, validation=True)
+
+
+def _accept(understood: "layout.Layout", *, strict: bool) -> None:
+    if strict:
+        doubts.refuse(understood.notes.warnings)
+    understood.report()
+
+
+def _understand_without_labels(data: Any, settings: DataConfig, record: Record) -> "layout.Layout":
+    understood = layout.understand(data, without_labels(settings), record)
+    for listing in (listing for part in understood.parts.values() for listing in part):
+        listing.labels = [None] * len(listing.keys)
+    return understood
 
 
 def _part(understood: "layout.Layout", validation: bool) -> Found:
@@ -89,24 +120,26 @@ def list_training(
     settings: DataConfig = DEFAULTS,
     records: dict[str, Record] | None = None,
     report: Callable[["layout.Layout"], None] | None = None,
+    *,
+    adding: bool = False,
 ) -> list[Listing]:
     """A file under both `data` and `unlabelled` is listed once, with its label.
 
     `records` has the decisions about each source, and gets new ones. `report` gets each layout, in place of the user.
+    A doubt stops it if nothing has been decided about `data` yet, or if `adding` says that new images are to be used.
     """
     records = {} if records is None else records
-    report = report or layout.Layout.report
+    strict = (adding or not records.get(DATA)) and not settings.trust_data
     listings: list[Listing] = []
     if data is not None:
-        report(understood := layout.understand(data, settings, records.setdefault(DATA, {})))
+        understood = layout.understand(data, settings, records.setdefault(DATA, {}))
+        (report or functools.partial(_accept, strict=strict))(understood)
         listings += _part(understood, validation=False).listings
     for number, extra in enumerate(unlabelled):
         # It stands for the source wherever that lies, and tells nothing to those who get a copy of the cache.
         name = files.checksum(files.pack([number, os.path.basename(name_of(extra))]))
-        understood = layout.understand(extra, _without_labels(settings), records.setdefault(name, {}))
-        for listing in (listing for part in understood.parts.values() for listing in part):
-            listing.labels = [None] * len(listing.keys)
-        report(understood)
+        understood = _understand_without_labels(extra, settings, records.setdefault(name, {}))
+        (report or layout.Layout.report)(understood)
         taken = {address for listing in listings for address in listing.root.addresses(listing.keys)}
         for whole in understood.parts.get(splits.TRAIN, []):
             new = whole.take([n for n, address in enumerate(whole.root.addresses(whole.keys)) if address not in taken])
@@ -120,15 +153,9 @@ def other_files(given: Sequence[Any], settings: DataConfig, listed: Sequence[Lis
     others = []
     for data in given:
         if data is not None and not isinstance(data, Url):
-            for whole in opening.every_sample(data, _without_labels(settings)):
+            for whole in opening.every_sample(data, without_labels(settings)):
                 others.append(whole.take([n for n, place in enumerate(whole.places()) if place not in taken]))
     return others
-
-
-def _without_labels(settings: DataConfig) -> DataConfig:
-    """For data whose labels are dropped, so that no doubt about them stops the command."""
-    kept = {key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")}
-    return DataConfig(label_column=BY_FOLDER, **kept)
 
 
 def listings_of(
@@ -139,6 +166,8 @@ def listings_of(
         raise ConfigError("Give the images with --data, --unlabelled or both.")
     listings = list_training(data, unlabelled, settings, records)
     require_images(listings, unlabelled[0] if data is None else data)
+    if data is not None and not settings.trust_data:
+        doubts.refuse(_about_label_column(settings, listings))
     warn_of_unused(settings, listings, [data, *unlabelled])
     return listings
 
@@ -156,9 +185,17 @@ def require_images(listings: Sequence[Listing], data: Any) -> None:
         raise ConfigError(f"There are no {noun}s in {name_of(data)}{seen}.{advice}")
 
 
+def _about_label_column(settings: DataConfig, listings: Sequence[Listing]) -> list[doubts.Doubt]:
+    if settings.label_column in (None, BY_FOLDER) or any(listing.labelled_by for listing in listings):
+        return []
+    return [
+        doubts.Doubt(f"label_column has no effect: no table of these images has a column '{settings.label_column}'.")
+    ]
+
+
 def warn_of_unused(settings: DataConfig, listings: Sequence[Listing], given: Sequence[Any]) -> None:
-    if settings.label_column not in (None, BY_FOLDER) and not any(listing.labelled_by for listing in listings):
-        console.warn(f"label_column has no effect: no table of these images has a column '{settings.label_column}'.")
+    for doubt in _about_label_column(settings, listings):
+        console.warn(doubt)
     if settings.image_root and not any(is_location(p) and p.suffix.lower() in table_files.EXTENSIONS for p in given):
         console.warn("image_root has no effect: it is for data that is a list, such as train.csv.")
 

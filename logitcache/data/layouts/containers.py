@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from logitcache.data import at_urls, splits
+from logitcache.data.doubts import Doubt
 from logitcache.data.layouts import folder_tree, label_files
 from logitcache.data.source import Entry, Notes, open_source
 from logitcache.data.tables import table_files
 from logitcache.errors import ConfigError, some
 from logitcache.remote.url import Location, Url, relative
-from logitcache.text import parse_yaml, read_text
+from logitcache.text import decode_text, parse_yaml, read_bytes
 
 _ARCHIVE = re.compile(r"\.(tar|tar\.gz|tgz|tar\.xz|tar\.bz2|zip)$", re.IGNORECASE)
 _NUMBERED = re.compile(r".*[-_.]\d+|0\d\d+|(part|shard|chunk|batch|images|data)\d+", re.IGNORECASE)
@@ -84,8 +85,7 @@ def _by_card(paths: Sequence[Location], base: Location, notes: Notes) -> dict[Lo
     present: dict[str, dict[Location, str | None]] = {}
     default = None
     with contextlib.suppress(ConfigError, KeyError, TypeError, AttributeError, IndexError):
-        header = re.split(r"^---\s*$", read_text(base / "README.md"), maxsplit=2, flags=re.MULTILINE)[1]
-        for config in parse_yaml(header, "README.md")["configs"]:
+        for config in _card_header(base, notes)["configs"]:
             if files := dict(_declared(config, paths, base)):
                 present[config["config_name"]] = files
                 if config.get("default") or (config["config_name"] == "default" and default is None):
@@ -96,6 +96,19 @@ def _by_card(paths: Sequence[Location], base: Location, notes: Notes) -> dict[Lo
         notes.facts.append(f"Of the configurations {some(list(present))}, README.md makes {default} the default.")
     chosen = present.get(default) if default else next(iter(present.values()), None)
     return chosen or {}
+
+
+def _card_header(base: Location, notes: Notes) -> Any:
+    card = read_bytes(base / "README.md")
+    try:
+        header = re.split(r"^---[ \t\r]*$", decode_text(card, "README.md"), maxsplit=2, flags=re.MULTILINE)[1]
+        return parse_yaml(header, "README.md")
+    except ConfigError as error:
+        if b"data_files" in card:
+            notes.warnings.append(
+                Doubt(f"{error} It may define the splits. Correct it, or give the files by a pattern.")
+            )
+        raise
 
 
 def _declared(

@@ -15,6 +15,7 @@ Division = dict[Trail, tuple[str, Trail]]  # each folder's split, and what its t
 _IMAGE_FOLDER = re.compile(r"(jpe?g|png|raw|all)?[-_ ]?(images?|imgs?|jpe?g|png|data|dataset|files)?", re.IGNORECASE)
 _NO_CLASS = re.compile(r"unknown|unlabell?ed", re.IGNORECASE)
 _VERSION = re.compile(r"\d+ ?px|\d+x\d+|(v|version|fold|size)[-_ ]?\d+|original|augmented|resized", re.IGNORECASE)
+_PART = re.compile(r"(.*[-_ ])?(images?|imgs?|part|batch|chunk|shard|folder)[-_ ]?\d+", re.IGNORECASE)
 _FEW = 5
 _FIGURE_FOLDERS = ("assets", "docs", "figs", "figures")
 _IF_CLASSES = " If these are the classes, set label_column=folder."
@@ -140,6 +141,11 @@ def classes(
         for trail in counts
         if not trail or (trail[0] in kept and trail[:2] not in masks)
     }
+
+
+def are_classes(names: Collection[str]) -> bool:
+    """False for a lone folder, and for folders that only divide the images, such as part_1 and part_2."""
+    return len(names) > 1 and not all(map(_PART.fullmatch, names))
 
 
 def _is_alphabet(children: dict[str, Counts]) -> bool:

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from logitcache import console
-from logitcache.config.data import BY_FOLDER, DataConfig
+from logitcache.config.data import BY_FOLDER, DataConfig, WithoutLabels
 from logitcache.data import decisions, splits, tags
 from logitcache.data.class_names import canonical, natural_order
-from logitcache.data.layouts import containers, folder_tree, label_files, sidecars
+from logitcache.data.doubts import Doubt, DoubtIfUnlabelled
+from logitcache.data.layouts import containers, folder_tree, label_files, sidecars, unused_files
+from logitcache.data.layouts.annotator import Annotator
 from logitcache.data.layouts.opening import Opened, open_all
 from logitcache.data.listing import Listing, by_extension
 from logitcache.data.source import NOUNS, Notes, listing_of
@@ -134,12 +136,8 @@ def _understand(data: Any, settings: DataConfig) -> Layout:
         if any(each.contents.labels):
             with decisions.about(each.name):
                 decisions.note("labels in", "sidecars" if each.contents.labelled_by else "folders")
-    if trees and wanted != BY_FOLDER:
-        holders = [*trees, sources.around] if sources.around else trees
-        files = [file for each in holders for file in label_files.among(each.root, each.contents)]
-        listed = [(each.root, each.contents) for each in trees]
-        with decisions.about("(label files)"):
-            label_files.Annotator(listed, settings, layout.notes, earlier).apply(files)
+    named = {split for each in trees for split in (each.split, *set(each.contents.splits)) if split}
+    annotator = _read_label_files(trees, sources.around, settings, layout.notes, earlier)
     _split_by_file_names(trees)
     if wanted != BY_FOLDER and settings.modality == "image":
         for each in trees:
@@ -148,11 +146,35 @@ def _understand(data: Any, settings: DataConfig) -> Layout:
     _collect(layout, sources.opened)
     if sources.around and layout.parts:
         next(iter(layout.parts.values()))[0].ignored += by_extension(sources.around.contents.other_files)
-    if trees and len(layout.parts) == 1:
-        label_files.warn_of_unread_splits([each.contents for each in trees], layout.notes)
     _drop_placeholder_labels(layout)
-    _doubt_spellings(layout)
+    _judge_unused(layout, annotator, named, settings)
+    _doubt_spellings(layout, certain=wanted == BY_FOLDER)
     return layout
+
+
+def _read_label_files(
+    trees: Sequence[Opened], around: Opened | None, settings: DataConfig, notes: Notes, earlier: set[str]
+) -> Annotator:
+    only_held_out = isinstance(settings, WithoutLabels)
+    listed = [(each.root, each.contents) for each in trees]
+    annotator = Annotator(listed, settings, notes, earlier)
+    if trees and (only_held_out or settings.label_column != BY_FOLDER):
+        holders = [*trees, around] if around else trees
+        files = [file for each in holders for file in label_files.among(each.root, each.contents)]
+        with decisions.about("(label files)"):
+            if only_held_out:
+                annotator.hold_out(files)
+            else:
+                annotator.apply(files)
+    return annotator
+
+
+def _judge_unused(layout: Layout, annotator: Annotator, named: set[str], settings: DataConfig) -> None:
+    """`named` holds the splits that have folders or archives of their own."""
+    judge = unused_files.Judge(layout.parts, named, trains_on_the_rest=annotator.trains_on_the_rest)
+    warnings = layout.notes.warnings
+    warnings[:] = [each for each in warnings if not isinstance(each, DoubtIfUnlabelled) or judge.training_lacks_labels]
+    warnings += judge.doubts(annotator.unused, of_labels=not isinstance(settings, WithoutLabels))
 
 
 def _decided(opened: Opened) -> Mapping[str, Any]:
@@ -336,14 +358,23 @@ def _drop_placeholder_labels(layout: Layout) -> None:
                 listing.labels = [None] * len(listing.keys)
 
 
-def _doubt_spellings(layout: Layout) -> None:
-    """`cat`, `Cat` and `cat.` stay three classes, as `a` and `A` must, but they are usually a slip."""
-    names = {name for parts in layout.parts.values() for part in parts for name in tags.classes_in(part.labels)}
+def _doubt_spellings(layout: Layout, certain: bool) -> None:
+    """`cat`, `Cat` and `cat.` are usually a slip, unlike `a` and `A` or the names that a data set declares."""
+    listings = [listing for part in layout.parts.values() for listing in part]
+    declared = {name for listing in listings for name in listing.class_order or ()}
+    names = set() if certain else {name for listing in listings for name in tags.classes_in(listing.labels)}
     alike = defaultdict(list)
-    for name in natural_order(names):
+    for name in natural_order(names - declared):
         alike[re.sub(r"[\s_.]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
-    groups = [" and ".join(map(repr, group)) for text, group in alike.items() if len(group) > 1 and not text.isdigit()]
-    if groups:
-        layout.notes.warnings.append(f"These count as different classes, though spelt alike: {some(groups, 3)}.")
+    slips = [
+        group for text, group in alike.items() if len(group) > 1 and len(text) > 1 and not text.lstrip("-").isdigit()
+    ]
+    if slips:
+        pairs = some([" and ".join(map(repr, group)) for group in slips], 3)
+        layout.notes.warnings.append(
+            Doubt(f"These count as different classes, though spelt alike: {pairs}. Rename one.")
+        )
     if missing := [name for text in _MISSING for name in alike.get(text, ())]:
-        layout.notes.warnings.append(f"'{missing[0]}' counts as a class. Leave a label empty if an image has none.")
+        layout.notes.warnings.append(
+            Doubt(f"'{missing[0]}' counts as a class. Leave a label empty if an image has none.")
+        )

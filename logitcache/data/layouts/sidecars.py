@@ -7,12 +7,14 @@ from collections import defaultdict
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
-from logitcache.data import splits
+from logitcache.data import decisions, splits
+from logitcache.data.doubts import Doubt, DoubtIfUnlabelled
 from logitcache.data.listing import Root
 from logitcache.data.source import Contents, Entry
 from logitcache.data.tables import label_columns, table_files
 from logitcache.data.tables.column_titles import LABEL_TITLES, plain_title
 from logitcache.errors import ConfigError, some
+from logitcache.text import decode_text
 
 MAX_BYTES = 1 << 20
 _LABEL_FIELDS = ("cls", "cls2", "class", "label", "label.txt", "cls.txt", "class.txt", "label.cls", "labels.cls")
@@ -107,17 +109,26 @@ def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
         return
     records: dict[str, dict[str, Any]] = defaultdict(dict)
     found = root.read([file.key for file in files], [(file.offset, file.size) for file in files])
-    for (sample, field), data in zip(files.values(), found):
-        if field == "json":
-            records[sample] = _json_fields(data or b"", settings) | records[sample]
-        else:
-            text = (data or b"").decode("utf-8-sig", "surrogateescape").strip()
-            title = "label" if field in _LABEL_FIELDS and field != wanted else field
-            records[sample][title] = None if text == "-1" else text
+    failures = []
+    for (file, (sample, field)), data in zip(files.items(), found):
+        try:
+            text = decode_text(data or b"", root.prefix + file.key).strip()
+            if field == "json":
+                records[sample] = _json_fields(text, root.prefix + file.key, settings) | records[sample]
+            else:
+                title = "label" if field in _LABEL_FIELDS and field != wanted else field
+                records[sample][title] = -1 if text == "-1" else text
+        except ConfigError as error:
+            failures.append((sample, f"{error} That file may hold a label. Correct it, or set label_column=folder."))
+    if wanted != "split":
+        _hold_out(contents, {sample: record.pop("split") for sample, record in records.items() if "split" in record})
     if not settings.lists_tags and wanted != "tags":  # scraped `tags` often are no labels
         has_tags = [record.pop("tags", None) for record in records.values()]
-        if any(has_tags) and not any(records.values()):
-            contents.notes.facts.append("The JSON files' `tags` count only with --set task=multilabel.")
+        if any(has_tags) and not any(records.values()) and settings.task is None:
+            text = "The JSON files have `tags`. If those are the labels, --set task=multilabel; if not, task=single."
+            contents.notes.warnings.append(DoubtIfUnlabelled(text))
+    kind = Doubt if any(records.values()) else DoubtIfUnlabelled
+    contents.notes.warnings += [kind(text) for sample, text in failures if not records.get(sample)][:1]
     table = table_files.Table.of_records(root.name, list(records.values()))
     if wanted and not any(column.title == wanted for column in table.columns):
         return
@@ -130,17 +141,27 @@ def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
         contents.other_files = [file for file in contents.other_files if file not in files]
 
 
-def _json_fields(data: bytes, settings: DataConfig) -> dict[str, Any]:
-    """The fields that may be the label. A bare number or string is one."""
+def _hold_out(contents: Contents, stated: dict[str, Any]) -> None:
+    """`stated` has the field `split` of each sample's JSON file."""
+    if not decisions.settle("may name splits", not decisions.stored()) or not stated:
+        return
+    for number, key in enumerate(contents.keys):
+        split = splits.plain_split(str(stated.get(key.rpartition(".")[0], stated.get(_first_dot(key)[0]))))
+        if split in splits.HELD_OUT and contents.splits[number] is None:
+            contents.splits[number] = split
+
+
+def _json_fields(text: str, name: str, settings: DataConfig) -> dict[str, Any]:
+    """The split, and the fields that may be the label. A bare number or string is one."""
     try:
-        content = json.loads(data)
-    except (ValueError, RecursionError):
-        return {}
+        content = json.loads(text or "null")
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         is_label = isinstance(content, str | int) or (settings.lists_tags and isinstance(content, list))
         return {"label": content} if is_label else {}
     return {
-        key: None if value == "-1" else value
+        key: -1 if value == "-1" else value
         for key, value in content.items()
-        if key == settings.label_column or plain_title(key) in LABEL_TITLES
+        if key in (settings.label_column, "split") or plain_title(key) in LABEL_TITLES
     }

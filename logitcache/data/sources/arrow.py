@@ -13,6 +13,7 @@ import numpy as np
 
 from logitcache.config.data import DataConfig
 from logitcache.data import decisions, splits, unpacking
+from logitcache.data.doubts import Doubt
 from logitcache.data.source import Contents, Entry, NoImages, Place, Span, Stat, member_stats
 from logitcache.data.sources.tar import read_spans
 from logitcache.data.tables import label_columns
@@ -110,9 +111,9 @@ class Arrow:
             images = binary[place] if place < len(binary) else claimants[0]
             rivals = [title for title in claimants if title != images]
             if rivals:
+                text = f"The images are taken from the column {images}, and not from {', '.join(rivals)}."
                 contents.notes.warnings.append(
-                    f"The images are taken from the column {images}, and not from {', '.join(rivals)}. "
-                    "To choose, call one column 'image' and rename the others."
+                    Doubt(f"{text} To choose, call one column 'image' and rename the others.")
                 )
             elif len(binary) > 1:
                 contents.notes.facts.append(f"Of the columns {', '.join(binary)}, the images are taken from {images}.")

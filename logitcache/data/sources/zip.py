@@ -1,6 +1,7 @@
 """A zip file, read in place."""
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +10,14 @@ from typing import Any, BinaryIO, Self
 
 from logitcache.config.data import DataConfig
 from logitcache.data import unpacking
+from logitcache.data.doubts import Doubt
 from logitcache.data.source import Contents, Entry, Place, Stat, member_stats, require_size
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Location
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
+_WESTERN = re.compile(r"[ -~ßÀ-öø-ÿ]*")  # other code pages show as lines, blocks and Greek letters
 
 
 class Zip:
@@ -59,18 +62,24 @@ def _members(file: Path | BinaryIO, path: Location) -> Iterator[zipfile.ZipInfo]
 
 def contents_of(file: Path | BinaryIO, path: Location) -> Contents:
     contents = Contents(keys_are_paths=True)
+    guessed = set()  # folders whose names are read as zip's own code page, cp437
     for member in _members(file, path):
         name = member.filename
         if not member.flag_bits & _UTF8_NAME and name == member.orig_filename:
             try:  # macOS and Info-ZIP write UTF-8 without saying so
                 name = name.encode("cp437").decode()
             except UnicodeDecodeError:
-                if not os.path.dirname(name).isascii() and not contents.notes.warnings:
-                    contents.notes.warnings.append(
-                        f"{path} does not say how its names are encoded. If '{os.path.dirname(name)}' is "
-                        "garbled, unpack it with the right code page (unzip -O) and give the folder."
-                    )
+                guessed.add(os.path.dirname(name))
         contents.add_file(name, member.header_offset, member.file_size)
+    if garbled := sorted(folder for folder in guessed if not _WESTERN.fullmatch(folder)):
+        contents.notes.warnings.append(
+            Doubt(
+                f"{path} does not say how its names are encoded, and '{garbled[0]}' looks garbled. Unpack it with the "
+                "right code page (unzip -O) and give the folder."
+            )
+        )
+    elif accented := sorted(folder for folder in guessed if not folder.isascii()):
+        contents.notes.facts.append(f"The names in {path} are read as Western European, such as '{accented[0]}'.")
     return contents
 
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from logitcache.config.data import DataConfig, KnownTags
 from logitcache.data import decisions, tags
 from logitcache.data.class_names import canonical
+from logitcache.data.doubts import Doubt
 from logitcache.data.source import Notes
 from logitcache.data.tables.column_titles import plain_title
 from logitcache.data.tables.table_files import Column, Table
@@ -85,12 +86,42 @@ def tags_in(table: Table, column: Column, settings: DataConfig, notes: Notes, re
         cells = [names and [tag for name in names for tag in tags.split(name, separator)] for names in cells]
         if separator != "none":
             notes.facts.append(f"The cells of {origin} are split into tags at each {separator} (label_separator).")
-        if distinct and None in cells:
-            notes.facts.append("An empty cell leaves its image unlabelled. Write [] for one that has none of the tags.")
     distinct_tags = {names: Tags.of(names) for names in {tuple(names) for names in cells if names is not None}}
     return Labels(
         [None if names is None else distinct_tags[tuple(names)] for names in cells], origin, column.class_names
     )
+
+
+def with_empty_cells(table: Table, column: Column, labels: Labels, settings: DataConfig, notes: Notes) -> Labels:
+    """No tags, joined into a text, give an empty cell. But so does an image that nobody has labelled."""
+    may_be_tags = settings.lists_tags or (settings.task is None and plain_title(column.title) == "tags")
+    if not may_be_tags or table.is_report or any(isinstance(value, list | tuple) for value in column.values):
+        return labels
+    rows = [row for row, label in enumerate(labels.values) if label is None and column.values[row] != -1]
+    if not rows:
+        return labels
+    question = f"empty cells in {column.title}"
+    meaning = decisions.stored().get(question) or settings.empty_tags
+    if settings.empty_tags not in (None, meaning):
+        raise ConfigError(f"The cache reads {table.name} with empty_tags={meaning}. To read it anew, set label_column.")
+    if meaning is None and Tags(()) in labels.values:  # the table has its own way to say "none"
+        meaning = "unlabelled"
+    if meaning is None:
+        if len(rows) < table.length:
+            notes.warnings.append(
+                Doubt(
+                    f"{table.where(rows[0])}: '{column.title}' is empty, in {len(rows):,} of {table.length:,} rows. If "
+                    "those images have none of the tags, --set empty_tags=negative; if nobody has labelled them, "
+                    "empty_tags=unlabelled."
+                )
+            )
+        return labels
+    if meaning == "negative" and not settings.lists_tags:
+        raise tags.SeveralLabels(f"{table.where(rows[0])} has none of the tags.")
+    decisions.note(question, meaning)
+    notes.facts.append(f"Images with an empty cell in {labels.origin} count as {meaning} (empty_tags).")
+    empty = set(rows) if meaning == "negative" else set()
+    return replace(labels, values=[Tags(()) if row in empty else label for row, label in enumerate(labels.values)])
 
 
 def _separator_of(column: Column) -> str:

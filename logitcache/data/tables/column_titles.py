@@ -9,6 +9,7 @@ LABEL_TITLES = (
     "labelname", "classname", "categoryname", "labelid", "classid", "categoryid",
 )  # fmt: skip
 _GUESS_TITLE = re.compile(r"(prediction|suggestion|alternative)\d*")
+_BESIDE_A_GUESS = re.compile(r"tags|confidence\d*|.*probability")
 
 
 def plain_title(title: str) -> str:
@@ -19,3 +20,8 @@ def plain_title(title: str) -> str:
 def is_guess(title: str) -> bool:
     """Whether the column holds a model's answers, as in the files of `predict`, `eval` and `inspect`."""
     return bool(_GUESS_TITLE.fullmatch(plain_title(title)))
+
+
+def is_about_guess(title: str) -> bool:
+    """In such a file: whether the column holds answers, or says how sure they are."""
+    return is_guess(title) or bool(_BESIDE_A_GUESS.fullmatch(plain_title(title)))

@@ -3,12 +3,14 @@
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from logitcache.config.data import BY_FOLDER, DataConfig
 from logitcache.data import splits, tags
 from logitcache.data.class_names import canonical
+from logitcache.data.doubts import DoubtIfUnlabelled
 from logitcache.data.source import Contents, Entry, Notes, is_sample
 from logitcache.data.tables import cells, hot_columns
 from logitcache.data.tables.cells import Labels, name_in, truth
@@ -26,6 +28,7 @@ _NEVER_LABELS = re.compile(
     r"|hash|date|time(stamp)?|licen[cs]e|notes?|comments?|remarks?|status|errormessage|exif"
 )
 _TRIED_CELLS = 1000
+_LONGEST_NAME = 32  # an MD5 hash has as many letters
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -78,10 +81,12 @@ def _holds_splits(table: Table, column: Column) -> bool:
     if title in LABEL_TITLES or not table.length:
         return False
     is_titled = title in _SPLIT_TITLES
-    if not (is_titled or _FLAG_TITLE.fullmatch(title) or splits.split_of(str(name_in(column, column.values[0]))[:40])):
+    first = (str(name_in(column, value))[:40] for value in column.values[:: table.length // 20 + 1])
+    if not (is_titled or _FLAG_TITLE.fullmatch(title) or any(map(splits.split_of, first))):
         return False
-    found = set(_splits_in(column))
-    if None not in found or (is_titled and splits.TRAIN in found):
+    found = Counter(_splits_in(column))
+    mostly = len(found) > 2 and 2 * found[None] < table.length  # unlike the class `train` among other vehicles
+    if None not in found or (splits.TRAIN in found and (is_titled or mostly)):
         return True
     distinct = {str(name_in(column, value)) for value in column.values}
     if (title in ("split", "partition") or (is_titled and any(found))) and len(distinct) > 1:
@@ -121,7 +126,7 @@ def find_labels(
         named = [c for c in table.columns if wanted in (c.title, str(c.number))]
         named = named or [c for c in table.columns if plain_title(c.title) == plain_title(wanted)]
         if named:
-            return read(named[0])
+            return cells.with_empty_cells(table, named[0], read(named[0]), settings, notes)
         if wanted == BY_FOLDER or not table.columns:
             return none
         raise NoLabelColumn(f"label_column is '{wanted}', and {table.name} has only {titles(table.columns)}.")
@@ -135,8 +140,9 @@ def find_labels(
     labels = read(chosen[0])
     if settings.lists_tags and chosen[0] in _titled(table):
         flags = hot_columns.among([other for other in columns if other is not chosen[0]])
-        return hot_columns.beside_list(table, flags, labels) or labels
-    return labels
+        if agreed := hot_columns.beside_list(table, flags, labels):
+            return agreed
+    return cells.with_empty_cells(table, chosen[0], labels, settings, notes)
 
 
 def _label_columns(
@@ -157,8 +163,15 @@ def _label_columns(
     if candidates := [column for column in columns if _could_be_classes(column) or _could_be_tags(column)]:
         # With no header, the other cells may be the rest of a label that holds the delimiter.
         return [_only(table, candidates, allow_equivalent=table.has_header)]
-    if columns:
+    if named := [column for column in columns if _could_be_names(column)]:
         notes.warnings.append(
+            DoubtIfUnlabelled(
+                f"{table.name} gives no labels, as the values of {titles(named)} hardly ever repeat. If they are "
+                "classes, name the column with label_column."
+            )
+        )
+    elif columns:
+        notes.facts.append(
             f"{table.name} gives no labels: the values of the column {titles(columns)} look like row numbers, ids or "
             "measurements. If they are classes, name the column with label_column."
         )
@@ -208,6 +221,13 @@ def _could_be_classes(column: Column) -> bool:
         whole = all(text.removeprefix("-").isdecimal() for text in distinct)
         return whole and (len(values) < 3 or len(distinct) <= 0.9 * len(values))
     return len(values) < 8 or len(distinct) <= 0.9 * len(values)
+
+
+def _could_be_names(column: Column) -> bool:
+    """Short texts, unlike numbers, paths, hashes and captions."""
+    values = [value for value in column.values[:_TRIED_CELLS] if value is not None]
+    texts = [value for value in values if isinstance(value, str) and len(value) < _LONGEST_NAME]
+    return 2 * sum(not is_sample(text) and not _NUMBER.fullmatch(text) for text in texts) > len(values)
 
 
 def _could_be_tags(column: Column) -> bool:

@@ -1,6 +1,7 @@
 """Finds the images that a table names by id, by file name or by the end of a path."""
 
 import posixpath
+import urllib.parse
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,11 @@ def _parts(path: str) -> tuple[list[str], str, str]:
     *folders, name = canonical(path.replace("\\", "/")).split("/")
     stem, extension = posixpath.splitext(name) if is_sample(name) else (name, "")
     return [folder for folder in folders if folder not in ("", ".", "..")], canonical(stem), extension.lower()
+
+
+def loose_name(path: str) -> str:
+    """The same for names that differ only in folder, extension, case, punctuation or URL escapes."""
+    return "".join(filter(str.isalnum, _parts(urllib.parse.unquote(path))[1].casefold()))
 
 
 class Finder:

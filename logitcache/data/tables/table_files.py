@@ -51,6 +51,9 @@ class Table:
     def without(self, column: Column | None) -> Self:
         return replace(self, columns=[other for other in self.columns if other is not column])
 
+    def only(self, *columns: Column) -> Self:
+        return replace(self, columns=list(columns))
+
     def decide(self, question: str, guess: Callable[[], Sequence[Column]], *, keeps_none: bool = True) -> list[Column]:
         """The columns that were chosen for a role before, or else the guess. Other titles make it another table."""
         titles = [column.title for column in self.columns]
@@ -70,7 +73,9 @@ class Table:
         """The column of images' file names. Of several, one with a usual title comes first."""
 
         def guess() -> list[Column]:
-            found = [c for c in self.columns if any(isinstance(v, str) and is_sample(v) for v in c.values[:_TRIED_ROWS])]
+            found = [
+                c for c in self.columns if any(isinstance(v, str) and is_sample(v) for v in c.values[:_TRIED_ROWS])
+            ]
             return sorted(found, key=lambda column: plain_title(column.title) not in PATH_TITLES)[:1]
 
         return next(iter(self.decide("paths", guess)), None)
