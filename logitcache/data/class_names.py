@@ -4,11 +4,15 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+_WHOLE_NUMBER = re.compile(r"([0-9]+)(?:\.0+)?|[0-9](?:\.[0-9]+)?[eE]\+0[0-9]")
+
 
 def canonical(name: str) -> str:
-    """One spelling for names that mean the same: 7, 007 and 7.0, or an accent stored in either of Unicode's ways."""
-    number = re.fullmatch(r"([0-9]+)(?:\.0+)?", name)
-    return (number[1].lstrip("0") or "0") if number else unicodedata.normalize("NFC", name)
+    """One spelling for names that mean the same: 7, 007, 7.0 and 7.00E+00, or an accent in either of Unicode's ways."""
+    number = _WHOLE_NUMBER.fullmatch(name)
+    if number and number[1]:
+        return number[1].lstrip("0") or "0"
+    return f"{float(name):.0f}" if number and float(name).is_integer() else unicodedata.normalize("NFC", name)
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

@@ -16,6 +16,8 @@ def expand(pattern: str) -> list[str]:
         return bracex.expand(pattern.replace("\\", "\\\\"), limit=MAX_PATTERN_FILES)
     except bracex.ExpansionLimitException:
         raise ConfigError(f"{pattern} names more than the limit of {MAX_PATTERN_FILES:,} files.") from None
+    except RecursionError:
+        raise ConfigError(f"{pattern[:80]} has too many braces inside each other.") from None
 
 
 def exists(path: str | Location) -> bool:

@@ -1,6 +1,7 @@
 """Labels and splits from tables that lie among the images: metadata.csv, val_annotations.txt, train.txt, ..."""
 
 import functools
+import itertools
 import posixpath
 from collections.abc import Collection, Sequence
 
@@ -11,7 +12,7 @@ from logitcache.data.doubts import Doubt
 from logitcache.data.layouts import folder_tree
 from logitcache.data.layouts.label_files import LabelFile, Unused
 from logitcache.data.listing import Root
-from logitcache.data.source import Contents, Notes
+from logitcache.data.source import Contents, Notes, is_sample
 from logitcache.data.tables import label_columns, table_files
 from logitcache.data.tables.column_titles import LABEL_TITLES, is_about_guess, is_guess, plain_title
 from logitcache.data.tables.row_matching import Finder, loose_name
@@ -65,16 +66,17 @@ class Annotator:
                 self._record(file, is_used=self._apply_report(file, table))
         self.notes.warnings += [self._about_absent(*each) for each in self._absent]
         self._name_split_files()
+        gives_way = decisions.settle("a folder that is no class gives way", not self.earlier)
         if self._labels or self._splits:
-            self._write()
+            self._write(self._overruled() if gives_way else set())
 
     def hold_out(self, files: Sequence[LabelFile]) -> None:
         """For data whose labels are not wanted: marks only the validation and test images, and is never stopped."""
-        for file in _in_order(files):
+        for file in _in_order([file for file in files if _speaks_of_splits(file)]):
             with decisions.about(file.path):
                 try:
                     table = self._read(file)
-                    is_used = table is not None and _may_hold_out(file, table) and self._apply(file, table)
+                    is_used = table is not None and not table.is_report and self._apply(file, table)
                 except ConfigError as error:
                     self.unused.append(Unused(file, f"it cannot be used: {error}"))
                     is_used = False
@@ -110,14 +112,12 @@ class Annotator:
         if not file.is_readable:
             self.unused.append(Unused(file, "files of that format are not read."))
             return None
-        content = file.content()
         try:
-            return table_files.parse(content, posixpath.join(file.root.name, file.entry.key))
+            return table_files.parse(file.content(), posixpath.join(file.root.name, file.entry.key))
         except ConfigError as error:
             if file.is_metadata or "used" in decisions.stored():
                 raise
-            if content.strip():
-                self.unused.append(Unused(file, f"it cannot be read: {error}"))
+            self.unused.append(Unused(file, f"it cannot be read: {error}"))
             return None
 
     def _record(self, file: LabelFile, *, is_used: bool) -> None:
@@ -164,6 +164,9 @@ class Annotator:
         if not (matched := self._match(file, table)):
             return False
         images, rows = matched
+        if max(rows) == table.length - 2 and not is_sample(str(images.values[-1])):  # totals would sway the guesses
+            place, table = table.columns.index(images), table.first_rows(table.length - 1)
+            images = table.columns[place]
         split_column, row_splits = label_columns.find_splits(table.without(images), self.wanted)
         gives_splits = bool(split_column or file.split)
         if self._comes_too_late(file, rows.values(), gives_splits=gives_splits):
@@ -190,8 +193,8 @@ class Annotator:
         if by_id and (table.length > 1 or file.is_metadata or file.split):
             images = self._finder.id_column(table)
         if images is None:
-            if table.length:
-                self.unused.append(Unused(file, f"no column of it names the images, such as {self._example}.", table))
+            reason = f"no column of it names the images, such as {self._example}." if table.length else "it is empty."
+            self.unused.append(Unused(file, reason, table))
             return None
         try:
             found = self._finder.find_all(table, images, file.split, posixpath.dirname(file.path))
@@ -207,13 +210,8 @@ class Annotator:
             self.unused.append(Unused(file, f"{reason} Correct its folders, or keep only the files' names.", table))
             return None
         # A short table of numbers, such as one of class names, matches images called 0.jpg and 1.jpg by chance.
-        if (
-            by_id
-            and "used" not in decisions.stored()
-            and not file.split
-            and first.isdecimal()
-            and self._is_sparse(rows)
-        ):
+        is_expected = "used" in decisions.stored() or (file.split and not file.is_of_a_run)
+        if by_id and not is_expected and first.isdecimal() and self._is_sparse(rows):
             self.unused.append(Unused(file, "its numbers name so few images that they may do so by chance.", table))
             return None
         return images, rows
@@ -233,10 +231,9 @@ class Annotator:
     def _about_absent(self, file: LabelFile, names: list[str], found: int) -> str:
         """Rows for images that have been deleted do no harm. Rows that misspell an image's name do."""
         text = f"{len(names):,} image(s) of {file.path} are not there: {some(names, 3)}."
-        if not any(origin == file.path for _, origin in (*self._labels.values(), *self._splits.values())):
+        if not any(origin == file.path for _, origin in itertools.chain(self._labels.values(), self._splits.values())):
             return text
-        spellings = set(map(loose_name, names))
-        meant = [key for key in self._unnamed if loose_name(key) in spellings]
+        meant = [self._loosely_unnamed[name] for name in map(loose_name, names) if name in self._loosely_unnamed]
         if not meant and min(len(names), len(self._unnamed)) <= found:
             return text
         return Doubt(
@@ -251,6 +248,10 @@ class Annotator:
             for number, (_, contents, n) in enumerate(self._images)
             if number not in self._named and contents.splits[n] in (None, splits.TRAIN)
         ]
+
+    @functools.cached_property
+    def _loosely_unnamed(self) -> dict[str, str]:
+        return {loose_name(key): key for key in self._unnamed}
 
     def _comes_too_late(self, file: LabelFile, numbers: Collection[int], *, gives_splits: bool) -> bool:
         """Whether a table that has been added names images whose label or split was decided without it."""
@@ -368,7 +369,13 @@ class Annotator:
             f"gives {some(sorted(stated), 3)}. {_WHICH}"
         )
 
-    def _write(self) -> None:
+    def _overruled(self) -> set[Label]:
+        """Folders such as photos/, which tables have shown to be no class even for the images that they leave out."""
+        if self._folders_are_classes:
+            return set()
+        return {self._own_label(number) for number in self._labels} - {label for label, _ in self._labels.values()}
+
+    def _write(self, overruled: set[Label]) -> None:
         rest = splits.TRAIN if self.trains_on_the_rest else splits.LEFT_OUT
         described = tuple(posixpath.join(posixpath.dirname(file.path), "") for file in self._described)
         for number, (_, contents, n) in enumerate(self._images):
@@ -376,6 +383,8 @@ class Annotator:
                 contents.labels[n] = self._labels[number][0]
             elif self._finder.keys[number].startswith(described):
                 contents.splits[n] = splits.LEFT_OUT
+            elif contents.labels[n] in overruled:
+                contents.labels[n] = None
             if contents.splits[n] in (None, splits.TRAIN) and number in self._splits:
                 contents.splits[n] = self._splits[number][0]
             elif contents.splits[n] is None and self._splits:
@@ -386,14 +395,12 @@ def _in_order(files: Sequence[LabelFile]) -> list[LabelFile]:
     return sorted(files, key=lambda file: (not file.was_used(), file.split == splits.TRAINVAL, file.path))
 
 
-def _may_hold_out(file: LabelFile, table: Table) -> bool:
-    if table.is_report:
-        return False
-    return (
-        file.split in splits.HELD_OUT
-        or file.name in (_FLAGS_BY_ID, _IDS)
-        or bool(label_columns.find_splits(table.without(table.path_column()), None)[0])
-    )
+def _speaks_of_splits(file: LabelFile) -> bool:
+    """Spares the reading of a long table that can hold out nothing."""
+    if splits.mentions_split(file.name) or file.name in (_IDS, "metadata.parquet"):
+        return True
+    content = file.content().replace(b"\0", b"").lower() if file.is_readable else b""
+    return any(word in content for word in (b"train", b"val", b"test", b"dev"))
 
 
 def _is_beside_the_point(table: Table, folders: dict[int, Label]) -> bool:

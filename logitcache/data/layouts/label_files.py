@@ -18,6 +18,11 @@ _NO_LABELS = re.compile(
     r"submission|prediction|suspects|readme|licen[cs]e|synset|_boxes|^(classes|class_?names|words|wnids)\.txt$",
     re.IGNORECASE,
 )
+_OF_A_RUN = re.compile(
+    r"(?<![a-z])(logs?|notes?|results?|config|args|history|metrics|scores|stats|report|requirements|features|embeddings)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 _UNREAD_FORMATS = (
     ".mat", ".npy", ".npz", ".pkl", ".pickle", ".h5", ".parquet", ".xls", ".xlsx", ".ods", ".xml", ".yaml", ".yml",
     ".lst", ".list", ".csv.gz",
@@ -45,6 +50,11 @@ class LabelFile:
     @property
     def is_readable(self) -> bool:
         return self.is_metadata or self.name.lower().endswith(table_files.EXTENSIONS)
+
+    @property
+    def is_of_a_run(self) -> bool:
+        """Whether it is named like what training leaves behind, such as train_log.csv."""
+        return bool(_OF_A_RUN.search(self.name))
 
     @property
     def split(self) -> str | None:

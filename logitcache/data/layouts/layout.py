@@ -25,7 +25,7 @@ from logitcache.remote.url import Location, is_location
 
 Verdict = tuple[str | None, str | None]  # a folder's split and class
 
-_MISSING = ("n/a", "#n/a", "na", "nan", "null")
+_MISSING = ("n/a", "#n/a", "na", "nan", "null", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 
 
 @dataclass

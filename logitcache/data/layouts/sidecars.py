@@ -101,7 +101,8 @@ def read_labels(root: Root, contents: Contents, settings: DataConfig) -> None:
     owners = {_first_dot(key)[0] for key in contents.keys} | {key.rpartition(".")[0] for key in contents.keys}
     files: dict[Entry, tuple[str, str]] = {}
     for file in contents.other_files:
-        for sample, field in (file.key.rpartition(".")[::2], _first_dot(file.key)):
+        for sample, ending in (file.key.rpartition(".")[::2], _first_dot(file.key)):
+            field = ending if ending == wanted else ending.lower()
             may_be_label = field in (*_LABEL_FIELDS, "json", wanted) or field.endswith(".cls")
             if may_be_label and sample in owners and file.size <= MAX_BYTES:
                 files.setdefault(file, (sample, field))

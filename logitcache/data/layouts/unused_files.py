@@ -16,11 +16,6 @@ from logitcache.data.tables.table_files import Table
 
 _SEARCHED_BYTES = 1 << 20
 _OF_LABELS = re.compile(r"label|anno|ground.?truth|metadata|target", re.IGNORECASE)
-_OF_A_RUN = re.compile(
-    r"(?<![a-z])(logs?|notes?|results?|config|args|history|metrics|scores|stats|report|requirements|features|embeddings)"
-    r"(?![a-z])",
-    re.IGNORECASE,
-)
 _LIKE_A_SPLIT = re.compile(r"train|val|test|dev", re.IGNORECASE)
 _SHEETS = (".csv", ".tsv", ".jsonl", ".xls", ".xlsx", ".ods")
 _WAY_OUT = "Give a list with the columns path, label and split, or set label_column=folder to go by the folders alone."
@@ -120,11 +115,11 @@ def _stem(path: str) -> str:
 def _is_named_for_splits(file: LabelFile) -> bool:
     """Oxford Flowers has setid.mat, and UCF101 has testlist01.txt."""
     stem = posixpath.splitext(file.name)[0]
-    return (stem == "setid" or splits.mentions_split(stem)) and not _OF_A_RUN.search(stem)
+    return (stem == "setid" or splits.mentions_split(stem)) and not file.is_of_a_run
 
 
 def _is_sheet(file: LabelFile) -> bool:
-    return file.name.lower().endswith(_SHEETS) and not _OF_A_RUN.search(file.name)
+    return file.name.lower().endswith(_SHEETS) and not file.is_of_a_run
 
 
 def _has_classes(table: Table) -> bool:

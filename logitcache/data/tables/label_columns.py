@@ -82,11 +82,12 @@ def _holds_splits(table: Table, column: Column) -> bool:
         return False
     is_titled = title in _SPLIT_TITLES
     first = (str(name_in(column, value))[:40] for value in column.values[:: table.length // 20 + 1])
-    if not (is_titled or _FLAG_TITLE.fullmatch(title) or any(map(splits.split_of, first))):
+    is_flag = bool(_FLAG_TITLE.fullmatch(title))
+    if not (is_titled or is_flag or any(map(splits.split_of, first))):
         return False
     found = Counter(_splits_in(column))
     mostly = len(found) > 2 and 2 * found[None] < table.length  # unlike the class `train` among other vehicles
-    if None not in found or (splits.TRAIN in found and (is_titled or mostly)):
+    if None not in found or (splits.TRAIN in found and (is_titled or is_flag or mostly)):
         return True
     distinct = {str(name_in(column, value)) for value in column.values}
     if (title in ("split", "partition") or (is_titled and any(found))) and len(distinct) > 1:

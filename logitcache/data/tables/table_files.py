@@ -51,11 +51,25 @@ class Table:
     def without(self, column: Column | None) -> Self:
         return replace(self, columns=[other for other in self.columns if other is not column])
 
+    def first_rows(self, count: int) -> Self:
+        columns = [replace(column, values=column.values[:count]) for column in self.columns]
+        return replace(self, columns=columns, length=count)
+
     def only(self, *columns: Column) -> Self:
         return replace(self, columns=list(columns))
 
-    def decide(self, question: str, guess: Callable[[], Sequence[Column]], *, keeps_none: bool = True) -> list[Column]:
-        """The columns that were chosen for a role before, or else the guess. Other titles make it another table."""
+    def decide(
+        self,
+        question: str,
+        guess: Callable[[], Sequence[Column]],
+        *,
+        keeps_none: bool = True,
+        awaits_cells: bool = True,
+    ) -> list[Column]:
+        """The columns that were chosen for a role before, or else the guess. Other titles make it another table.
+
+        That none was chosen is kept with `keeps_none`; with `awaits_cells`, only once no column is wholly empty.
+        """
         titles = [column.title for column in self.columns]
         earlier = decisions.stored().get(question, {})
         if earlier is None:  # none, whatever the table
@@ -64,7 +78,7 @@ class Table:
         if earlier and earlier["among"] == (titles if self.has_header else titles[: len(earlier["among"])]):
             return [self.columns[place] for place in earlier["chosen"]]
         chosen = list(guess())
-        may_be_filled = any(all(value is None for value in column.values) for column in self.columns)
+        may_be_filled = awaits_cells and any(all(value is None for value in column.values) for column in self.columns)
         if chosen or (keeps_none and not may_be_filled):
             decisions.note(question, {"among": titles, "chosen": [self.columns.index(column) for column in chosen]})
         return chosen
@@ -78,7 +92,8 @@ class Table:
             ]
             return sorted(found, key=lambda column: plain_title(column.title) not in PATH_TITLES)[:1]
 
-        return next(iter(self.decide("paths", guess)), None)
+        chosen = self.decide("paths", guess, keeps_none=self.length > 0, awaits_cells=False)
+        return chosen[0] if chosen else None
 
 
 def import_pyarrow() -> Any:
