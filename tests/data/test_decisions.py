@@ -67,11 +67,16 @@ GROWTH = {
     "another separator": lambda: grown("path,tags\n0.png,a b\n1.png,b c\n2.png,a\n", "new0.png,a|b\n"),
     "a list among parted cells": lambda: grown("path,tags\n0.png,a|b\n1.png,b\n2.png,a\n", "new0.png,['c']\n"),
     "an unknown split": lambda: grown(
-        rows("path,label,use", "{n}.png,{name},train", 9) + "9.png,ant,test\n", "new0.png,ant,later\n"
+        rows("path,label,use", "{n}.png,{name},train", 9) + "9.png,ant,test\n", rows("", "new{n}.png,ant,later", 9) * 2
     ),
     "training rows after test rows": lambda: grown(
         rows("path,label,split", "{n}.png,{name},test", 12), "new0.png,ant,train\n"
     ),
+    "another delimiter": lambda: grown("0.png ant\n1.png bee\n", "new0.png a,b\n" * 3 + "#,\n" * 3, "l.txt"),
+    "a second column of paths": lambda: grown(
+        "before,after,label\n,0.png,ant\n,1.png,bee\n", "new0.png,new1.png,ant\n"
+    ),
+    "a path in a list of ids": lambda: grown("id,label,note\n0,ant,\n1,bee,\n", "new0,ant,like 1.png\n"),
     "a longer line": lambda: grown(rows("", "{n}.png {name} 0.{n}5", 12), "new0.png sea lion 0.5\n", "l.txt"),
 }
 
@@ -89,6 +94,20 @@ def test_additions_do_not_change_how_the_old_images_are_read(name):
     except ConfigError:
         return
     assert not old.items() <= guessed_anew.items(), "this addition sways no guess, so it tests nothing"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("path,label\n0.png,ant\n1.png,bee\n", "path;label\n0.png;ant\n1.png;bee\n"),
+        ("path,label\n0.png,ant\n1.png,bee\n", "My photos\n\npath,label\n1.png,bee\n0.png,ant\n"),
+        ("0.png,ant\n1.png,bee\n", "path,label\n0.png,ant\n1.png,bee\n"),
+        ("0.png,ant\n1.png,bee\n", "1.png,bee\n0.png,ant\n"),
+    ],
+)
+def test_a_table_may_be_saved_in_another_way(before, after):
+    old = reading(write(FLAT | {"l.csv": before}) / "l.csv", record := {})
+    assert reading(write({"l.csv": after}) / "l.csv", record) == old
 
 
 def test_new_classes_and_splits_are_read_like_the_old_ones():

@@ -145,6 +145,26 @@ LAYOUTS = {
         | {"dataset.json": json.dumps({"labels": [[f"{n}.png", ANIMALS[n % 3]] for n in range(12)]})},
         WHOLE,
     ),
+    "a row of totals": (
+        pictures("{n}.png", 4) | {"l.csv": "path,ant,bee,is_valid\n0.png,1,0,0\n1.png,0,1,0\n3.png,1,0,1\nTotal,2,1,1"},
+        (2, 2, 1),
+    ),
+    "labels beside each, as Windows writes them": (
+        pictures("{n}.png", 12) | {f"{n}.CLS": f"{ANIMALS[n % 3]}\r\n".encode("utf-16") for n in range(12)},
+        WHOLE,
+    ),
+    "splits beside each": (
+        pictures("{n}.png", 15)
+        | {
+            f"{n}.json": json.dumps({"label": ANIMALS[n % 3], "split": "train" if n < 12 else "test"})
+            for n in range(15)
+        },
+        SPLIT,
+    ),
+    "a table among many notes": (
+        pictures("{n}.png", 12) | {f"note{n}.txt": "?" for n in range(70)} | {"l.csv": rows("", "{n}.png,{name}", 12)},
+        WHOLE,
+    ),
     "dots in names": (pictures("{name}/img.{n}.png", 12) | pictures("{name}/img.png", 3), (15, 15, 0)),
 }
 
@@ -207,23 +227,6 @@ def test_what_was_understood_is_said(capsys):
     assert "train: 12 images in x/Training, 3 classes (ant, bee, cow)" in said
     assert "test: 3 images in x/Testing, 3 classes (ant, bee, cow); for validation" in said
     assert "Leaving out 2 pictures" in said
-
-
-def test_a_split_file_that_is_not_understood_gets_a_warning(capsys):
-    assert counts(write(classes_in("images", 12) | {"train_test_split.txt": "101 1\n102 0"})) == WHOLE
-    assert "train_test_split.txt may define a split" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("name", ["lists/train_list.mat", "setid.mat", "splits.pkl"])
-def test_a_split_file_of_another_format_gets_a_warning(capsys, name):
-    assert counts(write(classes_in("images", 12) | {name: "?"})) == WHOLE
-    assert f"{Path(name).name} may define a split" in capsys.readouterr().err
-
-
-def test_a_table_whose_paths_fit_no_image_gets_a_warning(capsys):
-    write(pictures("images/{n}.png", 12) | {"export.csv": rows("image,choice", "/upload/{n}.png,{name}", 12)})
-    assert counts("d") == (12, 0, 0)
-    assert "export.csv is not used: its paths, such as /upload/0.png" in capsys.readouterr().err
 
 
 def test_a_label_with_spaces_is_the_rest_of_its_line():

@@ -202,7 +202,9 @@ def test_a_column_of_masks_is_not_the_images(datasets, animals, capsys):
         return Path(f"{title}.parquet")
 
     assert counts(with_first("mask")) == WHOLE
-    discovery.find(with_first("before"), DataConfig())
+    with pytest.raises(ConfigError, match="trust_data"):
+        discovery.find(with_first("before"))
+    discovery.find(Path("before.parquet"), DataConfig(trust_data=True))
     assert "warning: The images are taken from the column before, and not from photo" in capsys.readouterr().err
 
 

@@ -8,6 +8,7 @@ from data_support import ANIMALS, counts, pictures, rows, write
 
 from logitcache import ConfigError
 from logitcache.data import discovery
+from logitcache.data.class_names import canonical
 
 NUMBERS = ["0", "1", "2"]
 
@@ -36,6 +37,8 @@ LISTS = {
     "split as a flag": ("l.csv", held("is_valid", "False", "True"), (9, 9, 3)),
     "training as a flag": ("l.csv", held("is_training_image", "1", "0"), (9, 9, 3)),
     "another split": ("l.csv", held("split", "train", "extra"), (9, 9, 0)),
+    "another split, untitled": ("l.csv", held("set", "train", "test").replace("train\n", "spare\n", 1), (8, 8, 3)),
+    "a flag with a slip": ("l.csv", held("is_valid", "0", "1").replace("0\n", "?\n", 1), (8, 8, 3)),
     "lists of one": ("l.jsonl", rows("", '{{"image": "train_images/{n}.png", "labels": ["{name}"]}}', 12), WHOLE),
     "a mapping": ("l.json", json.dumps({f"train_images/{n}.png": ANIMALS[n % 3] for n in range(12)}), WHOLE),
 }
@@ -84,17 +87,16 @@ def test_a_split_column_of_numbers_is_refused():
         counts(write({"l.csv": held("partition", "0", "2")}) / "l.csv")
 
 
-def test_settings_with_no_effect_get_a_warning(capsys):
-    counts(Path("d/train_images"), label_column="kind", image_root="d")
-    said = capsys.readouterr().err
-    assert "label_column has no effect" in said and "image_root has no effect" in said
+def test_settings_with_no_effect(capsys):
+    with pytest.raises(ConfigError, match="label_column has no effect"):
+        counts(Path("d/train_images"), label_column="kind")
+    counts(Path("d/train_images"), image_root="d")
+    assert "image_root has no effect" in capsys.readouterr().err
 
 
-def test_slips_in_labels_get_a_warning(capsys):
-    text = "path,label\n" + "\n".join(f"{n}.png,{name}" for n, name in enumerate(["ant", "Ant.", "bee", "#N/A"]))
-    discovery.find(write({"l.csv": text}) / "l.csv")
-    said = capsys.readouterr().err
-    assert "'ant' and 'Ant.'" in said and "'#N/A' counts as a class" in said
+def test_whole_numbers_as_a_spreadsheet_shows_them():
+    path = write({"l.csv": rows("", "train_images/{n}.png,{k}.00E+00", 12)}) / "l.csv"
+    assert [canonical(label) for label in discovery.find(path).listings[0].labels] == NUMBERS * 4
 
 
 def test_a_split_column_with_no_training_rows_is_refused():

@@ -122,12 +122,27 @@ def test_tags_of_several_words_stay_whole():
     assert read("d/a.csv") == read("d/a.csv", task="multilabel") == read("d/b.csv") == expected
 
 
-def test_no_tags_is_a_label_and_an_empty_cell_is_none():
+def test_beside_a_way_to_say_no_tags_an_empty_cell_is_unlabelled():
     write({"a.csv": table("path,tags", ["ant|bee", "[]", ""]), "b.csv": table("path,ant,bee", ["1,1", "0,0", ","])})
     write({"c.csv": table("path,tags,ant,bee", ["ant|bee,1,1", ",0,0", ",,"])})
     write({"signed.csv": table("path,ant,bee", ["1,1", "-1,-1", ","])})
     expected = [["ant", "bee"], [], None]
     assert read("d/a.csv") == read("d/b.csv") == read("d/c.csv") == read("d/signed.csv", task="multilabel") == expected
+
+
+@pytest.mark.parametrize("data", ["d", "d/l.csv"])
+@pytest.mark.parametrize("first", ["ant|bee", "ant"])
+def test_an_empty_cell_of_tags_needs_a_meaning(data, first):
+    write({"l.csv": table("path,tags", [first, "bee", "ant", "", "", "bee"])})
+    with pytest.raises(ConfigError, match=r"line 5: 'tags' is empty.*empty_tags=negative"):
+        read(data)
+    assert read(data, empty_tags="negative")[2:5] == [["ant"], [], []]
+    assert read(data, empty_tags="unlabelled")[2:5] == [["ant"], None, None]
+
+    discovery.find(Path(data), DataConfig(empty_tags="negative"), record=(record := {}))
+    assert discovery.find(Path(data), record=record).listings[0].labels[3] == Tags(())
+    with pytest.raises(ConfigError, match="with empty_tags=negative"):
+        discovery.find(Path(data), DataConfig(empty_tags="unlabelled"), record=record)
 
 
 def test_one_second_label_among_many_may_be_a_slip():
@@ -192,7 +207,9 @@ def test_the_classes_of_a_model_settle_how_a_short_list_is_read(cells, expected)
     assert listing.labels == [Tags(tuple(names)) for names in expected]
 
 
-def test_tags_in_json_files_are_read_only_on_request(capsys):
+def test_tags_in_json_files_are_read_only_on_request():
     write({f"{n}.json": json.dumps({"tags": own}) for n, own in enumerate(TAGS)})
-    assert read("d") == [None] * len(TAGS) and "task=multilabel" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="task=multilabel"):
+        read("d")
+    assert read("d", task="single") == [None] * len(TAGS)
     assert read("d", task="multilabel") == TAGS
