@@ -37,6 +37,8 @@ def settings_for(folder: Location, local: Local, manifest: Manifest | None, give
         "label_column": local.label_column,
         "task": given.task or local.task,
         "label_separator": given.label_separator or local.label_separator,
+        "empty_tags": given.empty_tags,  # the layout has it for each table
+        "trust_data": given.trust_data,
         "image_root": local.image_root.find(folder) if local.image_root else None,
         "pixel_range": manifest.pixel_range if manifest else None,
         "modality": manifest.recipe.modality if manifest else "image",
@@ -55,11 +57,13 @@ def settings_for(folder: Location, local: Local, manifest: Manifest | None, give
     return CacheSettings(**dict(settings), folder=folder, records=records, lacks_layout=holds and not local.layout)
 
 
-def listings(samples: Samples | None, data: Any, unlabelled: Sequence[Any], settings: CacheSettings) -> list[Listing]:
+def listings(
+    samples: Samples | None, data: Any, unlabelled: Sequence[Any], settings: CacheSettings, *, adding: bool = False
+) -> list[Listing]:
     """The training images. `samples` are the cache's, if it has them yet."""
     if samples is not None and settings.lacks_layout:
         return migrations.listings_without_record(samples, data, unlabelled, settings, settings.records)
-    return discovery.list_training(data, unlabelled, settings, settings.records)
+    return discovery.list_training(data, unlabelled, settings, settings.records, adding=adding)
 
 
 def validation(

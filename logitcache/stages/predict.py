@@ -119,7 +119,7 @@ def _listings(config: PredictConfig) -> tuple[list[Listing], bool]:
     data = config.data
     if is_location(data) and modality_of(data.name) == config.modality and data.is_file():
         return [discovery.one_image(data, config)], False
-    found = discovery.find(data, config, validation=True)
+    found = discovery.find_to_predict(data, config)
     discovery.require_images(found.listings, data)
     discovery.warn_of_unused(config, found.listings, [data, config.reference])
     if found.has_validation:

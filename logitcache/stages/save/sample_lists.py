@@ -35,7 +35,7 @@ def list_data(
         samples = None
         with contextlib.suppress(CacheError):  # a lost list is made again from this listing
             samples = segments.all_samples(config.cache, manifest.samples) if settings.lacks_layout else None
-        listings = cache_data.listings(samples, data, unlabelled, settings)
+        listings = cache_data.listings(samples, data, unlabelled, settings, adding=config.append)
         discovery.require_images(listings, unlabelled[0] if data is None else data)
         discovery.warn_of_unused(config, listings, [data, *unlabelled])
     return listings, settings.layout_to_store()

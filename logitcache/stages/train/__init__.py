@@ -52,6 +52,8 @@ def train(config: TrainConfig) -> TrainResult:
 def _run_spec(config: TrainConfig, folder: RunFolder, world: World) -> assemble.RunSpec:
     if not config.label_weight and not config.extra_objectives:
         raise ConfigError("With label_weight=0 nothing would be learnt. Add -c simclr or -c moco.")
+    if folder.resumed:  # its identity shows whether the data is read as it was
+        config = config.model_copy(update={"trust_data": True})
     listings = discovery.listings_of(config.data, [], config)
     roots, memo = discovery.roots_of(listings), folder.path / MEMO
     start, hears = world.rank / world.size, config.hears and config.modality == "video"
