@@ -95,7 +95,7 @@ def first_faithful(options: list[Compute], kind: OutputKind, answers: Callable[[
 
 
 def converted(model: Model, compute: Compute) -> Model | None:
-    """A frozen copy that computes in this arithmetic by itself. None if the model is to run as it is, under autocast."""
+    """A frozen copy that computes in this arithmetic by itself. None if the model is to run under autocast."""
     if compute.precision == "int8":
         return _in_int8(model)
     return _in_bf16(model) if (compute.device.type, compute.precision) == ("cpu", "bf16") else None

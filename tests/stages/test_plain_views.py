@@ -28,7 +28,7 @@ DISTILL = ["distill", "--student", "resnet10t", *STUDENT, "--cache", "new"]
 
 @pytest.fixture
 def dear(project, monkeypatch):
-    monkeypatch.setattr("logitcache.stages.save.views.DEAR_MACS", 1)
+    monkeypatch.setattr("logitcache.models.arithmetic.DEAR_MACS", 1)
 
 
 @pytest.fixture

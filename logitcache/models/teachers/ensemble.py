@@ -153,7 +153,7 @@ class _Member:
         parts, seen = [], []
         for part in images.split(self.micro_batch):
             count = len(part)
-            # A short batch may get other kernels, and few bits make much of their rounding. `check` needs the same bits.
+            # A short batch may get other kernels, whose rounding then matters. `check` needs the same bits.
             if self.fills_batches and count < self.micro_batch and not layers:
                 part = torch.cat([part, part[-1:].expand(self.micro_batch - count, *part.shape[1:])])
             with self._autocast(), hooks.watching(self.model.module, layers) as inner:

@@ -20,8 +20,8 @@ from logitcache.models.output_kinds import SOFTMAX, TRAINED_SOFTMAX, OutputKind
 
 FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed size is a "siglip"
 TEXTS_PER_BATCH = 64
-# SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. With this share
-# of the model's own bias, the best threshold lies at 50% (docs/results.md). It changes no softmax.
+# SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. With this
+# share of the model's own bias, the best threshold lies at 50% (docs/results.md). It changes no softmax.
 TAG_BIAS = 0.63
 
 

@@ -1,0 +1,80 @@
+"""Frozen transformers in int8 on the CPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import STUDENT, cli, make_transformer
+from torch import nn
+
+import logitcache
+from logitcache.cache.manifest import Manifest
+from logitcache.models import arithmetic
+from logitcache.models.int8_linear import Int8Linear, Rounder
+from logitcache.runtime import devices
+from logitcache.scoring import forward
+
+pytestmark = pytest.mark.skipif(not devices.cpu_has_int8(), reason="needs AVX2")
+SAVE = ["save", "--teacher", "wide", "--unlabelled", "data", "--epochs", "2", "--cache"]
+
+
+@pytest.fixture
+def wide(project, monkeypatch):
+    torch.manual_seed(0)
+    make_transformer("wide", 128)
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda has=torch.cpu.get_capabilities(): {**has, "amx_bf16": False}
+    )
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: False)
+    for name in ("DEAR_MACS", "WIDE_MACS_PER_OUTPUT"):
+        monkeypatch.setattr(arithmetic, name, 1)
+
+
+def test_a_huge_channel_costs_little_and_a_changed_tensor_is_rounded_again():
+    torch.manual_seed(0)
+    layer, tokens = nn.Linear(256, 128), torch.randn(2, 9, 256)
+    layer.weight.data[:, 7] = 0
+    tokens[..., 7] = 60
+    rounded = Int8Linear(layer, Rounder())
+    for _ in range(2):
+        assert (rounded(tokens) - layer(tokens)).norm() < 0.075 * layer(tokens).norm()  # unturned, it is 0.14
+        tokens.neg_()
+    assert torch.equal(rounded(tokens[1:]), rounded(tokens)[1:])
+    torch.testing.assert_close(rounded(torch.zeros(1, 256))[0], layer.bias.data)
+
+
+def test_auto_takes_int8_and_check_is_as_sharp_as_in_fp32(wide, monkeypatch):
+    cli(*SAVE, "fast")
+    cli(*SAVE, "plain", "--set", "precision=fp32")
+    assert [Manifest.read(Path(name)).precision for name in ("fast", "plain")] == ["int8", "fp32"]
+    fast, plain = (logitcache.Cache(name).records(0).probs.astype(float) for name in ("fast", "plain"))
+    assert 0 < np.abs(fast - plain).mean() < 0.01
+    same = cli("check", "--cache", "fast", "--all", "-b", 5).json
+    assert same["embedding_error"] < 1e-3 and not same["unverified"]
+    assert cli("check", "--cache", "fast", "--set", "precision=fp32").json["unverified"]
+    original = Int8Linear.forward
+    monkeypatch.setattr(Int8Linear, "forward", lambda self, inputs: 1.05 * original(self, inputs))
+    cli("check", "--cache", "fast", status=3)
+
+
+def test_a_teacher_that_int8_changes_stays_in_float(wide, monkeypatch):
+    monkeypatch.setattr("logitcache.models.int8_linear.weight_steps", lambda weight, _: weight.abs().amax(1, True))
+    assert "int8 changes" in cli(*SAVE, "new").stderr and Manifest.read(Path("new")).precision == "fp32"
+
+
+def test_scoring_and_live_teachers_take_the_same_path(wide, monkeypatch):
+    ask = ["--model", "wide", "--data", "data"]
+    exact = cli("eval", *ask)
+    monkeypatch.setattr(forward, "MANY_IMAGES", 30)
+    fast = cli("eval", *ask)
+    assert "int8" not in exact.stderr and 0 < abs(fast.json["loss"] - exact.json["loss"]) < 0.02
+    assert all("runs in int8" in cli(*command, *ask).stderr for command in (["predict"], ["train", "-c", "probe"]))
+    live = ["distill", "--student", "resnet10t", *STUDENT, "--live", "--teacher", "wide", "--data", "data"]
+    assert "cpu, fp32." in cli(*live, "--epochs", 1, "--set", "precision=int8").stderr
+
+
+def test_int8_is_refused_where_it_would_do_nothing(project):
+    given = ["--data", "data", "--set", "precision=int8"]
+    assert "wide linear layers" in cli("save", "--teacher", "teacher", "--cache", "new", *given, status=2).stderr
+    assert "-c qat" in cli("train", "--model", "resnet10t", *given, status=2).stderr and not Path("new").exists()
