@@ -57,7 +57,8 @@ class WithoutLabels(DataConfig):
 
 
 def without_labels(settings: DataConfig) -> WithoutLabels:
-    return WithoutLabels(**{key: getattr(settings, key) for key in ("image_root", "pixel_range", "modality")})
+    kept = ("image_root", "pixel_range", "modality", "clip_decoding")
+    return WithoutLabels(**{key: getattr(settings, key) for key in kept})
 
 
 class KnownTags(DataConfig):

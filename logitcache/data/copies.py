@@ -79,12 +79,13 @@ def groups(samples: Samples, roots: Sequence[Root], wanted: np.ndarray | None = 
 
     With a mask of `wanted` samples, only their groups are sure to be whole.
     """
-    parents = np.unique(samples.rows["hash"], return_index=True, return_inverse=True)
-    parents = parents[1][parents[2]]
+    _, firsts, places = np.unique(samples.rows["hash"], return_index=True, return_inverse=True)
+    parents = firsts[places]
 
     def top(n: int) -> int:
         while parents[n] != n:
-            parents[n] = n = parents[parents[n]]
+            parents[n] = parents[parents[n]]
+            n = int(parents[n])
         return n
 
     looks = Looks.of(samples, roots)

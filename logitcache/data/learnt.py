@@ -91,8 +91,8 @@ def unseen(samples: Samples, roots: Sequence[Root], learnt: Learnt | None, who: 
     scored = samples.rows["label"] >= 0
     if found[scored if scored.any() else slice(None)].all():
         raise OnlyLearntImages(
-            f"{who} learnt from all {len(samples):,} of these images, or from copies of them, so a score would "
-            "flatter. Give other images. For the training score: --set score_learnt=true"
+            f"A score would flatter: {who} learnt from all {len(samples):,} of these images, or from copies of them. "
+            "Give other images. For the training score: --set score_learnt=true"
         )
     examples = some([samples.keys[n] for n in np.flatnonzero(found)[:3].tolist()])
     console.say(

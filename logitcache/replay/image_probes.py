@@ -10,6 +10,7 @@ from PIL import Image
 
 from logitcache.config.recipe import OPERATIONS, Recipe
 from logitcache.data.media import decode
+from logitcache.data.samples import LOST_ON_WHITE
 from logitcache.replay import draws, operations, render
 
 _AMOUNTS = {"rotate": 23.0, "posterize": 2, "solarize": 100, "solarize_add": 70}
@@ -42,6 +43,8 @@ def image_files() -> dict[str, bytes]:
 
 def _decoded(data: bytes, halvings: int) -> np.ndarray:
     header = decode.examine(data)
+    if header.detail == LOST_ON_WHITE:  # the probe is of the blending, which is the same on any ground
+        header = header._replace(detail=0)
     return decode.decode(data, header, (header.height >> halvings, header.width >> halvings))
 
 

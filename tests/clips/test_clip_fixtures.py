@@ -80,7 +80,7 @@ def test_a_run_that_names_no_decoding_goes_on_with_its_files_and_its_validation(
     for epochs in (2, 3):
         assert train(val="val", epochs=epochs).validation_images == 7
         assert checkpoints.newest()["scored_clips"] == 4
-    assert train(val="val", output="new").validation_images == 12
+    assert train(val="val", output="new", score_learnt=True).validation_images == 12
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def test_silence_is_a_class_and_gets_a_prediction(empty, modality):
             write_sound(f"data/{name}/{n}.wav", waveform)
         else:
             write_video(f"data/{name}/{n}.mp4", [np.zeros((32, 32, 3), np.uint8)] * 5, sound=waveform)
-    result = train(modality=modality, hears=modality == "video", val="data")
+    result = train(modality=modality, hears=modality == "video", val="data", score_learnt=True)
     found = predict(result.model, "data")
     assert result.validation_images == len(found) == 4
     assert all(sorted(each.classes) == ["loud", "quiet"] for each in found.values())

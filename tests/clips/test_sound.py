@@ -220,7 +220,7 @@ def test_a_live_teacher_gives_the_cached_student(sounds):
     teacher = hearing()
     save(teacher, "audio")
     settings = {"student": "test_resnet", "img_size": 32, "workers": 0, "val": "data", "opt": "sgd", "lr": 0.01}
-    settings |= {"pretrained": False, "epochs": 2, "label_weight": 0}
+    settings |= {"pretrained": False, "epochs": 2, "label_weight": 0, "score_learnt": True}
     cached = logitcache.distill(logitcache.DistillConfig(output="cached", **settings))
     live = logitcache.distill(logitcache.DistillConfig(output="live", live=True, teacher=teacher, **settings))
     assert live.loss == pytest.approx(cached.loss, abs=2e-3)

@@ -253,7 +253,9 @@ def test_videos_have_tags_too(empty):
     assert save(teacher, "video", data="videos.csv", frames=2, mix_prob=0, **PLAIN_PICTURE).teacher_map == 100
     _, frames, targets = replayed(1)
     torch.testing.assert_close(targets, teacher.module(frames.float()).sigmoid(), atol=2e-3, rtol=0)
-    result = cli("distill", *QUICK, "--epochs", 16, "--val", "videos.csv", "--output", "run").json
+    result = cli(
+        "distill", *QUICK, "--epochs", 16, "--val", "videos.csv", "--set", "score_learnt=true", "--output", "run"
+    ).json
     assert result["map"] > 90 and cli("eval", "--model", "run", "--data", "videos.csv").json["map"] == result["map"]
 
 

@@ -78,7 +78,7 @@ def test_eval_and_the_trial_of_a_teacher_hear_short_events(empty, capsys):
 def test_validation_scores_as_eval_does_each_time(empty):
     for n in range(6):
         write_sound(f"data/{CLASSES[n % 3]}/{n}.wav", recording(0.5 + n, {CLASSES[n % 3]: 0.1}, n))
-    result = train(val="data", task="multilabel", epochs=2, batch_size=4)
+    result = train(val="data", score_learnt=True, task="multilabel", epochs=2, batch_size=4)
     scores = logitcache.evaluate(logitcache.EvalConfig(model=result.model, data="data", workers=0))
     assert scores.loss == pytest.approx(result.loss, abs=1e-4)
 

@@ -101,11 +101,11 @@ def test_a_class_called_train_is_no_split(empty):
     assert set(discovery.find(Path("data")).listings[0].labels) == {"car", "train"}
 
 
-def test_images_in_both_training_and_validation_get_a_warning(project):
+def test_images_in_both_training_and_validation_are_not_scored(project):
     shutil.copy("data/red/0-2.jpg", "val/red/twin.jpg")
     for command in (["distill", "--student", "resnet10t"], ["train", "--model", "resnet10t", "--data", "data"]):
         said = cli(*command, *STUDENT, "--epochs", "1", "--val", "val").stderr
-        assert "1 validation image(s) are also in the training data" in said and "twin.jpg" in said
+        assert "Leaving 1 of 13 images out of the score" in said and "twin.jpg" in said
 
 
 def test_a_list_is_the_same_data_as_its_folder(project):

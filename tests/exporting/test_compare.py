@@ -90,8 +90,9 @@ def test_runs_and_files_side_by_side(project, files):
     assert (wrong["top1"], right["top1"]) == pytest.approx((100 / 3, 100))
     assert (right["bytes"], right["macs"]) == (files[3].stat().st_size, 16 * 16 * 3 * 4 + 4 * 3)
     assert right["quartiles_ms"][0] <= right["latency_ms"] <= right["quartiles_ms"][1]
-    assert result["best"] in (str(files[3]), "runs/a") and result["threads"] == 1
-    assert "runs/a" in Path("page.html").read_text()
+    best = max(result["models"], key=lambda each: (each["top1"], -each["latency_ms"]))
+    assert result["best"] == best["model"] and result["threads"] == 1
+    assert "right.onnx" in (page := Path("page.html").read_text()) and str(files[3].parent) not in page
     assert cli("compare", *files, "--data", "val", "--budget-ms", "1e-9", *QUICK).json["best"] is None
 
 
@@ -112,9 +113,10 @@ def test_with_no_labels_the_teacher_ranks_them(project, files):
         return [round(each["agreement"]) for each in result["models"]], result["scored_on"]
 
     assert agreements("--data", "photos") == ([33, 100], "images of photos")
-    assert agreements()[1] == "images of cache"
+    assert "score_learnt" in cli("compare", *files, status=2).stderr
+    assert agreements("--set", "score_learnt=true")[1] == "images of cache"
     Path("teacher").rename("elsewhere")
-    assert agreements()[1] == "stored views of images of cache"
+    assert agreements("--set", "score_learnt=true")[1] == "stored views of images of cache"
     Path("cache").rename("old")
     assert "--teacher" in cli("compare", *files, "--data", "photos", status=2).stderr
     assert agreements("--data", "photos", "--teacher", "elsewhere")[0] == [33, 100]

@@ -132,7 +132,7 @@ def test_a_channel_that_batchnorm_has_switched_off_keeps_its_bias(project):
     norm.weight.data[3], norm.bias.data[3] = 0, 0.5
     teacher.module[-1].weight.data[0, 3] = 2
     module = nn.Sequential(teacher.module[0], norm, *teacher.module[1:])
-    assert export(as_teacher(module), int8=True, data="val").error < 0.1
+    assert export(as_teacher(module), int8=True, data="val", allow_unjudged=True).error < 0.1
 
 
 def test_large_products_add_up_on_any_processor():

@@ -65,7 +65,7 @@ def test_an_order_that_is_none_of_the_known_ones_is_refused_though_it_beats_chan
 def test_a_students_unnamed_classifier_is_sorted(empty, colours):
     make_folders("data", NUMBERS, 4)
     torch.save(network(colours).state_dict(), "w.pth")
-    settings = {"data": "data", "val": "data", "img_size": 8, "epochs": 1, "lr": 1e-6}
+    settings = {"data": "data", "val": "data", "img_size": 8, "epochs": 1, "lr": 1e-6, "score_learnt": True}
     assert logitcache.train(logitcache.TrainConfig(model="py:colour_models:network@w.pth", **settings)).top1 == 100
 
 

@@ -23,9 +23,8 @@ SAVE = ["save", "--teacher", "wide", "--unlabelled", "data", "--epochs", "2", "-
 def wide(project, monkeypatch):
     torch.manual_seed(0)
     make_transformer("wide", 128)
-    monkeypatch.setattr(
-        torch.cpu, "get_capabilities", lambda has=torch.cpu.get_capabilities(): {**has, "amx_bf16": False}
-    )
+    without_amx = {**torch.cpu.get_capabilities(), "amx_bf16": False}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: without_amx)
     monkeypatch.setattr(devices, "cpu_has_bf16", lambda: False)
     for name in ("DEAR_MACS", "WIDE_MACS_PER_OUTPUT"):
         monkeypatch.setattr(arithmetic, name, 1)
@@ -70,7 +69,7 @@ def test_scoring_and_live_teachers_take_the_same_path(wide, monkeypatch):
     fast = cli("eval", *ask)
     assert "int8" not in exact.stderr and 0 < abs(fast.json["loss"] - exact.json["loss"]) < 0.02
     assert all("runs in int8" in cli(*command, *ask).stderr for command in (["predict"], ["train", "-c", "probe"]))
-    live = ["distill", "--student", "resnet10t", *STUDENT, "--live", "--teacher", "wide", "--data", "data"]
+    live = ["distill", "--student", "resnet10t", *STUDENT, "--live", "--teacher", "wide", "--unlabelled", "data"]
     assert "cpu, fp32." in cli(*live, "--epochs", 1, "--set", "precision=int8").stderr
 
 

@@ -104,11 +104,14 @@ def test_logits_that_fail_later_are_not_stored(project, value):
     assert logitcache.Cache("new").epochs == 2
 
 
-def test_chance_level_accuracy_warns_then_stops(project):
+def test_other_names_are_paired_in_order_only_if_the_labels_confirm_it(project):
     make_teacher("shuffled", ["x", "y", "z"], trained=True)
+    assert "warning" not in cli(*SAVE, "shuffled", "--cache", "in order").stderr
+    make_teacher("guessing", ["x", "y", "z"])
+    assert "do not confirm" in cli("eval", "--model", "guessing", "--data", "data", status=1).stderr
     for old, new in zip(CLASSES, "bca"):
         Path("data", old).rename(Path("data", new))
-    assert "too few images" in cli(*SAVE, "shuffled", "--cache", "few").stderr
+    assert "another order" in cli(*SAVE, "shuffled", "--cache", "few", status=1).stderr
     make_images("data", 120, seed=2, classes=list("bca"))
     assert "another order" in cli(*SAVE, "shuffled", status=1).stderr
     assert cli(*SAVE, "shuffled", "--set", "trust_teacher=true", "--cache", "trusted").json["records"] == 157
@@ -188,7 +191,7 @@ def test_an_empty_class_map_is_refused(empty, data_classes):
 def test_merged_classes_add_their_probabilities(project):
     make_teacher("fine", 5, sharpness=10)
     Path("map.yaml").write_text("{blue: [0, 3], green: 4, red: 1}")
-    cli(*SAVE, "fine", "--class-map", "map.yaml")
+    cli(*SAVE, "fine", "--class-map", "map.yaml", "--set", "trust_teacher=true")
     images, targets = views("new", 0)
     dense = plain_timm("fine", images)
     expected = torch.stack([dense[:, 0] + dense[:, 3], dense[:, 4], dense[:, 1]], 1) / (1 - dense[:, 2:3])

@@ -56,7 +56,9 @@ def test_no_local_path_is_published_and_the_card_says_what_is_needed(project):
     assert not any(project.parent.name.encode() in data for data in everything_in("public").values() if data)
     manifest, card = Manifest.read(Path("public")), Path("public/README.md").read_text()
     assert manifest.id == Manifest.read(Path("own")).id
-    assert all(text in card for text in ("`teacher`", manifest.teachers[0].weights, "37 files", "blue, green, red"))
+    assert all(
+        text in card for text in ("`teacher`", manifest.teachers[0].weights, "37 files", "`blue`, `green`, `red`")
+    )
     cli("check", "--cache", "public", "--data", "data", "--teacher", "teacher", "--all")
 
 

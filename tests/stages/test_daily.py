@@ -114,7 +114,7 @@ def test_the_page_in_a_browser(page):
     ]
     command += ["--dump-dom", "--screenshot=page.png", "--window-size=1200,900", Path("page.html").absolute().as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert "<title>logitcache: new</title>" in dom and dom.count('<img src="data:') == 32 and dom.count("<svg") == 4
+    assert "<title>logitcache: new</title>" in dom and dom.count('<img src="data:') == 64 and dom.count("<svg") == 4
     pixels = np.asarray(Image.open("page.png").convert("RGB"), int)
     assert (np.ptp(pixels, axis=2) > 40).mean() > 0.1  # the pictures are drawn
 

@@ -32,7 +32,7 @@ def assert_like_a_real_save(*options, tolerance=3e-3):
 @pytest.mark.parametrize("family, first", [("siglip", ["--class-names", "red,green"]), ("clip", [])])
 def test_new_names_give_what_the_real_teacher_would(project, family, first):
     make_text_image("towers", family)
-    cli(*STORE, "--teacher", "towers", *first, "--img-size", "24")
+    cli(*STORE, "--teacher", "towers", *first, "--img-size", "24", "--set", "trust_teacher=true")
     names = ["--class-names", "red,green,blue,yellow", "--topk", "2"]
     assert cli(*FROM, *names).json["new_records"] == 74
     assert_like_a_real_save("--teacher", "towers", *names, "--img-size", "24")

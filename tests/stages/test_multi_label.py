@@ -78,7 +78,10 @@ def test_the_student_learns_and_every_command_agrees_on_it(student):
     for key in ("map", "f1", "thresholds", "average_precision"):
         assert scored[key] == pytest.approx(getattr(student, key))
     # On other images the thresholds stay the model's own.
-    assert cli("eval", "--model", "run", "--data", "data").json["thresholds"] == student.thresholds
+    assert (
+        cli("eval", "--model", "run", "--data", "data", "--set", "score_learnt=true").json["thresholds"]
+        == student.thresholds
+    )
 
     predictions = cli("predict", "--model", "run", "--data", "val", "--topk", "4").json["predictions"]
     by_eval = {row["path"]: row["prediction"] for row in rows_of("eval.csv")}
@@ -259,7 +262,7 @@ def test_sounds_have_tags_too(empty):
     assert clips.save(teacher, "audio", data="sounds.csv", **clips.PLAIN_SOUND).teacher_map == 100
     audio, _, targets = clips.replayed(1)
     torch.testing.assert_close(targets, teacher.module(audio).sigmoid(), atol=2e-3, rtol=0)
-    result = distill("run", val="sounds.csv", epochs=12, val_every=12, lr=0.02, label_weight=1)
+    result = distill("run", val="sounds.csv", score_learnt=True, epochs=12, val_every=12, lr=0.02, label_weight=1)
     assert result.map > 85 and cli("eval", "--model", "run", "--data", "sounds.csv").json["map"] == result.map
     assert cli("predict", "--model", "run", "--data", "0.wav").json["predictions"][0]["tags"] is not None
     cli("inspect", "--html", "page.html")
@@ -336,4 +339,5 @@ def test_ranks_score_tags_as_one_process_does(student):
 def test_images_with_no_tag_count_where_none_has_two(student):
     rows = [row for row in Path("val/labels.csv").read_text().splitlines() if "|" not in row]
     Path("val/labels.csv").write_text("\n".join(rows))
-    assert cli("eval", "--model", "run", "--data", "val/labels.csv").json["images"] == len(rows) - 1 == 10
+    result = cli("eval", "--model", "run", "--data", "val/labels.csv").json  # some are training pictures, but lighter
+    assert result["images"] + result["left_out"] == len(rows) - 1 == 10

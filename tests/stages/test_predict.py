@@ -75,7 +75,7 @@ def test_bad_requests_write_nothing(project):
     Path("nothing").mkdir()
     for options, message in [
         (["--data", "val", "--output", "out.json"], "--json"),
-        (["--data", "list.csv", "--output", "list.csv"], "overwrite the data"),
+        (["--data", "list.csv", "--output", "list.csv"], "both output and data"),
         (["--data", "nothing", "--output", "out.csv"], "no images"),
         (["--data", "absent.jpg", "--output", "out.csv"], "no data"),
         (["--data", "val/red", "--output", "out.csv", "--set", "neighbours=3"], "reference"),

@@ -27,6 +27,7 @@ from support import (
 
 import logitcache
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe, RecipeConfig
+from logitcache.data.listing import Root
 from logitcache.data.samples import ROW, Samples
 from logitcache.models import students
 from logitcache.scoring import chance
@@ -200,13 +201,19 @@ def test_ranks_fit_one_floor(backbone):
 def test_a_tenth_is_held_out_but_never_all_of_a_class(count, held):
     rows = np.zeros(count, ROW)
     rows["hash"] = np.random.default_rng(0).integers(2**63, size=count)
+    sounds = (Root(None, None, modality="audio"),)  # which are not opened to look for near copies
     keys, lost = [str(n) for n in range(count)], np.zeros(count, bool)
-    share = validation_images.default_share(Samples.of(rows, keys, ["a"] * count), {"a": 0}, lost, False, None)
+    share = validation_images.default_share(
+        (Samples.of(rows, keys, ["a"] * count), sounds), {"a": 0}, lost, False, None
+    )
     assert (len(share.samples) if share else 0) == held
     if share:
         labels = ["rare" if n == share.mask.argmax() else "a" for n in range(count)]
         samples = Samples.of(rows, keys, labels)
-        assert len(validation_images.default_share(samples, {"a": 0, "rare": 1}, lost, False, None).samples) == held - 1
+        assert (
+            len(validation_images.default_share((samples, sounds), {"a": 0, "rare": 1}, lost, False, None).samples)
+            == held - 1
+        )
 
 
 def test_the_student_is_validated_on_images_that_neither_model_learnt_from(project):

@@ -217,7 +217,7 @@ def test_a_program_can_silence_or_redirect_the_messages(project, capsys, monkeyp
     handler = logging.Handler()
     handler.emit = records.append
     monkeypatch.setattr(logger, "handlers", [handler])
-    distill("run", val="data", epochs=1)
+    distill("run", epochs=1, relative_lr=None, resident_mb=1)
     assert not capsys.readouterr().err
     assert {record.levelname for record in records} == {"INFO", "WARNING"}
 

@@ -126,7 +126,7 @@ def test_every_command_loads_a_pruned_folder(project):
     pruned = cli(*PRUNE, "--val", "val", "--epochs", "1").json
     assert len(cli("predict", "--model", "run", "--data", "val").json["predictions"]) == 12
     assert cli("eval", "--model", "resnet10t@run/model", "--data", "val").json["top1"] == pruned["top1"]
-    cli("save", "--teacher", "run", "--data", "data", "--cache", "new", "--epochs", "1")
+    cli("save", "--teacher", "run", "--unlabelled", "data", "--cache", "new", "--epochs", "1")
     more = ["distill", "--student", "run", "--epochs", "1", "-b", "8"]
     assert cli(*more, "-c", "dbb", "--output", "more").json["macs"] == pruned["macs"]
     again = cli(*more, "-c", "prune", "--output", "again").json
