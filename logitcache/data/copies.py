@@ -42,7 +42,7 @@ LIKELY, CERTAIN = Nearness(0.15, 0.15), Nearness(0.05, 0.07)
 
 _WAVES = np.cos(np.pi / SIDE * np.arange(BRIGHTNESS_WAVES)[:, None] * (np.arange(SIDE) + 0.5)).astype(np.float32)
 _OPPONENTS = np.array([[0.3, 0.59, 0.11], [1, -1, 0], [0.5, 0.5, -1]], np.float32)
-# Photos differ least in their slowest waves, so each counts by its frequency. The exposure does not count at all.
+# Photos differ least in their slowest waves, so each counts by its frequency. The mean colour counts for nothing.
 _FREQUENCIES = np.hypot(*np.mgrid[:BRIGHTNESS_WAVES, :BRIGHTNESS_WAVES]).astype(np.float32)
 
 
@@ -138,8 +138,9 @@ def _thumbnails(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
 
 def _signatures(thumbnails: np.ndarray) -> np.ndarray:
     waves = _WAVES @ np.moveaxis(thumbnails.astype(np.float32) @ _OPPONENTS.T, -1, 1) @ _WAVES.T
-    colour = (waves[:, 1:] * _FREQUENCIES.clip(min=0.5))[..., :COLOUR_WAVES, :COLOUR_WAVES]
-    both = np.concatenate([part.reshape(len(waves), -1) for part in (waves[:, 0] * _FREQUENCIES, colour)], 1)
+    waves *= _FREQUENCIES
+    parts = waves[:, 0], waves[:, 1:, :COLOUR_WAVES, :COLOUR_WAVES]
+    both = np.concatenate([part.reshape(len(waves), -1) for part in parts], 1)
     return both / np.linalg.norm(both, axis=1, keepdims=True).clip(min=SIDE**2)  # a blank picture is like no other
 
 

@@ -256,7 +256,11 @@ def test_videos_have_tags_too(empty):
     result = cli(
         "distill", *QUICK, "--epochs", 16, "--val", "videos.csv", "--set", "score_learnt=true", "--output", "run"
     ).json
-    assert result["map"] > 90 and cli("eval", "--model", "run", "--data", "videos.csv").json["map"] == result["map"]
+    assert (
+        result["map"] > 90
+        and cli("eval", "--model", "run", "--data", "videos.csv", "--set", "score_learnt=true").json["map"]
+        == result["map"]
+    )
 
 
 def test_memory_does_not_grow_with_a_files_length(empty):

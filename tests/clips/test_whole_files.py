@@ -79,7 +79,7 @@ def test_validation_scores_as_eval_does_each_time(empty):
     for n in range(6):
         write_sound(f"data/{CLASSES[n % 3]}/{n}.wav", recording(0.5 + n, {CLASSES[n % 3]: 0.1}, n))
     result = train(val="data", score_learnt=True, task="multilabel", epochs=2, batch_size=4)
-    scores = logitcache.evaluate(logitcache.EvalConfig(model=result.model, data="data", workers=0))
+    scores = logitcache.evaluate(logitcache.EvalConfig(model=result.model, data="data", workers=0, score_learnt=True))
     assert scores.loss == pytest.approx(result.loss, abs=1e-4)
 
 

@@ -106,7 +106,7 @@ def test_logits_that_fail_later_are_not_stored(project, value):
 
 def test_other_names_are_paired_in_order_only_if_the_labels_confirm_it(project):
     make_teacher("shuffled", ["x", "y", "z"], trained=True)
-    assert "warning" not in cli(*SAVE, "shuffled", "--cache", "in order").stderr
+    assert "gets right: 37 in" in cli(*SAVE, "shuffled", "--cache", "in order").stderr
     make_teacher("guessing", ["x", "y", "z"])
     assert "do not confirm" in cli("eval", "--model", "guessing", "--data", "data", status=1).stderr
     for old, new in zip(CLASSES, "bca"):

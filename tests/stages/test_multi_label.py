@@ -84,6 +84,7 @@ def test_the_student_learns_and_every_command_agrees_on_it(student):
     )
 
     predictions = cli("predict", "--model", "run", "--data", "val", "--topk", "4").json["predictions"]
+    cli("eval", "--model", "run", "--data", "val", "--predictions", "eval.csv", "--set", "score_learnt=true")
     by_eval = {row["path"]: row["prediction"] for row in rows_of("eval.csv")}
     for each in predictions:
         pairs = zip(each["classes"], each["probabilities"])
@@ -263,7 +264,11 @@ def test_sounds_have_tags_too(empty):
     audio, _, targets = clips.replayed(1)
     torch.testing.assert_close(targets, teacher.module(audio).sigmoid(), atol=2e-3, rtol=0)
     result = distill("run", val="sounds.csv", score_learnt=True, epochs=12, val_every=12, lr=0.02, label_weight=1)
-    assert result.map > 85 and cli("eval", "--model", "run", "--data", "sounds.csv").json["map"] == result.map
+    assert (
+        result.map > 85
+        and cli("eval", "--model", "run", "--data", "sounds.csv", "--set", "score_learnt=true").json["map"]
+        == result.map
+    )
     assert cli("predict", "--model", "run", "--data", "0.wav").json["predictions"][0]["tags"] is not None
     cli("inspect", "--html", "page.html")
     assert "average precision" in Path("page.html").read_text()
