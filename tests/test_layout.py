@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import logitcache
 
 PACKAGE = Path(logitcache.__file__).parent
+FLOAT_FILE = str(Path(__file__).parent / "fixtures/models-0.2.0/float.onnx")
 # Each may import only from those after it.
 LAYERS = [
     "__main__",
@@ -77,3 +80,19 @@ def test_workers_and_the_store_need_no_torch():
 
 def test_every_export_exists():
     assert all(getattr(logitcache, name).__name__ == name for name in logitcache.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["save", "--teacher", "teacher", "--data", "mistyped"], "torch"),
+        (["distill", "--student", "resnet18", "--cache", "mistyped"], "torch"),
+        (["inspect"], "torch"),
+        pytest.param(["check", "--no-teacher"], "timm", marks=pytest.mark.slow),
+        pytest.param(["predict", "--model", FLOAT_FILE, "--data", "val"], "timm", marks=pytest.mark.slow),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(project, arguments, unwanted):
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "logitcache", *arguments], capture_output=True)
+    assert done.returncode == (2 if "mistyped" in arguments else 0)
+    assert b"| logitcache.cli\n" in done.stderr and f" {unwanted}.".encode() not in done.stderr

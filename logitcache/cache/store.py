@@ -11,6 +11,8 @@ from logitcache.cache.codec import Columns
 from logitcache.cache.manifest import Manifest
 from logitcache.cache.remote_shards import Prefetcher, RemoteShard
 from logitcache.cache.shards import Cell, DamagedShard, Shard, cell_of
+from logitcache.data.class_names import canonical
+from logitcache.data.samples import Samples
 from logitcache.errors import CacheError
 from logitcache.remote.url import Location, Url
 
@@ -191,3 +193,12 @@ def gap_seeds(seeds: np.ndarray) -> np.ndarray:
 def _sliced(indices: np.ndarray) -> Any:
     """A run of neighbours as a slice, which is copied in one go."""
     return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
+
+
+def stored_samples(store: Store) -> Samples:
+    return Samples.join([segment.samples for segment in store.segments])
+
+
+def label_index(manifest: Manifest) -> dict[str, int]:
+    own = {canonical(name): number for number, name in enumerate(manifest.classes)}
+    return own | manifest.aliases

@@ -28,10 +28,11 @@ def run(
     name = "evaluate" if command == "eval" else command
     try:
         with _signals_interrupt():
-            from logitcache.cli import summaries
+            from logitcache.cli import early, summaries
             from logitcache.config.presets import build
 
             config = build(command, presets or (), overrides or (), **given)
+            early.refuse_wrong_paths(command, config)
             with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
                 result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
     except (Exception, KeyboardInterrupt) as error:

@@ -67,7 +67,7 @@ class Answers:
         outputs = torch.cat(
             [forward.outputs_on(model, p.samples, p.roots, RuntimeConfig(), self._compute, "judging") for p in parts]
         )
-        return nn.functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs  # one logit means two classes
+        return two_or_more(outputs)
 
     def take(self, chosen: np.ndarray) -> list[Images]:
         starts = np.cumsum([0, *map(len, self.parts)])
@@ -86,6 +86,11 @@ class Answers:
             return [np.arange(len(self.outputs))]
         given = self.given(self.outputs)[0].numpy()
         return [own for own in map(np.flatnonzero, [*given.T, ~given.any(1)]) if len(own)]
+
+
+def two_or_more(outputs: Tensor) -> Tensor:
+    """One logit means two classes."""
+    return nn.functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
 
 
 def by_turns(by_class: list[np.ndarray], count: int, repeat: bool) -> np.ndarray:

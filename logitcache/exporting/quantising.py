@@ -1,18 +1,19 @@
 """Makes an int8 file that is nearly as accurate as the float model, keeping some layers in float if it must."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from logitcache import console
 from logitcache.config.shipping import ExportConfig
 from logitcache.data.learnt import OnlyLearntImages
 from logitcache.errors import ConfigError, LogitcacheError, counted, some
 from logitcache.exporting.formats import Format
-from logitcache.exporting.judging import Answers, Judge, Verdict, by_turns
+from logitcache.exporting.judging import Answers, Judge, Verdict, by_turns, two_or_more
 from logitcache.exporting.portable import Portable
 from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
@@ -21,6 +22,9 @@ from logitcache.scoring.image_finder import ImageFinder, Images
 
 BATCH = 32
 PROOF_IMAGES = 8  # on which the file is compared with torch
+SENSING = 16  # images by which the layers are ranked
+SIMULATED = 8  # images at a time
+HOPELESS = 2
 
 
 @dataclass(frozen=True)
@@ -54,24 +58,23 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
         console.say(f"Calibrating on {sum(map(len, batches)):,} {training.description}, with the classes taking turns.")
         ranges = portable.graph.calibrate(batches)
 
-    def attempt(float_layers: list[str]) -> tuple[Int8File, Verdict]:
+    inputs = torch.cat(batches)
+    expected = _outputs(portable.network, inputs)
+    tried: list[Verdict] = []
+    most = len(ranges) // 2
+    for float_layers in _ever_more(portable, ranges, batches[0], most):
         rest = {name: each for name, each in ranges.items() if name not in float_layers}
-        file, error = portable.convert(kind, rest, batches[0][:PROOF_IMAGES])
-        verdict = judge(file)
-        return Int8File(file, error, [name.removeprefix("model.") for name in float_layers], verdict), verdict
-
-    found, verdict = attempt([])
-    if not verdict.faults:
-        return found
-    console.say(f"In int8 {verdict}, and max_loss is {config.max_loss:g}. Looking for sensitive layers.")
-    tried = [verdict]
-    order = _by_sensitivity(portable, ranges, batches[0])
-    for count in _counts(len(order) // 2):
-        found, verdict = attempt(order[:count])
-        outcome = verdict if verdict.faults else "it is within the limit"
-        console.say(f"With {counted(count, 'layer')} in float ({some(found.float_layers, 3)}), {outcome}.")
-        if not verdict.faults:
-            return found
+        names = [name.removeprefix("model.") for name in float_layers]
+        which = f"With {counted(len(names), 'layer')} in float ({some(names, 3)})" if names else "In int8"
+        # Converting takes far longer than a simulation in torch, which shows the hopeless attempts.
+        guess = model.output.estimated_loss(_outputs(portable.graph.module(rest), inputs), expected)
+        if guess > HOPELESS * (config.max_loss + 0.5) and len(names) < most:
+            console.say(f"{which} it would lose about {guess:.0f} points, and max_loss is {config.max_loss:g}.")
+            continue
+        file, error = portable.convert(kind, rest, inputs[:PROOF_IMAGES])
+        if not (verdict := judge(file)).faults:
+            return Int8File(file, error, names, verdict)
+        console.say(f"{which} {verdict}, and max_loss is {config.max_loss:g}.")
         tried.append(verdict)
     remedy = "Train it longer with `-c qat`" if portable.learnt_ranges else "Train it for int8 with `distill -c qat`"
     least = min(tried, key=lambda each: each.excess)
@@ -100,9 +103,18 @@ def _calibration(model: Model, answers: Answers, count: int) -> list[Tensor]:
     return list(inputs[places].split(BATCH))
 
 
-def _counts(most: int) -> list[int]:
-    """Returns 1, 2, 4 and so on, and `most`."""
-    return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+@torch.no_grad()
+def _outputs(network: nn.Module, inputs: Tensor) -> Tensor:
+    return two_or_more(torch.cat([network(part) for part in inputs.split(SIMULATED)]))
+
+
+def _ever_more(portable: Portable, ranges: Ranges, inputs: Tensor, most: int) -> Iterator[list[str]]:
+    """No layer; and then the most sensitive 1, 2, 4 and so on, up to `most`."""
+    yield []
+    order = _by_sensitivity(portable, ranges, inputs[:SENSING])
+    yield from (
+        order[:count] for count in sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+    )
 
 
 @torch.no_grad()

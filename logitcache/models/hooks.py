@@ -67,9 +67,16 @@ def feature_size(model: Model) -> int:
     return features(seen, names).shape[1]
 
 
-def with_features(model: Model) -> Model:
-    """A copy whose outputs are the logits and then the features. The hook is pure, so it compiles and exports."""
-    size, module = feature_size(model), copy.deepcopy(model.module)
+def with_features(model: Model, *, shares_weights: bool = False) -> Model:
+    """A copy whose outputs are the logits and then the features. The hook is pure, so it compiles and exports.
+
+    One that `shares_weights` must stay on the model's device.
+    """
+    shared = {id(each): each for each in model.module.parameters()} if shares_weights else {}
+    size, module = (
+        feature_size(model),
+        copy.deepcopy(model.module, shared),
+    )
     for name in classifiers(module):
         module.get_submodule(name).register_forward_hook(lambda _, x, logits: torch.cat([logits, x[0]], 1))
     widened, example = replace(model, module=module), model.example()

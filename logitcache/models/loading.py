@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import huggingface_hub
-import timm
 from torch import nn
 
 from logitcache import console
@@ -17,6 +15,7 @@ from logitcache.models.checkpoints import from_checkpoint, weights_file
 from logitcache.models.checkpoints.weight_search import Search
 from logitcache.models.formats import exported, factories, hugging_face, probe_folder, timm_models
 from logitcache.models.formats.timm_models import create as create
+from logitcache.models.late_timm import timm
 from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
 from logitcache.models.notes import NOTES, ModelNotes
@@ -134,11 +133,13 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
-    repository, _, revision = spec.removeprefix("hf-hub:").partition("@")
+    import huggingface_hub
+
+    repository, revision = hugging_face.source_of(spec)
 
     def fetch(name: str) -> dict[str, Any]:
         try:
-            return _json(Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None)))
+            return _json(Path(huggingface_hub.hf_hub_download(repository, name, revision=revision)))
         except Exception as error:  # the hub client and the network each have their own
             raise LogitcacheError(
                 f"Cannot get {name} of {spec}: {first_line(error)}. Check the name and the connection."
@@ -148,13 +149,11 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
         config = fetch("config.json")
     except LogitcacheError as error:
         lacks_it = isinstance(error.__cause__, huggingface_hub.errors.RemoteEntryNotFoundError)
-        if lacks_it and huggingface_hub.file_exists(repository, OPEN_CLIP, revision=revision or None):
+        if lacks_it and huggingface_hub.file_exists(repository, OPEN_CLIP, revision=revision):
             raise _open_clip(spec) from error
         raise
     if pruned.stated(config):  # timm cannot build it
-        return _from_folder(
-            Path(huggingface_hub.snapshot_download(repository, revision=revision or None)), spec, arguments
-        )
+        return _from_folder(Path(huggingface_hub.snapshot_download(repository, revision=revision)), spec, arguments)
     if "architecture" in config:
         module = create(spec, arguments, pretrained=True)
         model = timm_models.as_model(module, spec, (config.get("model_args") or {}) | arguments)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import create_transform
 from torch import Tensor, nn
 
 from logitcache.config.clips import ClipInput
 from logitcache.errors import ConfigError
-from logitcache.models import fronts
+from logitcache.models import framing, fronts
 from logitcache.models.notes import ModelNotes
 from logitcache.models.output_kinds import FEATURES, SOFTMAX, ClassScores, OutputKind
 from logitcache.replay import clip_probes, operations, probes
@@ -126,13 +125,7 @@ class Model:
 
     def image_transform(self) -> Callable[[Image.Image], np.ndarray]:
         """Returns the function that resizes and crops a whole image for this model, to uint8 [3, H, W]."""
-        return self.whole_image or create_transform(
-            (3, *self.size),
-            interpolation=self.interpolation,
-            crop_pct=self.crop_pct,
-            crop_mode=self.crop_mode,
-            use_prefetcher=True,
-        )
+        return self.whole_image or framing.transform(self.size, self.interpolation, self.crop_pct, self.crop_mode)
 
     def try_on(self, images: Tensor) -> Tensor:
         """Returns the outputs for uint8 images or for clips, in eval mode, or raises a clear error."""

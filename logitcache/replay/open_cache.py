@@ -9,8 +9,9 @@ import numpy as np
 
 from logitcache import console
 from logitcache.cache.local import Local, RememberedPath
-from logitcache.cache.manifest import Manifest
 from logitcache.cache.store import Store
+from logitcache.cache.store import label_index as label_index
+from logitcache.cache.store import stored_samples as stored_samples
 from logitcache.config.clips import DEFAULT_FRAMES
 from logitcache.config.data import DataConfig
 from logitcache.config.runtime import RuntimeConfig
@@ -31,10 +32,6 @@ from logitcache.targets.store import TargetStore
 
 LIST_UP_TO = 2_000_000  # samples
 RENAMED_SHARE = 0.9  # of a new class, that must come from one old class; the rest may have been relabelled
-
-
-def stored_samples(store: Store) -> Samples:
-    return Samples.join([segment.samples for segment in store.segments])
 
 
 def data_paths(store: Store, data: Any, unlabelled: Sequence[Any], local: Local | None = None) -> tuple[Any, list[Any]]:
@@ -123,11 +120,6 @@ def image_problems(located: Located) -> list[CacheError]:
         for kind, what, keys in kinds
         if keys
     ]
-
-
-def label_index(manifest: Manifest) -> dict[str, int]:
-    own = {canonical(name): number for number, name in enumerate(manifest.classes)}
-    return own | manifest.aliases
 
 
 def renamed_classes(store: Store, located: Located) -> dict[str, int]:

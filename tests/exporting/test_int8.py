@@ -53,7 +53,7 @@ def test_every_layer_of_a_resnet_runs_in_integers_and_scores_as_reported(project
 
 @pytest.mark.slow
 def test_the_sensitive_layers_stay_in_float(project):
-    result = export(colour_net(outliers=[3]), int8=True, data="val")
+    result = export(colour_net(outliers=[3]), int8=True, data="val", cache="cache")
     assert (result.float_layers, result.top1, result.float_top1) == (["6", "10"], 100, 100)  # and its reader
     operators = operators_as_run("model.onnx")
     assert operators.count("QLinearConv") == 3 and "QGemm" not in operators
@@ -61,7 +61,7 @@ def test_the_sensitive_layers_stay_in_float(project):
 
 @pytest.mark.slow
 def test_a_float_layer_between_int8_ones_is_not_rounded_by_the_runtime(project):
-    result = export(drowned_net(), int8=True, data="val")
+    result = export(drowned_net(), int8=True, data="val", cache="cache")
     assert (result.float_layers, result.top1) == (["2"], 100)
     assert operators_as_run("model.onnx").count("QLinearConv") == 3
 
@@ -70,9 +70,9 @@ def test_a_float_layer_between_int8_ones_is_not_rounded_by_the_runtime(project):
 def test_a_model_that_int8_ruins_is_refused_and_qat_is_named(project):
     ruined, before = colour_net(outliers=[0, 1], layers=2), everything_in(".")
     with pytest.raises(logitcache.LogitcacheError, match=r"max_loss=1 .*falls from 100.00 to 33.33.*-c qat"):
-        export(ruined, int8=True, data="val")
+        export(ruined, int8=True, data="val", cache="cache")
     assert everything_in(".") == before
-    assert export(ruined, int8=True, data="val", max_loss=70).loss == pytest.approx(200 / 3)
+    assert export(ruined, int8=True, data="val", cache="cache", max_loss=70).loss == pytest.approx(200 / 3)
 
 
 def test_with_no_labels_the_loss_is_estimated(project):
@@ -112,7 +112,7 @@ def test_the_limit_is_in_points_and_holds_for_each_class():
 def test_a_file_that_cannot_be_judged_is_not_written(project):
     shutil.rmtree("cache")
     with pytest.raises(logitcache.ConfigError, match="12 images"):
-        export(colour_net(), int8=True, data="val")
+        export(colour_net(), int8=True, data="val", cache="cache")
     shutil.rmtree("data/red")
     with pytest.raises(logitcache.ConfigError, match="finds red in none"):
         export(colour_net(), int8=True, data="data")

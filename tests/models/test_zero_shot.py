@@ -12,6 +12,7 @@ from text_image import make_text_image, zero_shot_probabilities
 
 import logitcache
 from logitcache.cache.manifest import Manifest
+from logitcache.models.teachers import text_tower
 
 NAMES = ["--class-names", "red,green,blue,yellow"]
 SAVE = ["save", "--teacher", "towers", "--unlabelled", "data", "--cache", "new", "--epochs", "1"]
@@ -139,3 +140,21 @@ def test_missing_and_misplaced_names_are_explained(towers):
     with pytest.raises(logitcache.LogitcacheError, match="okenizer"):
         logitcache.predict(logitcache.PredictConfig(model="towers", class_names=["red", "blue"], data="val"))
     assert not Path("new").exists()
+
+
+def test_the_text_tower_is_loaded_only_for_new_sentences_or_new_weights(project, monkeypatch):
+    make_text_image("towers", "siglip")
+    loaded, original = [], text_tower.from_pretrained
+    monkeypatch.setattr(
+        text_tower, "from_pretrained", lambda kind, *a, **k: loaded.append(kind) or original(kind, *a, **k)
+    )
+
+    def asked(names):
+        loaded.clear()
+        return cli("predict", "--model", "towers", "--class-names", names, "--data", "val").json["predictions"]
+
+    first = asked("red,green")
+    assert asked("red,green") == first and not loaded
+    assert asked("red,blue") != first and loaded == ["AutoModel", "AutoTokenizer"]
+    make_text_image("towers", "clip")
+    assert asked("red,green") != first and loaded

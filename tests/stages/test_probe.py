@@ -1,6 +1,7 @@
 """Teachers from a few labels."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -162,3 +163,23 @@ def test_the_list_to_label_ranks_by_doubt_and_feeds_a_probe(project):
     assert "left as it is" in cli("inspect", "--cache", "new", "--html", "out/page.html").stderr
     cli("inspect", "--cache", "new", "--to-label", "out/page.to-label.csv", status=2)
     assert cli(*PROBE, "--model", "teacher", "--data", "out/page.to-label.csv").json["cross_validated_images"] >= 24
+
+
+def test_a_published_backbone_is_named_and_proved_and_not_copied(project, monkeypatch):
+    pytest.importorskip("transformers")
+    commit, repository = "a" * 40, Path("hub/models--some--towers").absolute()
+    make_text_image(repository / "snapshots" / commit, "siglip")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    fitted = cli(
+        "train", "-c", "probe", "--model", "hf-hub:some/towers", "--data", "data", "--val", "val", "--output", "p"
+    )
+    config = json.loads(Path("p/model/config.json").read_text())
+    assert config["backbone"]["model"] == f"hf-hub:some/towers@{commit}" and not Path("p/model/backbone").exists()
+    (repository / "refs/main").write_text("b" * 40)
+    assert cli("eval", "--model", "p", "--data", "val").json["loss"] == pytest.approx(fitted.json["loss"], rel=1e-4)
+    config["backbone"]["weights"] = "0" * 16
+    Path("p/model/config.json").write_text(json.dumps(config))
+    assert "other weights" in cli("eval", "--model", "p", "--data", "val", status=2).stderr

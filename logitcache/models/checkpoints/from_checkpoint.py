@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 
@@ -15,6 +14,7 @@ from logitcache.models.checkpoints import stated_settings, weights_file
 from logitcache.models.checkpoints.weight_search import Found, Search
 from logitcache.models.checkpoints.weights_file import Checkpoint
 from logitcache.models.formats import factories, timm_models
+from logitcache.models.late_timm import timm
 from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
 

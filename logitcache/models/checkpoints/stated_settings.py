@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import timm
 from torch import Tensor
 
 from logitcache import console
@@ -16,6 +15,7 @@ from logitcache.config.fields import MAX_VIEW_SIDE
 from logitcache.errors import some
 from logitcache.models.checkpoints import unpickling
 from logitcache.models.checkpoints.weights_file import Checkpoint
+from logitcache.models.late_timm import timm
 
 # "mean", "IMG_MEAN" or a buffer "normalize.mean", but neither "running_mean" nor "loss_mean".
 _MEAN = re.compile(

@@ -3,10 +3,10 @@
 import functools
 import re
 
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from logitcache.models.late_timm import timm
 
 _WORDNET_ID = re.compile(r"n\d{8}")
-_info = functools.cache(ImageNetInfo)
+_info = functools.cache(lambda subset: timm.data.ImageNetInfo(subset))
 
 
 def is_wordnet_id(name: str) -> bool:
@@ -23,7 +23,7 @@ def description(name: str) -> str | None:
 
 def class_names(names: list[str] | None, count: int) -> list[str] | None:
     """WordNet ids for a model with no names and an ImageNet class count, or with ImageNet's descriptions as names."""
-    subset = infer_imagenet_subset({"num_classes": count})
+    subset = timm.data.infer_imagenet_subset({"num_classes": count}) if count >= 1000 else None
     if subset is None:
         return names
     ids = list(_info(subset).label_names())

@@ -1,6 +1,9 @@
 """Image classifiers and backbones in the format of Hugging Face transformers."""
 
 import inspect
+import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,12 +46,45 @@ class Network(nn.Module):
         return tokens[:, 0] if has_class_token else tokens.mean(1)
 
 
+def source_of(name: str) -> tuple[str, str]:
+    """The folder or repository of the model with this name, and its revision."""
+    if not name.startswith("hf-hub:"):
+        folder = Path(os.path.expanduser(name.removeprefix("local-dir:")))
+        return str(folder if (folder / "config.json").is_file() else folder / "model"), "main"
+    repository, _, revision = name.removeprefix("hf-hub:").partition("@")
+    return repository, revision or "main"
+
+
+def commit_of(name: str) -> str:
+    """That of a published model which has been loaded."""
+    import huggingface_hub
+
+    repository, revision = source_of(name)
+    config = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision, local_files_only=True)
+    return Path(config).parent.name
+
+
+def from_pretrained(kind: str, model: Model, **options: Any) -> Any:
+    """Another part of the folder or repository that the image tower came from."""
+    import transformers
+
+    source, revision = source_of(model.name)
+    try:
+        return getattr(transformers, kind).from_pretrained(
+            source, revision=revision, trust_remote_code=False, **options
+        )
+    except Exception as error:  # transformers, the hub client and the network each have their own
+        reason = " ".join(str(error).split())[:400].rstrip(".")  # the name of a missing library may be on any line
+        raise LogitcacheError(f"transformers cannot load {model.name} with {kind}: {reason}.") from error
+
+
 def load(source: str, revision: str | None, name: str) -> Model:
     """Loads from a folder or a hub name. Code that comes with a model is never run."""
     try:
         import transformers
     except ImportError:
         raise missing_extra("transformers", f"{name}, a transformers model,") from None
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # which tells of torchao's deprecated calls
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}

@@ -7,11 +7,11 @@ is among a `Model`'s arguments, and at the top of a folder's config.json, where 
 from collections.abc import Mapping
 from typing import Any
 
-from timm.layers import BlurPool2d
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
 from logitcache.models import hooks
+from logitcache.models.late_timm import timm
 from logitcache.models.narrowing.tracing import named_tensors
 
 KEY = "pruned_shapes"
@@ -80,7 +80,7 @@ def sizes_of(layer: nn.Module, leaf: str, tensor: Tensor) -> dict[str, int]:
         return {"out_features": len(tensor), "in_features": tensor.shape[1]}
     if isinstance(layer, nn.modules.batchnorm._BatchNorm):
         return {"num_features": len(tensor)}
-    if isinstance(layer, BlurPool2d):
+    if isinstance(layer, timm.layers.BlurPool2d):
         return {"channels": len(tensor)}
     return {}
 

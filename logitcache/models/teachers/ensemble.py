@@ -130,7 +130,9 @@ class _Member:
         self.micro_batch = settings.micro_batch or micro_batch(model.size, compute.device, model.frames)
         self.embedding_size = hooks.feature_size(model) if embeds or model.headless else 0
         model = replace(model, module=fuse_bn.folded(model))
-        self.model = hooks.with_features(model) if embeds and not model.headless else model
+        if embeds and not model.headless:
+            model = hooks.with_features(model, shares_weights=compute.device.type == "cpu")
+        self.model = model
         self._autocast = compute.autocast
         self.fills_batches = compute.device.type == "cpu" and compute.precision in ("bf16", "int8")
         if self.fills_batches and not settings.micro_batch:  # a power of two, which the usual batches fill

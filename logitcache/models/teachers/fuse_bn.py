@@ -5,10 +5,10 @@ import itertools
 from dataclasses import replace
 
 import torch
-from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import nn
 
 from logitcache.errors import ConfigError
+from logitcache.models.late_timm import timm
 from logitcache.models.model import Model
 
 
@@ -17,8 +17,8 @@ def _pairs(module: nn.Module) -> list[tuple[nn.Module, str, str]]:
         (parent, first, second)
         for parent in module.modules()
         for (first, conv), (second, norm) in itertools.pairwise(parent.named_children())
-        if type(conv) in (nn.Conv2d, Conv2dSame)
-        and type(norm) in (nn.BatchNorm2d, BatchNormAct2d)
+        if type(conv) in (nn.Conv2d, timm.layers.Conv2dSame)
+        and type(norm) in (nn.BatchNorm2d, timm.layers.BatchNormAct2d)
         and norm.track_running_stats
         and norm.num_features == conv.out_channels
     ]

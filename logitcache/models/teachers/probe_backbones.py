@@ -91,7 +91,7 @@ class TransformersBackbone(Backbone):
         return replace(self.model, module=module, classes=self.classes, output=SOFTMAX)
 
     def write(self, model: Model, folder: Path, notes: ModelNotes) -> None:
-        probe_folder.write(model, zero_shot.from_pretrained("AutoImageProcessor", self.model), folder)
+        probe_folder.write(model, folder)
         card.write_with_notes(model, notes, folder, RunFiles(folder.parent))
 
 
@@ -100,7 +100,7 @@ def backbone_of(
 ) -> Backbone:
     path = loading.split_path(os.fspath(spec))[1] if isinstance(spec, str | os.PathLike) else None
     if path and (path / probe_folder.HEAD).is_file():  # an earlier probe lends its backbone
-        spec, config = path / probe_folder.BACKBONE, config.model_copy(update={"img_size": _size(path, config)})
+        spec, config = probe_folder.backbone_of(path)[0], config.model_copy(update={"img_size": _size(path, config)})
     model = loading.resized(loading.load(spec, config.model_kwargs), config.img_size)
     model = replace(model, whole_image=None, notes=ModelNotes(learnt=model.notes.get("learnt", {})))
     if not prompts:  # the whole photo is squashed in: a centre crop loses what a few labels cannot make up for

@@ -5,21 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from logitcache import console
 from logitcache.cache.manifest import MAX_MANIFEST_BYTES, TeacherInfo
 from logitcache.config.prompts import Prompts, refuse_negations
 from logitcache.data.class_names import canonical
-from logitcache.errors import ConfigError, LogitcacheError, some
-from logitcache.models import loading, weights
+from logitcache.errors import ConfigError, some
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
 from logitcache.models.output_kinds import SOFTMAX, TRAINED_SOFTMAX, OutputKind
+from logitcache.models.teachers.text_tower import TextTower
 
 FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed size is a "siglip"
-TEXTS_PER_BATCH = 64
 # SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. With this
 # share of the model's own bias, the best threshold lies at 50% (docs/results.md). It changes no softmax.
 TAG_BIAS = 0.63
@@ -53,25 +52,11 @@ class ZeroShot(HeadedBackbone):
         layer.bias.copy_(rows[:, -1])
 
 
-def from_pretrained(kind: str, model: Model, **options: Any) -> Any:
-    """Another part of the folder or repository that the image tower came from."""
-    import transformers
-
-    spec, folder = loading.split_path(model.name)
-    source, _, revision = (str(folder), "", "") if folder else spec.removeprefix("hf-hub:").partition("@")
-    try:
-        maker = getattr(transformers, kind)
-        return maker.from_pretrained(source, revision=revision or "main", trust_remote_code=False, **options)
-    except Exception as error:  # transformers, the hub client and the network each have their own
-        reason = " ".join(str(error).split())[:400].rstrip(".")  # the name of a missing library may be on any line
-        raise LogitcacheError(f"transformers cannot load {model.name} with {kind}: {reason}.") from error
-
-
 def reads_text(model: Model) -> bool:
     """Whether it is the bare image tower of a text-image model."""
     if not model.headless or not isinstance(model.module, hugging_face.Network):
         return False
-    return from_pretrained("AutoConfig", model).model_type in FAMILIES
+    return hugging_face.from_pretrained("AutoConfig", model).model_type in FAMILIES
 
 
 def require_thresholds(model: Model, kind: OutputKind) -> None:
@@ -102,52 +87,22 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
         raise takes_no_names(tower.name)
     if len(set(map(canonical, prompts.names))) < len(prompts.names):
         raise ConfigError(f"Two of the class names ({some(prompts.names)}) are spellings of one name.")
-    whole, report = from_pretrained("AutoModel", tower, output_loading_info=True)
-    if report["missing_keys"]:
-        raise ConfigError(f"{tower.name} has no weights for {some(sorted(report['missing_keys']), 3)}.")
-    whole = whole.float().eval()
-    projection = whole.visual_projection.weight if hasattr(whole, "visual_projection") else None
-    width = whole.config.vision_config.hidden_size if projection is None else len(projection)
-    count = len(prompts.names)
-    if 4 * count * width > MAX_MANIFEST_BYTES * 0.9:
+    text, count = TextTower(tower, device), len(prompts.names)
+    if 4 * count * text.width > MAX_MANIFEST_BYTES * 0.9:
         raise ConfigError(f"{count:,} class names are too many: a cache could not hold their head.")
-    head = CosineHead(torch.zeros(count, width), torch.zeros(count), projection)
-    module = ZeroShot(tower.module, head, prompts, weights.fingerprint(whole)).eval()
+    head = CosineHead(torch.zeros(count, text.width), torch.zeros(count), text.projection)
+    module = ZeroShot(tower.module, head, prompts, text.fingerprint).eval()
     if saved and module.is_that_of(saved):
         module.restore_head(saved)
     else:
         refuse_negations(prompts)
-        console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{prompts.texts()[0][0]}"')
-        with torch.no_grad():
-            head.linear.weight.copy_(_class_embeddings(whole, tower, prompts, device) * whole.logit_scale.exp().cpu())
-            head.linear.bias.fill_(TAG_BIAS * float(getattr(whole, "logit_bias", 0)))
-    module.only_ranks = by_softmax = (
-        whole.config.model_type == "clip"
-    )  # SigLIP was trained with a sigmoid for each pair
-    return replace(tower, module=module, classes=prompts.names, output=TRAINED_SOFTMAX if by_softmax else SOFTMAX)
-
-
-def _class_embeddings(whole: Any, tower: Model, prompts: Prompts, device: torch.device) -> Tensor:
-    """For each class, the normalised mean of its sentences' normalised embeddings."""
-    tokenizer, by_class = from_pretrained("AutoTokenizer", tower), prompts.texts()
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers builds when the files are missing
-        raise ConfigError(f"{tower.name} has no tokenizer, so it cannot read class names. Add its tokenizer files.")
-    texts = [text.lower() for own in by_class for text in own]  # both families were trained on lower case
-    limit = whole.config.text_config.max_position_embeddings
-    for text, tokens in zip(texts, tokenizer(texts).input_ids):
-        if len(tokens) > limit:
-            raise ConfigError(f'{tower.name} reads at most {limit} tokens, and "{text}" has {len(tokens)}. Shorten it.')
-    # SigLIP was trained on text padded to the full length, with no mask, and reads its answer off the last place.
-    full = whole.config.model_type == "siglip"
-    padding = {"padding": "max_length", "max_length": limit} if full else {"padding": "longest"}
-    whole.to(device)
-    parts = []
-    with console.Progress("reading the names", len(texts)) as progress:
-        for start in range(0, len(texts), TEXTS_PER_BATCH):
-            inputs = tokenizer(texts[start : start + TEXTS_PER_BATCH], return_tensors="pt", **padding).to(device)
-            mask = None if full else inputs["attention_mask"]
-            features = whole.get_text_features(input_ids=inputs["input_ids"], attention_mask=mask)
-            parts.append(getattr(features, "pooler_output", features).cpu())  # a bare tensor before transformers 5
-            progress.advance(len(parts[-1]))
-    units = nn.functional.normalize(torch.cat(parts), dim=1).split([len(own) for own in by_class])
-    return nn.functional.normalize(torch.stack([own.mean(0) for own in units]), dim=1)
+        by_class = prompts.texts()
+        console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{by_class[0][0]}"')
+        units = text.embed([each for own in by_class for each in own]).split([len(own) for own in by_class])
+        means = nn.functional.normalize(torch.stack([own.mean(0) for own in units]), dim=1)
+        head.linear.weight.data.copy_(means * text.scale)
+        head.linear.bias.data.fill_(TAG_BIAS * (text.bias or 0))
+    module.only_ranks = text.bias is None
+    return replace(
+        tower, module=module, classes=prompts.names, output=TRAINED_SOFTMAX if module.only_ranks else SOFTMAX
+    )

@@ -25,12 +25,13 @@ from logitcache.replay.view_loader import ViewLoader
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.stages.save.teacher_trial import Trial
-from logitcache.stages.save.views import recipe_for, with_fitted_clips
+from logitcache.stages.save.views import is_dear, recipe_for, with_fitted_clips
 from logitcache.targets import Targets
 from logitcache.targets.kind import Records, TargetSpec, TeacherOutput
 from logitcache.targets.topk_softmax import IMPOSSIBLE
 
 VIEWS, BATCH = 256, 32
+DEAR_VIEWS, DEAR_BATCH = 32, 8  # for a teacher that takes seconds over each batch
 CANDIDATES = (1, 3, 5, 10, 20, 50, 100)
 GOOD_KL = 0.05  # nats from the dense teacher, at temperature 1
 FEW_CLASSES = 20  # up to here, all classes cost so little that all are kept
@@ -67,13 +68,15 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     classes = len(plan.classes)
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     loader = ViewLoader(samples, discovery.roots_of(listings), recipe, pairing, size, {})
+    count, step = (DEAR_VIEWS, DEAR_BATCH) if is_dear(teachers, compute) else (VIEWS, BATCH)
+    settings = config.model_copy(update={"micro_batch": step}) if step < BATCH else config  # or it would fill them up
     teacher = ensemble.Ensemble(
-        teachers.models, plan.projections, classes, bool(config.embeddings), config, compute, plan.output
+        teachers.models, plan.projections, classes, bool(config.embeddings), settings, compute, plan.output
     )
-    views = Views(*np.divmod(np.arange(VIEWS), len(samples)))
+    views = Views(*np.divmod(np.arange(count), len(samples)))
     started = time.perf_counter()
     batches = list(
-        loader.batches((Window([views[n : n + BATCH]], teacher.specs) for n in range(0, VIEWS, BATCH)), WorkerOptions())
+        loader.batches((Window([views[n : n + step]], teacher.specs) for n in range(0, count, step)), WorkerOptions())
     )
     rendering, outputs, times = time.perf_counter() - started, [], []
     for batch in batches:
@@ -88,8 +91,8 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     return Pilot(
         choices,
         recommend(choices, plan),
-        float(np.median(times)) / BATCH,
-        rendering / VIEWS,
+        float(np.median(times)) / step,
+        rendering / count,
         data,
         recipe,
         teacher.embedding_size,

@@ -30,7 +30,7 @@ def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compu
     inherited = {key: value for key, value in notes.get("recipe", {}).items() if key not in notes.get("unasked", ())}
     keys_given = (config.given_recipe() | inherited).keys() - {"modality", "decode_size", "block_epochs"}
     is_open = config.augment == "auto" and not keys_given and config.epochs in (None, 1)
-    if is_open and config.modality == "image" and not data.is_large and _is_dear(teachers, compute):
+    if is_open and config.modality == "image" and not data.is_large and is_dear(teachers, compute):
         if trial.minds_mirroring(teachers.candidates(config, compute)[0]):  # a flipped view would get a wrong target
             console.say("Mirroring changes this teacher's answers, so it has to see the student's own views.")
         else:
@@ -44,7 +44,7 @@ def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compu
     return recipe
 
 
-def _is_dear(teachers: Teachers, compute: Compute) -> bool:
+def is_dear(teachers: Teachers, compute: Compute) -> bool:
     files = [exported.runtime_of(model) for model in teachers.models if isinstance(model.module, exported.Network)]
     macs = arithmetic.work_of(teachers.models).macs + sum(file.metadata.get("macs") or 0 for file in files)
     return compute.device.type != "cuda" and macs >= arithmetic.DEAR_MACS
