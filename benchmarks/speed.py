@@ -16,12 +16,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import commands
 import gpu
 import host
 import loading
 import models
 import peers
 import storage
+import teachers
 import torch
 
 
@@ -50,6 +52,7 @@ def main() -> None:
     single = [loading.photos, loading.small, loading.large, host.host]
     tables = {
         "On a GPU": [gpu.gpu_photos, gpu.gpu_small, gpu.nvjpeg],
+        "Commands": [commands.commands, teachers.teachers],
         "With no GPU": [
             *single,
             models.teacher,
@@ -64,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--small", type=Path, help="32 px images; without them those rows are left out")
+    parser.add_argument("--before", type=Path, help="a checkout of an earlier version, to time the commands beside")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -77,7 +81,8 @@ def main() -> None:
                 if data and part.__name__ in arguments.only:
                     peers.seed()
                     with one_core() if part in single else contextlib.nullcontext():
-                        for row in part(data, Path(work)):
+                        more = [arguments.before] if part is commands.commands else []
+                        for row in part(data, Path(work), *more):
                             print(f"| {' | '.join(row)} |", flush=True)
 
 

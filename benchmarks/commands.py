@@ -1,0 +1,76 @@
+"""Every command as a user types it, on one thread and in CPU seconds, beside a limit or another checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from host import distinct_copies
+from loading import Row
+from students import SIGLIP, TEACHER_SIZE
+
+PHOTOS, FEW = 660, 60
+NAMES = "dress,hat,sweater,jacket,pants,shirt,shoes,shorts,skirt,t-shirt"
+STUDENT = "mobilenetv3_small_100.lamb_in1k"
+
+
+def cost(words: list[Any], folder: Path, checkout: Path | None = None, status: int = 0) -> tuple[float, float]:
+    """CPU seconds, and the peak memory in GB."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "LOGITCACHE_SPOOL": str(folder / ".spool")}
+    environment |= {"PYTHONPATH": str(checkout.absolute())} if checkout else {}
+    with open(folder / "said.txt", "w") as log:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, words)], cwd=folder, env=environment, stdout=log, stderr=log
+        )
+        _, code, usage = os.wait4(process.pid, 0)
+    assert os.waitstatus_to_exitcode(code) == status, (folder / "said.txt").read_text()
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
+
+
+def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row]:
+    """`data` has class folders. `before` is a checkout that reads the same caches, and runs right after each command."""
+    (folder := work / "commands").mkdir()
+    pile, few = distinct_copies(data, folder / "pile", PHOTOS), distinct_copies(data, folder / "few", FEW)
+    for number, path in enumerate(sorted(each for each in few.rglob("*") if each.is_file())):
+        (labelled := folder / "labelled" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        photo = shutil.copy(path, labelled)
+    for imports in ("torch", "timm", "timm; from transformers import SiglipModel"):
+        yield f"limit: `import {imports}`", f"{cost(['-c', f'import {imports}'], folder)[0]:.1f} s", ""
+
+    def row(title: str, *words: Any, status: int = 0, compared: bool = True) -> Row:
+        """A word that ends in * is an output, of which each checkout has its own."""
+
+        def run(checkout: Path | None, suffix: str) -> tuple[float, float]:
+            own = [f"{suffix}{word[:-1]}" if str(word).endswith("*") else word for word in words]
+            return cost(["-m", "logitcache", *own], folder, checkout, status)
+
+        seconds, memory = run(None, "")
+        detail = f"{memory:.1f} GB"
+        if before and compared:
+            then, memory = run(before, "before-")
+            detail += f"; {seconds / then:.2f} of the other checkout's {then:.1f} s, with {memory:.1f} GB"
+        return title, f"{seconds:.1f} s", detail
+
+    teacher = ["--teacher", SIGLIP, "--img-size", TEACHER_SIZE, "--class-names", NAMES, "--unlabelled", pile]
+    yield row("a mistyped path", "save", "--teacher", "resnet50", "--data", "mistyped", status=2)
+    yield row(f"`plan`, SigLIP2 on {PHOTOS} photos", "plan", *teacher)
+    yield row("`save` of the same", "save", *teacher, compared=False)
+    yield row("`check`", "check", compared=False)
+    yield row("`check --no-teacher`", "check", "--no-teacher")
+    yield row("`inspect`", "inspect")
+    yield row("`inspect --html`", "inspect", "--html", "page.html*")
+    yield row("`copy`", "copy", "--output", "copy*")
+    probe = ["train", "-c", "probe", "--model", SIGLIP, "--img-size", TEACHER_SIZE, "--data", "labelled"]
+    yield row(f"a probe on {FEW} photos", *probe, "--output", "probe*")
+    yield row("`save --from` with it", "save", "--from", "cache", "--teacher", "probe*", "--cache", "probed*")
+    student = ["distill", "--student", STUDENT, "--img-size", 128, "--epochs", 2, "--output", "student"]
+    yield row("`distill`, two epochs of MobileNetV3-S at 128 px", *student, compared=False)
+    yield row("`export`", "export", "--model", "student", "--output", "float.onnx*")
+    int8 = ["export", "--model", "student", "--int8", "--cache", "cache", "--output", "int8.onnx*"]
+    yield row("`export --int8`", *int8)
+    yield row("`predict` of one photo from ONNX", "predict", "--model", "float.onnx*", "--data", photo)
+    yield row(f"`predict` of {PHOTOS}", "predict", "--model", "float.onnx*", "--data", pile, "--output", "p.csv*")
+    yield row("`compare` of both files", "compare", "--model", "float.onnx", "--model", "int8.onnx", compared=False)
