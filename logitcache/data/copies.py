@@ -2,7 +2,7 @@
 
 Each image gets a signature: the coarse pattern of its brightness and colour, as a unit vector. Two are near copies if
 their signatures are close, and far closer than is usual within their class. So parts on a conveyor belt, which all
-look alike, are not.
+look alike, are not. The signature of a sound or a video tells how it changes over time.
 """
 
 import contextlib
@@ -17,17 +17,18 @@ import numpy as np
 from logitcache import console
 from logitcache.data import discovery
 from logitcache.data.listing import Root
-from logitcache.data.media import decode, images
-from logitcache.data.samples import Samples
+from logitcache.data.media import decode, images, motion, streams
+from logitcache.data.samples import Samples, milliseconds
 from logitcache.errors import CacheError
 from logitcache.runtime import processes
 
-MOST_IMAGES = 200_000  # beyond this, and for clips, only equal bytes count
+MOST_IMAGES = 200_000  # beyond this, only equal bytes count
 SIDE = 32  # of the thumbnail
 BRIGHTNESS_WAVES, COLOUR_WAVES = 12, 4  # across the picture
 WIDTH = BRIGHTNESS_WAVES**2 + 2 * COLOUR_WAVES**2
 FEWEST_PEERS, PEERS = 8, 64  # that show what is usual for a class
 AT_ONCE = 256
+STEADY = 0.05  # a sound that changes less is like no other
 
 
 class Nearness(NamedTuple):
@@ -53,7 +54,7 @@ class Looks:
 
     @classmethod
     def of(cls, samples: Samples, roots: Sequence[Root]) -> Self:
-        if not can_compare(samples, roots):
+        if not can_compare(samples):
             return cls(np.zeros((0, WIDTH), np.float32), np.zeros(0, np.float32))
         own = signatures(samples, roots)
         labels, usual = samples.rows["label"], _usual(own, own)
@@ -70,8 +71,8 @@ class Looks:
         return (others[start : start + AT_ONCE] @ own.T > least for start in range(0, len(others), AT_ONCE))
 
 
-def can_compare(samples: Samples, roots: Sequence[Root]) -> bool:
-    return 0 < len(samples) <= MOST_IMAGES and roots[0].modality == "image"
+def can_compare(samples: Samples) -> bool:
+    return 0 < len(samples) <= MOST_IMAGES
 
 
 def groups(samples: Samples, roots: Sequence[Root], wanted: np.ndarray | None = None) -> np.ndarray:
@@ -106,7 +107,7 @@ def groups(samples: Samples, roots: Sequence[Root], wanted: np.ndarray | None = 
 
 def signatures(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
     """A command looks at each image only once."""
-    scale = str(roots[0].pixel_range)
+    scale = f"{roots[0].modality} {roots[0].pixel_range}"
     names = [(own, scale) for own in samples.rows["hash"].tolist()]
     if len(_known) > 2 * MOST_IMAGES:
         _known.clear()
@@ -114,7 +115,7 @@ def signatures(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
     new = new[np.lexsort((samples.rows["offset"][new], samples.rows["origin"][new]))]
     parts = [samples.take(new[start : start + AT_ONCE]) for start in range(0, len(new), AT_ONCE)]
     with console.Progress("looking for copies", len(new)) as progress, ThreadPoolExecutor(processes.cores()) as threads:
-        for part, found in zip(parts, threads.map(lambda part: _signatures(_thumbnails(part, roots)), parts)):
+        for part, found in zip(parts, threads.map(lambda part: _of_files(part, roots), parts)):
             pairs = zip(part.rows["hash"].tolist(), found)
             _known.update(((own, scale), each) for own, each in pairs if each.any())
             progress.advance(len(part))
@@ -123,6 +124,21 @@ def signatures(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
 
 
 _known: dict[tuple[int, str], np.ndarray] = {}
+
+
+def _of_files(samples: Samples, roots: Sequence[Root]) -> np.ndarray:
+    if roots[0].modality == "image":
+        return _signatures(_thumbnails(samples, roots))
+    found = np.zeros((len(samples), WIDTH), np.float32)
+    for n, (key, row, length) in enumerate(zip(samples.keys, samples.rows, milliseconds(samples.rows) / 1000)):
+        root = roots[row["origin"]]
+        with contextlib.suppress(CacheError, decode.Undecodable), streams.verified(roots, key, row) as file:
+            if root.modality == "video":
+                found[n] = _signatures(motion.of_video(root, file, length, SIDE)[None])[0]
+            else:
+                changes = motion.of_sound(root, file, length)
+                found[n] = changes / max(float(np.linalg.norm(changes)), STEADY)
+    return found
 
 
 def _thumbnails(samples: Samples, roots: Sequence[Root]) -> np.ndarray:

@@ -74,7 +74,7 @@ class Learnt:
         found, is_listed = np.isin(hashes, self.hashes), hashes <= np.uint64(self.bound)
         if found[is_listed].sum() > STRAYS * is_listed.sum():
             found |= ~is_listed
-        if len(self.looks.usual) and copies.can_compare(rest := samples.take(~found), roots):
+        if len(self.looks.usual) and copies.can_compare(rest := samples.take(~found)):
             near = self.looks.near(copies.signatures(rest, roots), copies.CERTAIN)
             found[~found] = np.concatenate([part.any(1) for part in near])
         return found

@@ -38,7 +38,7 @@ def _by_names(classes: list[str]) -> tuple[str, str] | None:
 def _by_looks(samples: Samples, roots: Sequence[Root]) -> tuple[str, str] | None:
     """Whether most images of one label, once mirrored, are nearest to those of one other label."""
     samples = samples.take(np.flatnonzero(samples.rows["label"] >= 0)[:MOST_IMAGES])
-    if not copies.can_compare(samples, roots):
+    if roots[0].modality != "image" or not len(samples):
         return None
     own, labels = copies.signatures(samples, roots), samples.rows["label"]
     nearest = []
