@@ -140,3 +140,11 @@ def test_a_cache_opens_beside_a_new_doubt_but_takes_no_more_images(project):
     assert "test_list.mat" in cli("check", "--no-teacher").stderr
     assert "test_list.mat" in cli("save", "--append", status=2).stderr
     cli("save", "--append", "--set", "trust_data=true")
+
+
+@pytest.mark.parametrize(("ending", "header", "gap"), [("txt", "", " "), ("csv", "image_id,partition", ",")])
+def test_celeba_numbers_its_splits(ending, header, gap):
+    partition = "\n".join([header, *(f"a{n}.png{gap}{(n >= 6) + (n >= 10)}" for n in range(12))]).strip()
+    folder = Path(write(FLAT | {"labels.csv": LABELS, f"list_eval_partition.{ending}": partition}))
+    found = [discovery.find(folder, validation=validation).listings for validation in (False, True)]
+    assert [sum(len(each.keys) for each in listings) for listings in found] == [6, 4]

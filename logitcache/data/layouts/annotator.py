@@ -22,6 +22,8 @@ from logitcache.errors import ConfigError, some
 
 _IDS = "images.txt"
 _FLAGS_BY_ID = "train_test_split.txt"  # as in CUB-200 and NABirds: an id of images.txt, and 1 for training
+_PARTITION = "list_eval_partition."  # as in CelebA: an image, and the number of its split
+_NUMBERED_SPLITS = {"0": splits.TRAIN, "1": splits.VALIDATION, "2": splits.TEST}
 _ANEW = "To read the data anew, set label_column."
 _WAY_OUT = "Give one list as the data, or set label_column=folder to go by the folders alone."
 _WHICH = "Set label_column to the title of its column, or to `folder`."
@@ -113,12 +115,16 @@ class Annotator:
             self.unused.append(Unused(file, "files of that format are not read."))
             return None
         try:
-            return table_files.parse(file.content(), posixpath.join(file.root.name, file.entry.key))
+            table = table_files.parse(file.content(), posixpath.join(file.root.name, file.entry.key))
         except ConfigError as error:
             if file.is_metadata or "used" in decisions.stored():
                 raise
             self.unused.append(Unused(file, f"it cannot be read: {error}"))
             return None
+        if file.name.startswith(_PARTITION) and decisions.settle("numbered splits", "used" not in decisions.stored()):
+            for column in table.columns[1:]:
+                column.values = [_NUMBERED_SPLITS.get(str(value), value) for value in column.values]
+        return table
 
     def _record(self, file: LabelFile, *, is_used: bool) -> None:
         if is_used:
