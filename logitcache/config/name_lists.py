@@ -32,10 +32,18 @@ def read(path: Path) -> Any:
     if len(lines) == 1:  # no file of one class is valid, so this is a,b,c
         return plain(lines[0].removesuffix(",").split(","), str(path))
     if suffix in (".csv", ".tsv"):
-        lines = ["\t".join(cells) for _, cells in read_rows(path)]
+        lines = _rows_without_title(path)
     if lines and (re.fullmatch(rf"(\w+[\t,;])?({_TITLES})([\t,;]\w+)?:?", lines[0], re.I) or lines[0][:3] == "```"):
         raise ConfigError(f"{path} starts with '{lines[0]}', which looks like no class. Remove it, or use a YAML list.")
     return plain(lines, str(path))
+
+
+def _rows_without_title(path: Path) -> list[str]:
+    rows = [(line, "\t".join(cells)) for line, cells in read_rows(path) if not re.match(r"#(\s|$)", cells[0])]
+    gaps = [n for n in range(1, len(rows)) if rows[n][0] > rows[n - 1][0] + 1]
+    if len(gaps) == 1 and gaps[0] <= min(2, len(rows) - 2) and len(rows) > 3:
+        raise ConfigError(f"'{rows[0][1]}' stands apart in {path}, like a title. Remove it, or the empty row below it.")
+    return [text for _, text in rows]
 
 
 def plain(lines: Sequence[str], origin: str) -> list[str] | dict[str, str]:
@@ -63,7 +71,9 @@ def _unnumbered(lines: list[str], origin: str) -> list[str]:
     for pattern in _NUMBERED:
         found = [match for match in map(pattern.fullmatch, lines) if match]
         names = [match["name"] for match in found]
-        if len(found) < len(lines) or len(set(names)) < len(names):  # as in "1 star", "2 stars", "3 stars"
+        if len(found) < len(lines) or len({name.removesuffix("s") for name in names}) < len(
+            names
+        ):  # "1 star", "2 stars"
             continue
         numbers = [int(match["number"]) for match in found]
         if _count_up(numbers) or all(match["mark"].strip() or "\t" in match["mark"] for match in found):
@@ -117,6 +127,9 @@ def _by_numbers(content: Mapping[Any, Any], origin: str) -> Any:
         known = [number for number in numbers if number is not None]
         if len(known) == len(numbers) and _count_up(known) and all(isinstance(name, str) and name for name in names):
             return [name for _, name in sorted(zip(known, names))]
+    if None not in keys and any(isinstance(name, str) and name for name in content.values()):
+        for number in (number for number, name in content.items() if name in (None, "")):
+            raise ConfigError(f"{origin} has no name for the class {number}. Give it one.")
     for name, described in content.items():
         texts = described if isinstance(described, list | tuple) else [described]
         if any(re.fullmatch(r"n?\d+", str(text)) for text in texts):

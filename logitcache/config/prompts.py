@@ -14,6 +14,7 @@ from logitcache.errors import ConfigError, some, suggestion
 
 TEMPLATES = ("a photo of a {}.", "{}")
 _NEGATIONS, _FILLERS = {"not", "no", "non", "without", "except"}, {"a", "an", "the", "any", "with", "of", "in", "on"}
+_SAYINGS = re.compile(r"\b(do|me)[ -]not\b", re.I)  # as in "do not enter" and "forget-me-not"
 
 
 class Prompts(BaseModel):
@@ -136,7 +137,7 @@ def refuse_negations(prompts: Prompts) -> None:
             denied = each - _NEGATIONS
             if (
                 joined & affirmed
-                or "not" in each
+                or ("not" in each and not _SAYINGS.search(text))
                 or (each & _NEGATIONS and any(denied <= other or other <= denied for other in affirmed))
             ):
                 raise ConfigError(

@@ -120,7 +120,10 @@ def label_index(
         orders = class_order.candidates(samples.classes, outputs, own, map_file, "careful")
         images = LabelledImages.of(samples, [listing.root for listing in listings], samples.classes, device)
         outputs = resolve_order(model, outputs, orders, images)
-    return matching.label_index(samples.classes, outputs, map_file, aliases)
+    index = matching.label_index(samples.classes, outputs, map_file, aliases)
+    if not map_file:
+        matching.refuse_misspelt(samples.classes, outputs, index)
+    return index
 
 
 def align_head(

@@ -150,5 +150,25 @@ def test_a_name_may_not_deny_another():
     for names in ("hat,not_hat", "Hotdog,NotHotdog", "with mask,without mask", "smoker,nonsmoker", "fire,no fire"):
         with pytest.raises(ConfigError, match="denies"):
             refuse_negations(prompts_of(PromptConfig(class_names=names)))
-    for names in ("no entry sign,stop sign", "notebook,pen", {"hat": None, "not_hat": "a shirt"}):
+    for names in (
+        "no entry sign,stop sign",
+        "notebook,pen",
+        "forget-me-not,rose",
+        "do not enter,stop",
+        {"hat": None, "not_hat": "a shirt"},
+    ):
         refuse_negations(prompts_of(PromptConfig(class_names=names)))
+
+
+def test_a_number_that_counts_things_stays_in_the_name(tmp_path):
+    (tmp_path / "a.txt").write_text("1 star\n2 stars\n")
+    assert prompts_of(PromptConfig(class_names=tmp_path / "a.txt")).names == ["1 star", "2 stars"]
+
+
+def test_comments_titles_and_bare_numbers_are_no_classes(tmp_path):
+    (tmp_path / "a.csv").write_text("# Exported: today\nred\ngreen\n")
+    assert prompts_of(PromptConfig(class_names=tmp_path / "a.csv")).names == ["red", "green"]
+    for name, text, cause in (("a.csv", "Report\n\nred\ngreen\nblue", "title"), ("a.yaml", "0:\n1: red", "no name")):
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ConfigError, match=cause):
+            prompts_of(PromptConfig(class_names=tmp_path / name))

@@ -80,7 +80,8 @@ class Evidence:
         hits, outputs = self.hits(order), np.array(positions(self.names, order))[self.labels]
         chance, count = float((outputs[:, None] == self.predictions).mean()), len(hits)
         luck = sum(math.comb(count, n) * chance**n * (1 - chance) ** (count - n) for n in range(hits.sum(), count + 1))
-        return luck < DOUBT and hits.mean() >= (1 + chance) / 2 - 0.25
+        halfway = (1 + chance) / 2  # a model below this must be surer, as guesses sometimes come near it
+        return luck < (DOUBT if hits.mean() >= halfway else DOUBT / 20) and hits.mean() >= halfway - 0.25
 
     def misplaced(self, order: Sequence[str]) -> dict[str, int]:
         """Returns the classes that clearly belong to other outputs than this order gives them, with those outputs."""

@@ -1,5 +1,6 @@
 """Matches the data's class names to a model's outputs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from logitcache.data.class_names import canonical, natural_order
 from logitcache.errors import ConfigError, some
 from logitcache.models.classes import class_map, imagenet
 from logitcache.models.output_kinds import SOFTMAX, ClassScores
+
+_TITLE = re.compile(
+    r"class|label|name|categor|teacher|their|source|model|output|target|imagenet|synset|wnid|index|\b(id|to)\b", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,10 @@ def match(
     return found
 
 
-def plan(data_classes: list[str], teachers: Sequence[Outputs], source: str, map_file: Path | None) -> ClassPlan:
+def plan(
+    data_classes: list[str], teachers: Sequence[Outputs], source: str, map_file: Path | None, saved: Sequence[str] = ()
+) -> ClassPlan:
+    """`saved` are the classes of a cache that exists."""
     if not all(teacher.count for teacher in teachers):  # headless: the classes are for labels only
         if map_file:
             console.warn(f"The teacher has no classes, so {map_file} is not used.")
@@ -120,7 +128,7 @@ def plan(data_classes: list[str], teachers: Sequence[Outputs], source: str, map_
     if map_file and not data_classes:
         if source != "data":
             raise ConfigError(f"{map_file} would not be used: the images have no labels. Drop --classes teacher.")
-        data_classes = _classes_in(map_file, teachers[0])
+        data_classes = _classes_in(map_file, teachers[0], saved)
     if source == "data" and data_classes:
         if len(data_classes) < 2:
             raise ConfigError(
@@ -142,19 +150,27 @@ def plan(data_classes: list[str], teachers: Sequence[Outputs], source: str, map_
     return ClassPlan(classes, source, aliases, absent, [None if p == identity else p for p in projections])
 
 
-def _classes_in(map_file: Path, teacher: Outputs) -> list[str]:
+def _classes_in(map_file: Path, teacher: Outputs, saved: Sequence[str]) -> list[str]:
     """Returns the classes that a class map defines, for images that have no labels to name any."""
     rows = [row for row in class_map.rows_of(map_file) if not row[0].startswith("#")]
     pairs = [row for row in rows if len(row) > 1]
     if not pairs:  # a name for each output
         return natural_order(class_map.read(map_file, [], teacher.count).names or [])
+    if not saved and (halves := [row for row in rows[rows.index(pairs[0]) :] if len(row) < 2 or not row[0]]):
+        raise ConfigError(
+            f"The row '{','.join(halves[0])}' of {map_file} is not 'class,teacher's class'. Complete it, or remove it."
+        )
     finder = _Finder(teacher.names or [])
     cells = [cell for cell in pairs[0][1:] if cell]
-    is_header = not any(
+    names_none = not any(
         cell in class_map.LACKING or cell.isdecimal() or finder.find(cell) is not None for cell in cells
     )
-    if is_header and not class_map.is_yaml(map_file):
-        console.warn(f"Taking the row '{','.join(pairs[0])}' of {map_file} for a header: it names no teacher's class.")
+    if names_none and not class_map.is_yaml(map_file):
+        if not (any(map(_TITLE.search, cells)) or (saved and pairs[0][0] not in saved)):
+            raise ConfigError(
+                f"The row '{','.join(pairs[0])}' of {map_file} names no class of {teacher.model}. Correct it; or if it "
+                "is a header, remove it."
+            )
         pairs = pairs[1:]
     names = natural_order(row[0] for row in pairs)
     if len(names) < 2:
@@ -182,6 +198,26 @@ def _projection(classes: list[str], teacher: Outputs, map_file: Path | None) -> 
                 )
             projection[output] = label
     return projection
+
+
+def refuse_misspelt(names: Sequence[str], outputs: Outputs, index: dict[str, int]) -> None:
+    """A score without a class that the model does know, such as `foxes` for its `fox`, would pass for the whole."""
+
+    def stems(name: str) -> set[str]:
+        letters = re.sub(r"[\W_]", "", name.casefold())
+        return {letters, letters.removesuffix("s"), letters.removesuffix("es"), re.sub("ies$", "y", letters)} - {""}
+
+    if not (strangers := [name for name in names if canonical(name) not in index]):
+        return
+    used = set(index.values())
+    idle = {stem: name for n, name in enumerate(outputs.names or ()) if n not in used for stem in stems(name)}
+    for name in strangers:
+        if alike := stems(name) & idle.keys():
+            meant = idle[min(alike)]
+            raise ConfigError(
+                f"{outputs.model} has no class '{name}', but has '{meant}'. Rename it, or give a --class-map with the "
+                f"row '{name},{meant}'. The row '{name},-' leaves those images out."
+            )
 
 
 def label_index(

@@ -62,7 +62,7 @@ def hold_to_class_map(config: SaveConfig, store: Store, teachers: Teachers) -> N
         return
     names = store.segments[0].samples.classes
     if not names:  # the map itself defines the classes
-        plan = matching.plan([], teachers.outputs, config.classes, config.class_map)
+        plan = matching.plan([], teachers.outputs, config.classes, config.class_map, manifest.classes)
         refuse_changes(store.folder, {"class_map, classes": (manifest.classes, plan.classes)})
     elif manifest.class_source == "data":
         # Classes that the map leaves out keep the outputs that the labels proved.
