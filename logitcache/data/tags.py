@@ -1,9 +1,10 @@
 """Several labels for one image: how a cell writes them, and whether it is one name or several."""
 
 import ast
+import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -85,6 +86,13 @@ class Split(NamedTuple):
 def is_list(cell: str) -> bool:
     """Whether the cell is a list as Python, JSON or numpy prints it."""
     return cell.startswith("[") and cell.endswith("]")
+
+
+def cell_writer(classes: Iterable[str]) -> Callable[[Sequence[str]], str]:
+    """Writes some of these classes so that they read back: as a JSON list, if a name might be taken for several."""
+    if any(re.search(r"[|;,\s\[]", name) for name in classes):
+        return lambda names: json.dumps(list(names), ensure_ascii=False)
+    return lambda names: str(Tags(tuple(names)))
 
 
 def parse_list(cell: str) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 
 from logitcache.data.locate import Located
 from logitcache.data.samples import several_hot
-from logitcache.data.tags import Tags
+from logitcache.data.tags import cell_writer
 from logitcache.replay import open_cache
 from logitcache.replay.pairing import Views
 from logitcache.replay.view_loader import ViewLoader
@@ -61,8 +61,8 @@ class Doubts:
     def verdict(self, position: int, names: list[str]) -> tuple[str, str]:
         """A sample's tags, and the change that the teacher suggests."""
         labels, place = self.labels[position], self.doubted[position]
-        own = Tags(tuple(names[n] for n in np.flatnonzero(labels > 0)))
-        return str(own), f"{'remove' if labels[place] > 0 else 'add'} {names[place]}"
+        own = cell_writer(names)([names[n] for n in np.flatnonzero(labels > 0)])
+        return own, f"{'remove' if labels[place] > 0 else 'add'} {names[place]}"
 
 
 def doubts(loader: ViewLoader, epochs: list[int]) -> Doubts:

@@ -12,7 +12,7 @@ from logitcache import console, files
 from logitcache.data.class_names import canonical
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples, several_hot
-from logitcache.data.tags import Tags
+from logitcache.data.tags import cell_writer
 from logitcache.errors import ConfigError, some
 from logitcache.models import sigmoids
 from logitcache.models.model import Model
@@ -106,8 +106,10 @@ class TagValidation(Validation):
         )
 
     def table(self, world: World) -> tuple[list[str], list[tuple[str | float, ...]]]:
+        cell = cell_writer(self.classes)
+
         def text(row: np.ndarray) -> str:
-            return str(Tags(tuple(self.classes[place] for place in np.flatnonzero(row))))
+            return cell([self.classes[place] for place in np.flatnonzero(row)])
 
         rows = zip(self.samples.keys, map(text, self.truth), map(text, self._predicted))
         return ["path", "label", "prediction"], sorted(rows)

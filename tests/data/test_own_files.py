@@ -9,7 +9,7 @@ from data_support import ANIMALS, classes_in, counts, picture, pictures, rows, w
 from support import cli
 
 from logitcache.config.data import DataConfig
-from logitcache.data import discovery
+from logitcache.data import discovery, tags
 from logitcache.report.guesses import HEADER as TO_LABEL
 from logitcache.text import write_rows
 
@@ -104,3 +104,14 @@ def test_answers_are_labels_for_one_who_names_them():
 def test_predict_writes_into_the_folder_that_it_reads(project):
     for name in ("one", "two"):
         assert cli("predict", "--model", "teacher", "--data", "val", "--output", f"val/{name}.csv").json["images"] == 12
+
+
+@pytest.mark.parametrize("classes", [["a|b", "c", "d"], ["red fox", "grey fox", "red kite"], ['a, "b"', "c;é", "[d]"]])
+@pytest.mark.parametrize("most", [1, 2])
+def test_tags_read_back_whatever_they_are_called(classes, most):
+    given = {f"d/{n}.png": classes[n % 3 :][:most] if n else [] for n in range(7)}
+    write({f"{n}.png": picture(n) for n in range(7)})
+    cell = tags.cell_writer(classes)
+    write_rows(Path("a.csv"), ["path", "tags", *PREDICTED[1:]], [[p, cell(own), "c", 0.5] for p, own in given.items()])
+    (listing,) = discovery.find(Path("a.csv"), DataConfig(label_column="tags", task="multilabel")).listings
+    assert dict(zip(listing.keys, listing.labels)) == {path: tags.Tags.of(own) for path, own in given.items()}
