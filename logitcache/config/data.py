@@ -21,7 +21,7 @@ class DataConfig(ClipDataConfig):
     empty_tags: Changeable[Literal["negative", "unlabelled"] | None] = None
     """What an empty cell of tags means: the image has none of them, or nobody has looked. A cache remembers it."""
     trust_data: Changeable[bool] = False
-    """Go on despite [doubts](data.md#doubts) about the labels or the splits, such as a table that cannot be read."""
+    """Go on despite [doubts](data.md#doubts) about the labels or the splits, or a probe that is at chance."""
     image_root: Changeable[PlaceOrUrl | None] = None
     """The folder that holds the images of a list. Default: the list's own folder. A cache remembers it."""
     pixel_range: tuple[float, float] | None = None

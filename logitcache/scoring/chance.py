@@ -1,6 +1,7 @@
 """Tells a score from luck."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -25,15 +26,26 @@ def at_most(hits: int, trials: int, chance: float) -> float:
     return float(distribution.log_prob(torch.arange(hits + 1.0)).exp().sum())
 
 
-def failure(standing: Standing, images: int, epochs: int) -> str | None:
-    """A message if the score may well be luck, on so many images that a usable model's would not."""
-    metric, score, chance, trials = standing
+def by_recall(mean_recall: float, counts: Collection[int]) -> Standing:
+    """`counts` are the images of each class. Naming the largest class earns nothing."""
+    return Standing("balanced accuracy", mean_recall, 1 / len(counts), len(counts) ** 2 / sum(1 / n for n in counts))
+
+
+def is_luck(standing: Standing, images: int) -> bool:
+    """Whether the score may well be, on so many images that a usable model's would not."""
+    _, score, chance, trials = standing
 
     def is_believed(share: float) -> bool:
         return 1 - at_most(math.floor(share * trials + 0.5) - 1, math.ceil(trials), chance) < LUCK
 
-    if images < FEWEST_IMAGES or is_believed(score) or not is_believed(chance + USABLE * (1 - chance)):
+    return images >= FEWEST_IMAGES and not is_believed(score) and is_believed(chance + USABLE * (1 - chance))
+
+
+def failure(standing: Standing, images: int, epochs: int) -> str | None:
+    """What to tell of a run whose score is luck."""
+    if not is_luck(standing, images):
         return None
+    metric, score, chance, _ = standing
     return (
         f"The model is no better than chance, so none is exported: its {metric} on {images:,} held-out images is "
         f"{score:.0%}, and guessing gets {chance:.0%}. Likely causes: labels or a teacher that do not go with the "

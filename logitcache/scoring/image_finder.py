@@ -22,7 +22,7 @@ from logitcache.data.learnt import Learnt, unseen
 from logitcache.data.listing import Listing, PixelRange, Root
 from logitcache.data.locate import Located
 from logitcache.data.samples import Samples
-from logitcache.errors import CacheError, ConfigError
+from logitcache.errors import CacheError, ConfigError, some
 from logitcache.models import loading
 from logitcache.models.formats import exported
 from logitcache.models.model import Model
@@ -202,9 +202,12 @@ class ImageFinder:
         return shares.held_out_from([model.notes for model in self._models], images.samples, images.roots, fraction)
 
     def _pixel_range(self) -> PixelRange | None:
-        stated = [model.notes["pixel_range"] for model in self._models if model.notes.get("pixel_range")]
-        if not self._config.pixel_range and any(each != stated[0] for each in stated):
-            console.warn(f"The models state different values of pixel_range. All are scored with {stated[0]}.")
+        stated = [own for model in self._models if (own := model.notes.get("pixel_range"))]
+        if not self._config.pixel_range and len(ranges := {tuple(each) for each in stated}) > 1:
+            raise ConfigError(
+                f"The models state different values of pixel_range: {some([str(list(r)) for r in sorted(ranges)])}. "
+                "Give each to a command of its own, or set pixel_range to score all with one."
+            )
         return self._config.pixel_range or next(iter(stated), None)
 
 

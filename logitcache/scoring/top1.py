@@ -15,7 +15,7 @@ from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, some
 from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
-from logitcache.scoring.chance import Standing
+from logitcache.scoring.chance import Standing, by_recall
 from logitcache.scoring.inputs import Pictures
 
 
@@ -73,10 +73,7 @@ class Validation:
         return {"validation_images": image_hashes(self.samples)}
 
     def standing(self, scores: dict[str, Any]) -> Standing:
-        """By balanced accuracy, so that naming the largest class earns nothing."""
-        counts = self.labels.unique(return_counts=True)[1]
-        trials = len(counts) ** 2 / float((1 / counts).sum())
-        return Standing("balanced accuracy", scores["balanced"] / 100, 1 / len(counts), trials)
+        return by_recall(scores["balanced"] / 100, self.labels.unique(return_counts=True)[1].tolist())
 
     def table(self, world: World) -> tuple[list[str], list[tuple[str | float, ...]]]:
         """A header, and a row for each image with what the last scoring predicted. All ranks must call it."""

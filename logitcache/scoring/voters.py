@@ -11,7 +11,6 @@ from logitcache.data.holdout import HeldOut
 from logitcache.data.index import index
 from logitcache.data.samples import Samples, several_hot
 from logitcache.models.model import Model
-from logitcache.scoring.top1 import image_hashes
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07  # a vote weighs exp(cosine / this)
@@ -38,46 +37,45 @@ def class_index(voters: Samples) -> dict[str, int]:
 
 
 class Vote:
-    """The `count` voters nearest to an image vote for their classes. No image votes on itself."""
+    """The `count` voters nearest to an image vote for their classes, unless `barred` [B, voters] marks them."""
 
     def __init__(self, voters: Samples, features: Tensor, count: int) -> None:
         self._features = nn.functional.normalize(features.float(), dim=1)
-        self._hashes = image_hashes(voters).to(features.device)
         self._labels = torch.from_numpy(self._labels_of(voters)).to(features.device)
         self._classes = len(voters.classes)
         self._count = count
 
-    def probabilities(self, features: Tensor, hashes: Tensor) -> Tensor:
-        """[B, classes], for the images that have these features and content hashes."""
-        return nn.functional.normalize(self._votes(features, hashes, 0), p=1, dim=1)
+    def probabilities(self, features: Tensor, barred: Tensor) -> Tensor:
+        """[B, classes], for the images that have these features."""
+        return nn.functional.normalize(self._votes(features, barred, 0), p=1, dim=1)
 
-    def logits(self, features: Tensor, hashes: Tensor) -> Tensor:
-        return self._votes(features, hashes, FLOOR).log()
+    def logits(self, features: Tensor, barred: Tensor) -> Tensor:
+        return self._votes(features, barred, FLOOR).log()
 
     def _labels_of(self, voters: Samples) -> np.ndarray:
         return voters.labels(class_index(voters))
 
-    def _votes(self, features: Tensor, hashes: Tensor, floor: float) -> Tensor:
-        weights, labels = self._nearest(features, hashes)
+    def _votes(self, features: Tensor, barred: Tensor, floor: float) -> Tensor:
+        weights, labels = self._nearest(features, barred)
         return weights.new_full((len(features), self._classes), floor).scatter_add_(1, labels, weights)
 
-    def _nearest(self, features: Tensor, hashes: Tensor) -> tuple[Tensor, Tensor]:
+    def _nearest(self, features: Tensor, barred: Tensor) -> tuple[Tensor, Tensor]:
         """Their weights, of which the first is 1, and their labels."""
         with torch.autocast(features.device.type, enabled=False):
             cosines = nn.functional.normalize(features.float(), dim=1) @ self._features.T
-        nearest, places = cosines.masked_fill(hashes[:, None] == self._hashes, -torch.inf).topk(self._count)
+        nearest, places = cosines.masked_fill(barred.to(cosines.device), -torch.inf).topk(self._count)
         return ((nearest - nearest[:, :1]) / TEMPERATURE).exp().nan_to_num(0), self._labels[places]
 
 
 class TagVote(Vote):
     """Each tag gets its share of the voters' weight."""
 
-    def probabilities(self, features: Tensor, hashes: Tensor) -> Tensor:
-        weights, tags = self._nearest(features, hashes)
+    def probabilities(self, features: Tensor, barred: Tensor) -> Tensor:
+        weights, tags = self._nearest(features, barred)
         return (nn.functional.normalize(weights, p=1, dim=1)[..., None] * tags).sum(1)
 
-    def logits(self, features: Tensor, hashes: Tensor) -> Tensor:
-        return self.probabilities(features, hashes).logit(eps=FLOOR)
+    def logits(self, features: Tensor, barred: Tensor) -> Tensor:
+        return self.probabilities(features, barred).logit(eps=FLOOR)
 
     def _labels_of(self, voters: Samples) -> np.ndarray:
         return several_hot(voters.tags(class_index(voters)), len(voters.classes))

@@ -14,6 +14,7 @@ from logitcache.exporting import formats, latency
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, CompareResult, ranked
 from logitcache.models import clips, loading
+from logitcache.models.checkpoints.from_checkpoint import with_known_inputs
 from logitcache.models.formats import exported
 from logitcache.models.model import Model
 from logitcache.models.teachers.borrowing import leaves_untouched
@@ -32,7 +33,7 @@ def compare(config: CompareConfig) -> CompareResult:
     outputs.require_free(config, "html")
     compute = Compute.for_scoring(config)
     specs = [each for spec in config.model for each in _runs_in(spec)]
-    models, config = clips.all_for_data([loading.load(spec) for spec in specs], config)
+    models, config = clips.all_for_data([with_known_inputs(loading.load(spec)) for spec in specs], config)
     finder = ImageFinder(config, specs, models)
     images = finder.held_out()
     if images is None and not any(model.headless for model in models) and (training := finder.training()):

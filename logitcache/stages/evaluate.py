@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, dataclass, replace
 
+import torch
+
 from logitcache import console
 from logitcache.config.commands import EvalConfig
 from logitcache.config.data import for_tags
@@ -11,6 +13,7 @@ from logitcache.data.index import index
 from logitcache.data.learnt import Learnt, unseen
 from logitcache.errors import ConfigError
 from logitcache.models import clips, hooks, loading, sigmoids
+from logitcache.models.checkpoints.from_checkpoint import with_known_inputs
 from logitcache.models.teachers import ensemble, zero_shot
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.outputs import replacing, require_free
@@ -42,7 +45,7 @@ class EvalResult:
     """The mean over the classes, at `thresholds`."""
     average_precision: dict[str, float] | None = None
     thresholds: dict[str, float] | None = None
-    """The model's own; if it has none, those that suit these images best."""
+    """The model's own; 0.5 if it has none."""
     left_out: int = 0
     """How many images are not scored, because the model has learnt from them or from copies of them."""
 
@@ -53,7 +56,7 @@ def evaluate(config: EvalConfig) -> EvalResult:
     require_free(config, "predictions")
     compute = Compute.for_scoring(config)
     with ranks.joined(compute.device) as world:
-        model, config = clips.for_data(loading.load(config.model), config)
+        model, config = clips.for_data(with_known_inputs(loading.load(config.model)), config)
         settings = for_tags(config, model.classes) if model.output.multi_label else config
         found = discovery.find(config.data, settings, validation=not config.val_fraction)
         discovery.require_images(found.listings, config.data)
@@ -84,9 +87,8 @@ def evaluate(config: EvalConfig) -> EvalResult:
             model = replace(model, classes=outputs.named())
             validation = scorers.by_head(model, (samples, roots), labels, config.restrict_classes)
         if isinstance(validation, TagValidation) and validation.stated_thresholds is None:
-            console.say(
-                f"{model.name} has no thresholds, so they are chosen on these images. That flatters F1, not mAP."
-            )
+            console.say(f"{model.name} has no thresholds, so a tag counts from 50%, as in `predict`.")
+            validation.stated_thresholds = torch.full((len(validation.classes),), 0.5, dtype=torch.float64)
         network = forward.frozen(model, forward.fastest(model, validation.samples, roots, compute))
         size = (
             -(-config.batch_size // world.size) if config.batch_size else ensemble.scoring_batch(model, compute.device)

@@ -10,6 +10,7 @@ from logitcache.exporting import formats, quantising
 from logitcache.exporting.judging import JUDGED, Answers, Judge
 from logitcache.exporting.portable import Portable
 from logitcache.models import clips, loading, output_kinds
+from logitcache.models.checkpoints.from_checkpoint import with_known_inputs
 from logitcache.models.formats import exported
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.runtime.devices import Compute
@@ -51,7 +52,7 @@ def export(config: ExportConfig) -> ExportResult:
     outputs.require_free(config, "output")
     kind.require()
     compute = Compute.set_up(RuntimeConfig(device="cpu", threads=config.threads))
-    model, config = clips.for_data(loading.load(config.model), config)
+    model, config = clips.for_data(with_known_inputs(loading.load(config.model)), config)
     if config.task:
         model = model.read_as(output_kinds.of_labels(config.lists_tags))
     portable = Portable(model)

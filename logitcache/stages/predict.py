@@ -17,9 +17,10 @@ from logitcache.data.index import index
 from logitcache.data.listing import Listing
 from logitcache.data.samples import Samples
 from logitcache.data.source import NOUNS, is_of
-from logitcache.data.tags import Tags
+from logitcache.data.tags import cell_writer
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import clips, hooks, loading, output_kinds, sigmoids
+from logitcache.models.checkpoints.from_checkpoint import with_known_inputs
 from logitcache.models.classes import imagenet
 from logitcache.models.model import Model
 from logitcache.models.output_kinds import ClassScores
@@ -70,7 +71,7 @@ def predict(config: PredictConfig) -> PredictResult:
         raise ConfigError(f"--output is a file that ends in .csv, unlike {config.output}. For JSON, add --json.")
     require_free(config, "output")
     compute = Compute.for_scoring(config)
-    model, config = clips.for_data(loading.load(config.model), config)
+    model, config = clips.for_data(with_known_inputs(loading.load(config.model)), config)
     listings, is_split = _listings(config)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
     listings = discovery.with_pixel_range(listings, config.pixel_range or model.notes.get("pixel_range"))
@@ -106,7 +107,8 @@ def predict(config: PredictConfig) -> PredictResult:
                     tags = [names[place] for place in order[row][ranked[row] >= thresholds[order[row]]].tolist()]
                 yield Prediction(samples.keys[part[row]], [names[place] for place in places], own, tags)
 
-    predictions = _write(config.output, stream(), topk, kind.multi_label) if config.output else list(stream())
+    tag_names = names if kind.multi_label else []
+    predictions = _write(config.output, stream(), topk, tag_names) if config.output else list(stream())
     predicted = {name for prediction in predictions for name in prediction.classes}
     return PredictResult(
         predictions=predictions,
@@ -165,24 +167,25 @@ def _by_neighbours(
     count = min(config.neighbours or voters.NEIGHBOURS, len(samples))
     console.say(f"Predicting by a vote of the {count} nearest among {len(samples):,} labelled images.")
     features = forward.outputs_on(model, samples, roots, config, compute, "embedding")
-    vote = voters.TagVote if kind.multi_label else voters.Vote
-    return samples.classes, vote(samples, features, count).probabilities
+    vote, own = (voters.TagVote if kind.multi_label else voters.Vote)(samples, features, count), image_hashes(samples)
+    return samples.classes, lambda outputs, hashes: vote.probabilities(outputs, hashes[:, None] == own)
 
 
-def _write(path: Path, predictions: Iterator[Prediction], topk: int, with_tags: bool) -> list[Prediction]:
-    """Returns the first of them."""
+def _write(path: Path, predictions: Iterator[Prediction], topk: int, tag_names: list[str]) -> list[Prediction]:
+    """Returns the first of them. `tag_names` are the classes of a multi-label model."""
     kept: list[Prediction] = []
+    tag_cell = cell_writer(tag_names)
 
     def rows() -> Iterator[list[str | float]]:
         for prediction in predictions:
             if len(kept) < KEPT_BESIDE_A_FILE:
                 kept.append(prediction)
             pairs = zip(prediction.classes, prediction.probabilities)
-            tags = [] if prediction.tags is None else [str(Tags(tuple(prediction.tags)))]
+            tags = [] if prediction.tags is None else [tag_cell(prediction.tags)]
             yield [prediction.key, *tags, *(cell for pair in pairs for cell in pair)]
 
     suffixes = ["", *(f"_{rank}" for rank in range(2, topk + 1))]
     titles = [title + end for end in suffixes for title in ("prediction", "confidence")]
     with replacing(path) as scratch:
-        write_rows(scratch, ["path", "tags", *titles] if with_tags else ["path", *titles], rows())
+        write_rows(scratch, ["path", "tags", *titles] if tag_names else ["path", *titles], rows())
     return kept

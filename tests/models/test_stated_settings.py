@@ -5,8 +5,10 @@ import argparse
 import pytest
 import timm
 import torch
+from support import make_images
 from torch import nn
 
+import logitcache
 from logitcache import ConfigError
 from logitcache.models import loading
 
@@ -113,3 +115,33 @@ def test_a_pickled_module_that_ends_in_a_sigmoid_is_multi_label():
     assert not loaded(module).output.multi_label
     module.fc = nn.Sequential(module.fc, nn.Sigmoid())
     assert loaded(module).output.multi_label
+
+
+class Inception(nn.Sequential):
+    def __init__(self, transform_input=False):
+        super().__init__(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))
+        self.transform_input = transform_input
+
+
+@pytest.mark.parametrize(
+    ("stated", "settings"),
+    [
+        ({"img_size": 32, "args": {"input_size": [3, 48, 48]}}, {"img_size": 48}),
+        (
+            {"mean": [0.5] * 3, "std": [0.5] * 3, "args": {"mean": [0.4] * 3, "std": [0.2] * 3}},
+            {"teacher_mean": (0.5,) * 3, "teacher_std": (0.5,) * 3},
+        ),
+        (None, {"teacher_kwargs": {"transform_input": False}}),
+    ],
+)
+def test_an_input_that_the_file_leaves_open_stops_until_it_is_given(stated, settings):
+    make_images("data", 3)
+    torch.save({"state_dict": (network() if stated else Inception()).state_dict(), **(stated or {})}, "w.pth")
+    model = "test_resnet@w.pth" if stated else f"py:{__name__}:Inception@w.pth"
+    with pytest.raises(ConfigError, match="factory"):
+        logitcache.predict(logitcache.PredictConfig(model=model, data="data"))
+    saving = {"teacher": model, "unlabelled": "data", "epochs": 1, "workers": 0}
+    with pytest.raises(ConfigError, match=f"Set {next(iter(settings))}"):
+        logitcache.save(logitcache.SaveConfig(**saving))
+    logitcache.save(logitcache.SaveConfig(**saving, **settings))
+    logitcache.save(logitcache.SaveConfig(**saving))

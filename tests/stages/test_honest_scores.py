@@ -104,7 +104,8 @@ def test_a_probe_is_not_cross_validated_on_copies(project):
     bursts("shots", 30, 4)
     for number, path in enumerate(sorted(Path("shots").glob("*/*"), key=lambda path: path.name)):
         path.rename(Path("shots", "ab"[np.random.default_rng(number // 4).integers(2)], path.name))
-    probe = cli("train", "-c", "probe", "--model", "teacher", "--data", "shots", "--output", "probe").json
+    probing = ["train", "-c", "probe", "--model", "teacher", "--data", "shots", "--output", "probe"]
+    probe = cli(*probing, "--set", "trust_data=true").json
     assert probe["cross_validated_top1"] < 85  # the labels mean nothing, but copies would give 100
     cli("eval", "--model", "probe", "--data", "shots", status=2)
 
@@ -126,3 +127,50 @@ def test_names_tell_of_sides_too():
     for names in (["Left hand", "Right hand"], ["eye_L", "eye_R", "nose"], ["turn-cw", "turn-ccw"]):
         assert mirroring._by_names(names)
     assert not mirroring._by_names(["bright", "dark", "leftovers", "yeast", "cat", "l-shape"])
+
+
+def noise(root, count, seed=0):
+    """Pictures whose labels mean nothing."""
+    generator = np.random.default_rng(seed)
+    for n in range(count):
+        (folder := Path(root, "ab"[n % 2])).mkdir(parents=True, exist_ok=True)
+        picture(generator, 0, 32, 32).save(folder / f"{n}.png")
+
+
+def test_near_copies_do_not_vote_for_each_other(project):
+    noise("first", 60)
+    shutil.copytree("first", "again")
+    for path in list(Path("again").glob("*/*.png")):
+        Image.open(path).save(path.with_suffix(".jpg"), quality=100, subsampling=0)
+    scoring = ["eval", "--model", "teacher", "--set", "neighbours=1"]
+    assert cli(*scoring, "--data", "again").json["top1"] < 75
+    assert cli(*scoring, "--data", "first", "--set", "reference=again").json["top1"] < 75
+
+
+def test_a_probe_at_chance_is_not_written(project):
+    noise("noise", 80)
+    probing = ["train", "-c", "probe", "--model", "teacher", "--data", "noise", "--output", "probe"]
+    assert "no better than chance" in cli(*probing, status=1).stderr and not Path("probe/model").exists()
+    cli(*probing, "--set", "trust_data=true")
+
+
+def test_eval_fits_no_thresholds_to_the_images_that_it_scores(project):
+    scored = cli("eval", "--model", "teacher", "--data", "val", "--set", "task=multilabel").json
+    assert set(scored["thresholds"].values()) == {0.5}
+
+
+def test_a_misspelt_class_is_not_left_out_of_the_score(project):
+    folder = min(Path("val").iterdir())
+    folder.rename(f"{folder}s")
+    scoring = ["eval", "--model", "teacher", "--data", "val"]
+    assert "--class-map" in cli(*scoring, status=2).stderr
+    for cell, images in ((folder.name, 12), ("-", 8)):
+        Path("map.csv").write_text(f"{folder.name}s,{cell}\n")
+        assert cli(*scoring, "--class-map", "map.csv").json["images"] == images
+
+
+def test_models_of_different_pixel_ranges_are_not_scored_with_one(project):
+    for name, white in (("a", 4095), ("b", 1023)):
+        shutil.copytree("teacher", name)
+        Path(name, "logitcache.json").write_text(f'{{"pixel_range": [0, {white}]}}')
+    assert "pixel_range" in cli("compare", "--model", "a", "--model", "b", "--data", "val", status=2).stderr

@@ -112,13 +112,13 @@ def own_architecture(source: Source, arguments: dict[str, Any], config: dict[str
     weights.load_strictly(model.module, found.state, str(source.path))
     if config:
         return _as_its_folder_states(model, config)
-    if getattr(model.module, "transform_input", None) is False and "transform_input" not in arguments:
-        console.warn(
-            f"If {source.path} was fine-tuned from torchvision's pretrained weights, it needs transform_input=true "
-            "in teacher_kwargs or model_kwargs. The file does not tell."
-        )
     if isinstance(made, Teacher):  # the user's own description comes first
         return model
+    if getattr(model.module, "transform_input", None) is False and "transform_input" not in arguments:
+        model.open_inputs["teacher_kwargs.transform_input"] = (
+            f"{source.path} needs transform_input=true if it was fine-tuned from torchvision's pretrained weights, "
+            "and else false. The file does not tell."
+        )
     return _as_stated(model, file, found, output_rows(model.module))
 
 
@@ -141,25 +141,36 @@ def _as_stated(model: Model, file: Checkpoint, found: Found, classes: int) -> Mo
     model = replace(model, **stated_settings.resizing(file))
     if classes and not isinstance(list(model.module.modules())[-1], nn.Sigmoid):
         model = model.read_as(output_kinds.of_labels(stated_settings.ends_in_sigmoid(file, found.sources)))
-    size = stated_settings.input_size(file)
     is_fixed = getattr(model.module, "pretrained_cfg", {}).get("fixed_input_size")  # and its weights have fitted
-    if size and size != model.size and not is_fixed and not file.has("identity", "serial"):
-        console.say(f"{file.path} states an input size of {size[0]}x{size[1]}.")
-        model = replace(model, size=size)
+    sizes = [] if is_fixed or file.has("identity", "serial") else stated_settings.input_sizes(file)
+    texts = [f"{height}x{width}" for height, width in sizes]
+    if len(sizes) > 1:
+        model.open_inputs["img_size"] = f"{file.path} states different input sizes: {some(texts)}."
+    elif sizes and sizes[0] != model.size:
+        console.say(f"{file.path} states an input size of {texts[0]}.")
+        model = replace(model, size=sizes[0])
     stated = stated_settings.normalizations(file, len(model.mean), found.sources)
     if not stated:
         console.say(f"{file.path} does not state its preprocessing. The default is mean {model.mean}, std {model.std}.")
         return model
     (mean, std, bgr), where = next(iter(stated.items()))
-    conflict = None
     if len(stated) > 1:
         conflict = f"{file.path} states different means and stds, in {some(list(stated.values()))}."
-        console.warn(conflict)
+        model.open_inputs |= dict.fromkeys(("teacher_mean", "teacher_std"), conflict)
     console.say(f"Using mean {mean} and std {std}{' on BGR images' if bgr else ''}, from '{where}' in {file.path}.")
     if bgr:
         _take_rgb(model)
         mean, std = mean[::-1], std[::-1]
-    return replace(model, mean=mean, std=std, normalization_conflict=conflict)
+    return replace(model, mean=mean, std=std)
+
+
+def with_known_inputs(model: Model) -> Model:
+    """For the commands that run a model as it is, and have no keys that could settle how to feed it."""
+    for why in model.open_inputs.values():
+        raise ConfigError(
+            f"{why} Give the model as py:module:factory@FILE, with a factory that returns a logitcache.Teacher."
+        )
+    return model
 
 
 def _take_rgb(model: Model) -> None:

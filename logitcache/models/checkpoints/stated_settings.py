@@ -163,11 +163,11 @@ def ends_in_sigmoid(checkpoint: Checkpoint, sources: set[str]) -> bool:
     return False
 
 
-def input_size(checkpoint: Checkpoint) -> tuple[int, int] | None:
-    """Returns the height and width of the images that the model was validated on, if the file states one size."""
+def input_sizes(checkpoint: Checkpoint) -> list[tuple[int, int]]:
+    """Returns each height and width that the file states for the images that the model was validated on."""
     for keys in (["val_crop_size"], ["img_size", "image_size", "input_size", "imgsz", "image_shape", "input_shape"]):
         stated = (_numbers(entries.get(key)) for entries in checkpoint.sections.values() for key in keys)
         sides = ([int(side) for side in numbers if 4 < side <= MAX_VIEW_SIDE] for numbers in stated)  # and no channels
         if sizes := {(each[0], each[-1]) for each in sides if 0 < len(each) <= 2}:
-            return sizes.pop() if len(sizes) == 1 else None
-    return None
+            return sorted(sizes)
+    return []

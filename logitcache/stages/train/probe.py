@@ -22,7 +22,7 @@ from logitcache.data.index import index
 from logitcache.data.learnt import NAME as LEARNT
 from logitcache.data.learnt import Learnt, unseen
 from logitcache.data.samples import Samples
-from logitcache.errors import ConfigError, some
+from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.models import loading, students, weights
 from logitcache.models.classes import matching
 from logitcache.models.model import Model
@@ -32,7 +32,7 @@ from logitcache.models.teachers.probe_backbones import Backbone, backbone_of
 from logitcache.outputs import RunFiles
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
-from logitcache.scoring import forward, scorers
+from logitcache.scoring import chance, forward, scorers
 from logitcache.scoring.top1 import Scores
 from logitcache.training import logistic
 from logitcache.training.outcome import Shape, TrainResult
@@ -112,6 +112,8 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     fit = logistic.fit(
         logistic.Problem(*(tensor.to(compute.device) for tensor in tensors)), config.seed, copies.groups(samples, roots)
     )
+    if not config.trust_data:
+        _require_better_than_chance(fit)
     model = backbone.with_head(fit.weight.cpu(), fit.bias.cpu(), fit.temperature)
     scores = _score(model, held_out, config, compute) if held_out else None
     parameters, macs = students.cost(model)
@@ -215,6 +217,21 @@ def _score(model: Model, held_out: holdout.HeldOut, config: TrainConfig, compute
     validation = scorers.by_class_names(model, held_out, config.restrict_classes)
     batch_size = forward.batch_size(model, config, compute)
     return validation.score(forward.frozen(model, compute), compute.device, ranks.World(), batch_size)
+
+
+def _require_better_than_chance(fit: logistic.Fit) -> None:
+    labels = fit.held_out_labels.tolist()
+    if len(counts := Counter(labels)) < 2:
+        return
+    hits = [label for label, answer in zip(labels, fit.held_out_predictions.tolist()) if label == answer]
+    standing = chance.by_recall(sum(1 / counts[label] for label in hits) / len(counts), counts.values())
+    if chance.is_luck(standing, len(labels)):
+        raise LogitcacheError(
+            f"The probe is no better than chance, so none is written: its {standing.metric} on {len(labels):,} "
+            f"held-out images is {standing.score:.0%}, and guessing gets {standing.chance:.0%}. Copies were held out "
+            "together. Check the labels, label more, or try another backbone. "
+            "To write it anyway: --set trust_data=true"
+        )
 
 
 def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
