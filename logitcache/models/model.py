@@ -67,7 +67,7 @@ class Model:
     trained: bool = True
     output: OutputKind = SOFTMAX
     whole_image: Callable[[Image.Image], np.ndarray] | None = None  # its own resizing and cropping, if it has any
-    normalization_conflict: str | None = None  # why its mean and std may be wrong
+    open_inputs: dict[str, str] = field(default_factory=dict)  # the keys that its file leaves open, each with why
     unnamed_head: bool = False  # it is a student whose classifier was trained on classes in an unknown order
     clip: ClipInput | None = None  # how it takes sound or video
     any_length: bool = False  # the length in `clip` is a default, and not one that it was trained on

@@ -98,13 +98,15 @@ def load_teachers(
     models = []
     for own, size in zip(loaded, sizes if len(sizes) == len(specs) else sizes[:1] * len(specs)):
         model = clips.resized(own, size)
-        if model.normalization_conflict and not (chosen.teacher_mean and chosen.teacher_std):
-            raise ConfigError(f"{model.normalization_conflict} Give the right ones as teacher_mean and teacher_std.")
+        given = {"teacher_mean": chosen.teacher_mean, "teacher_std": chosen.teacher_std, "img_size": size}
+        if not (cache or saved) and (keys := [key for key in own.open_inputs if not given.get(key)]):
+            whys = dict.fromkeys(own.open_inputs[key] for key in keys)
+            raise ConfigError(f"{' '.join(whys)} Set {' and '.join(keys)}.")
         model = model if topk else hooks.features_alone(model)
         models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
     teachers = Teachers.of(_with_zero_shot_heads(models, config, saved))
     for model, own, resized in zip(teachers.models, loaded, models):
-        if not cache and not model.headless and model.size != own.size:
+        if not cache and not model.headless and model.size != own.size and "img_size" not in own.open_inputs:
             module = model.module if resized.module is own.module else own.module
             model.unresized = replace(model, module=module, size=own.size, whole_image=own.whole_image)
     return teachers
