@@ -17,21 +17,26 @@ NAMES = "dress,hat,sweater,jacket,pants,shirt,shoes,shorts,skirt,t-shirt"
 STUDENT = "mobilenetv3_small_100.lamb_in1k"
 
 
+# A process inherits its parent's peak memory, so a small one stands between.
+TIMER = (
+    "import resource, subprocess, sys; code = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode; "
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(code, used.ru_utime + used.ru_stime, used.ru_maxrss)"
+)
+
+
 def cost(words: list[Any], folder: Path, checkout: Path | None = None, status: int = 0) -> tuple[float, float]:
     """CPU seconds, and the peak memory in GB."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "LOGITCACHE_SPOOL": str(folder / ".spool")}
     environment |= {"PYTHONPATH": str(checkout.absolute())} if checkout else {}
-    with open(folder / "said.txt", "w") as log:
-        process = subprocess.Popen(
-            [sys.executable, *map(str, words)], cwd=folder, env=environment, stdout=log, stderr=log
-        )
-        _, code, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(code) == status, (folder / "said.txt").read_text()
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
+    command = [sys.executable, "-c", TIMER, sys.executable, *map(str, words)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True)
+    code, seconds, kilobytes = map(float, done.stdout.split())
+    assert code == status, done.stderr
+    return seconds, kilobytes / 1e6
 
 
 def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row]:
-    """`data` has class folders. `before` is a checkout that reads the same caches, and runs right after each command."""
+    """`data` has class folders. `before` is another checkout, which runs right after each command."""
     (folder := work / "commands").mkdir()
     pile, few = distinct_copies(data, folder / "pile", PHOTOS), distinct_copies(data, folder / "few", FEW)
     for number, path in enumerate(sorted(each for each in few.rglob("*") if each.is_file())):
@@ -55,21 +60,22 @@ def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row
         return title, f"{seconds:.1f} s", detail
 
     teacher = ["--teacher", SIGLIP, "--img-size", TEACHER_SIZE, "--class-names", NAMES, "--unlabelled", pile]
+    cache = ["--cache", "cache*"]
     yield row("a mistyped path", "save", "--teacher", "resnet50", "--data", "mistyped", status=2)
     yield row(f"`plan`, SigLIP2 on {PHOTOS} photos", "plan", *teacher)
-    yield row("`save` of the same", "save", *teacher, compared=False)
-    yield row("`check`", "check", compared=False)
-    yield row("`check --no-teacher`", "check", "--no-teacher")
-    yield row("`inspect`", "inspect")
-    yield row("`inspect --html`", "inspect", "--html", "page.html*")
-    yield row("`copy`", "copy", "--output", "copy*")
+    yield row("`save` of the same", "save", *teacher, "--epochs", 1, "-c", "embeddings", *cache)
+    yield row("`check`", "check", *cache, compared=False)
+    yield row("`check --no-teacher`", "check", "--no-teacher", *cache)
+    yield row("`inspect`", "inspect", *cache)
+    yield row("`inspect --html`", "inspect", "--html", "page.html*", *cache)
+    yield row("`copy`", "copy", "--output", "copy*", *cache)
     probe = ["train", "-c", "probe", "--model", SIGLIP, "--img-size", TEACHER_SIZE, "--data", "labelled"]
     yield row(f"a probe on {FEW} photos", *probe, "--output", "probe*")
-    yield row("`save --from` with it", "save", "--from", "cache", "--teacher", "probe*", "--cache", "probed*")
+    yield row("`save --from` with it", "save", "--from", "cache*", "--teacher", "probe*", "--cache", "probed*")
     student = ["distill", "--student", STUDENT, "--img-size", 128, "--epochs", 2, "--output", "student"]
     yield row("`distill`, two epochs of MobileNetV3-S at 128 px", *student, compared=False)
     yield row("`export`", "export", "--model", "student", "--output", "float.onnx*")
-    int8 = ["export", "--model", "student", "--int8", "--cache", "cache", "--output", "int8.onnx*"]
+    int8 = ["export", "--model", "student", "--int8", *cache, "--output", "int8.onnx*"]
     yield row("`export --int8`", *int8)
     yield row("`predict` of one photo from ONNX", "predict", "--model", "float.onnx*", "--data", photo)
     yield row(f"`predict` of {PHOTOS}", "predict", "--model", "float.onnx*", "--data", pile, "--output", "p.csv*")
