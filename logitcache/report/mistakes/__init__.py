@@ -1,0 +1,1 @@
+"""The page of `eval`: where a model goes wrong, or where it differs from its teacher."""
