@@ -28,6 +28,8 @@ _HOMES = {
         "InspectConfig",
         "CopyConfig",
     ],
+    "config.build": ["BuildConfig"],
+    "stages.build": ["build", "BuildResult"],
     "config.shipping": ["ExportConfig", "CompareConfig"],
     "stages.save": ["save", "SaveResult"],
     "stages.check": ["check", "CheckResult"],
@@ -45,6 +47,7 @@ _HOMES = {
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from logitcache.config.build import BuildConfig
     from logitcache.config.commands import (
         CheckConfig,
         CopyConfig,
@@ -62,6 +65,7 @@ if TYPE_CHECKING:
     from logitcache.models.model import Teacher
     from logitcache.reader import Cache
     from logitcache.replay.batch import Batch
+    from logitcache.stages.build import BuildResult, build
     from logitcache.stages.check import CheckResult, check
     from logitcache.stages.compare import CompareResult, compare
     from logitcache.stages.copy import CopyResult, copy

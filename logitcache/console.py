@@ -10,7 +10,8 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TextIO
 
 from logitcache.errors import without_secrets
 
@@ -55,8 +56,26 @@ def about(subject: str) -> Iterator[None]:
         _subject.reset(token)
 
 
-def _log(level: int, message: str) -> None:
-    logger.log(level, printable(without_secrets(_subject.get() + message)))
+_diversion = contextvars.ContextVar[TextIO | None]("diversion", default=None)
+
+
+@contextlib.contextmanager
+def diverted(path: Path) -> Iterator[None]:
+    """Messages are added to this file instead. Warnings and progress are still shown."""
+    with open(path, "a", encoding="utf-8") as file:
+        token = _diversion.set(file)
+        try:
+            yield
+        finally:
+            _diversion.reset(token)
+
+
+def _log(level: int, message: str, *, is_progress: bool = False) -> None:
+    text = printable(without_secrets(_subject.get() + message))
+    if file := _diversion.get():
+        print(text, file=file, flush=True)
+    if not file or is_progress or level >= logging.WARNING:
+        logger.log(level, text)
 
 
 def say(message: str) -> None:
@@ -124,5 +143,5 @@ class Progress:
         text = f"{self.done:,}/{self.total:,}  {rate:,.1f} images/s  ETA {left}  {self.note}".rstrip()
         if self._bar:
             self._bar.update(self._task, completed=self.done, description=text, refresh=True)
-        else:
-            say(f"{self.title} {text}")
+        elif _leads():
+            _log(logging.INFO, f"{self.title} {text}", is_progress=True)

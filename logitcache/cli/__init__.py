@@ -81,6 +81,11 @@ def main() -> None:
     """Distil an image classifier, and pay for the teacher once.
 
     \b
+      logitcache build --data photos --class-names cat,dog --output pets.onnx
+
+    or step by step:
+
+    \b
       logitcache save --teacher resnet50.a1_in1k --data photos
       logitcache check
       logitcache distill --student mobilenetv3_small_100
@@ -108,6 +113,19 @@ def _command(name: str, summary: str, *options: Decorator, to_keys: Callable[...
     main.command(name, help=summary)(callback)
 
 
+_command(
+    "build",
+    "Make a small model from photos, as one file that fits a latency.",
+    _option("--data", metavar="DATA", help="The photos, with or without labels."),
+    _option("--class-names", metavar="FILE|a,b,c", help="The classes. A file may describe them."),
+    _option("--labels", metavar="FILE.csv", help="A list of path and label, for some of the photos."),
+    _option("--teacher", metavar="MODEL", help="A teacher of your own.  [default: SigLIP2]"),
+    _option("--output", metavar="FILE.onnx|.tflite|.pte", help="The file to write."),
+    _option("--budget-ms", metavar="MS", help="The latency that the file may have here.  [default: 10]"),
+    _option("--minutes", metavar="M", help="About how long it may take.  [default: 15]"),
+    _option("--project", metavar="DIR", help="The folder for the steps' work.  [default: NAME-project]"),
+    *_COMMON,
+)
 _command(
     "save",
     "Run the teacher on seeded views and store its top classes or embeddings.",
@@ -230,6 +248,8 @@ _command(
     _CLASS_MAP,
     _option("--budget-ms", metavar="MS", help="The latency that the best model may have."),
     _option("--format", metavar="onnx|tflite|pte", help="In which runtime folders are timed.  [default: onnx]"),
+    _option("--int8", help="Time and score folders in int8."),
+    _SIZE,
     _option("--html", metavar="FILE", help="Write a page that plots accuracy against latency."),
     *_COMMON,
 )

@@ -7,6 +7,7 @@ from logitcache import outputs
 from logitcache.config.fields import several
 
 _OUTPUTS = {
+    "build": ["output"],
     "eval": ["predictions"],
     "predict": ["output"],
     "export": ["output"],

@@ -6,6 +6,24 @@ from logitcache.console import printable, size_text, time_text
 from logitcache.errors import counted, some
 
 
+def build(result: Any) -> str:
+    ran = [step.command for step in result.steps if step.ran]
+    lines = ["It ran:", *(f"  {command}" for command in ran), ""] if ran else ["Nothing has changed."]
+    lines.append(
+        f"{result.output}: {result.student} at {result.img_size} px, {size_text(result.bytes)} in {result.precision}, "
+        f"{result.latency_ms:.3g} ms ({time_text(result.seconds)})"
+    )
+    if result.top1 is not None:
+        lines.append(f"top-1 {result.top1:.1f}, on labelled photos that it has not learnt from")
+    elif result.agreement is not None:
+        lines.append(f"agreement with the teacher {result.agreement:.1f}, on photos that it has not learnt from")
+    if moved := sorted((item for item in result.changes.items() if item[1]), key=lambda item: -abs(item[1])):
+        lines.append(
+            f"by class, against the last file: {some([f'{name} {change:+.0f}' for name, change in moved], 10)}"
+        )
+    return "\n".join([*lines, f"report: {result.report}" if result.report else "There are too few photos to score it."])
+
+
 def save(result: Any) -> str:
     held = f"{result.samples:,} images, {counted(result.epochs, 'epoch')}, {result.records:,} records"
     lines = [f"{result.cache}: {held}, {size_text(result.bytes)} ({time_text(result.seconds)})"]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from logitcache.config.build import BuildConfig
 from logitcache.config.clips import Frames, Seconds
 from logitcache.config.data import DataConfig
 from logitcache.config.fields import (
@@ -112,6 +113,8 @@ class TrainConfig(TrainerConfig, DataConfig):
     """For a probe on CLIP or SigLIP: the classes as for `save`. The probe starts from their zero-shot head."""
     templates: Changeable[Templates] = ()
     """Sentences into whose `{}` each of `class_names` is put."""
+    cache: Changeable[PlaceOrUrl | None] = None
+    """For a probe: a cache of plain views whose embeddings spare it running the backbone."""
 
     @model_validator(mode="after")
     def _names_need_a_probe(self) -> Self:
@@ -263,6 +266,7 @@ class DemoConfig(RuntimeConfig, DataConfig):
 
 
 COMMANDS: dict[str, type[Settings]] = {
+    "build": BuildConfig,
     "save": SaveConfig,
     "check": CheckConfig,
     "distill": DistillConfig,

@@ -57,6 +57,12 @@ class CompareConfig(TeacherConfig, RuntimeConfig, ScoringConfig):
     """The latency that the best model may have."""
     format: Literal["onnx", "tflite", "pte"] = "onnx"
     """What a model that is not exported yet is converted to, to be timed in that runtime."""
+    int8: bool = False
+    """Convert such a model with all of its layers in int8. Unlike `export`, it keeps none in float."""
+    only_time: bool = False
+    """Look for no images, and score nothing."""
+    img_size: Size | None = None
+    """Default: each model's own."""
     threads: Count | None = None
     """Threads of the runtimes. Default: 1 for the timing, and the cores for the scoring."""
     timing_seconds: Annotated[float, Field(gt=0)] = 1.0

@@ -27,6 +27,10 @@ SIMULATED = 8  # images at a time
 HOPELESS = 2
 
 
+class TooLossy(LogitcacheError):
+    """No int8 file is within `max_loss`."""
+
+
 @dataclass(frozen=True)
 class Int8File:
     file: Model
@@ -78,7 +82,7 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
         tried.append(verdict)
     remedy = "Train it longer with `-c qat`" if portable.learnt_ranges else "Train it for int8 with `distill -c qat`"
     least = min(tried, key=lambda each: each.excess)
-    raise LogitcacheError(
+    raise TooLossy(
         f"{model.name} loses more than max_loss={config.max_loss:g} points in int8, even with up to half of its layers "
         f"in float: at best {least}. No file was written. {remedy}, or accept the loss with --set max_loss=POINTS."
     )

@@ -10,7 +10,7 @@ from typing import Any
 from logitcache import console, outputs
 from logitcache.config.shipping import CompareConfig
 from logitcache.errors import ConfigError
-from logitcache.exporting import formats, latency
+from logitcache.exporting import formats, latency, quantising
 from logitcache.exporting.portable import Portable
 from logitcache.exporting.ranking import Candidate, CompareResult, ranked
 from logitcache.models import clips, loading
@@ -25,6 +25,7 @@ from logitcache.scoring import metrics
 from logitcache.scoring.image_finder import ImageFinder
 
 TRAINING_IMAGES = 1024  # on which agreement is measured when no image is held out
+CALIBRATION_IMAGES = 256
 
 
 @puts_back_settings
@@ -35,8 +36,9 @@ def compare(config: CompareConfig) -> CompareResult:
     specs = [each for spec in config.model for each in _runs_in(spec)]
     models, config = clips.all_for_data([with_known_inputs(loading.load(spec)) for spec in specs], config)
     finder = ImageFinder(config, specs, models)
-    images = finder.held_out()
-    if images is None and not any(model.headless for model in models) and (training := finder.training()):
+    images = None if config.only_time else finder.held_out()
+    lacks_images = images is None and not config.only_time and not any(model.headless for model in models)
+    if lacks_images and (training := finder.training()):
         if not config.score_learnt:
             raise ConfigError(
                 "No image is held out, and agreement on training images would flatter the models. Give --data with "
@@ -46,7 +48,7 @@ def compare(config: CompareConfig) -> CompareResult:
     answers = metrics.ask_teacher(images, finder, config, compute) if images and not images.has_labels else None
     _warn_of_unused(config, models, answers is not None)
 
-    shipped = [_as_shipped(model, config.format) for model in models]
+    shipped = [_as_shipped(model, config, finder) for model in models]
     scores: list[dict[str, Any]] = []
     for model, file in zip(models, shipped):
         # A float file is proved to compute what torch does, and torch can use the GPU.
@@ -102,15 +104,20 @@ def _warn_of_unused(config: CompareConfig, models: Sequence[Model], by_agreement
         console.warn("--format has no effect: each exported file runs in its own runtime.")
 
 
-def _as_shipped(model: Model, format: str) -> Model:
-    """Returns the file that `export` would write: in int8 if the model was trained for that, and else in float."""
+def _as_shipped(model: Model, config: CompareConfig, finder: ImageFinder) -> Model:
+    """Returns the file that `export` would write: in int8 if that is asked for or trained for."""
     if isinstance(model.module, exported.Network):
         return model
-    kind = formats.BY_SUFFIX[f".{format}"]
+    kind = formats.BY_SUFFIX[f".{config.format}"]
     kind.require()
     console.say(f"Converting {model.name} for {kind.runtime.title}.")
     portable = Portable(model)
-    return portable.convert(kind, portable.learnt_ranges)[0]
+    ranges = portable.learnt_ranges
+    if config.int8 and not ranges:
+        images = None if config.only_time else finder.training()  # for timing, any ranges serve
+        batches = images.first(CALIBRATION_IMAGES).batches(model, quantising.BATCH) if images else [portable.examples]
+        ranges = portable.graph.calibrate(batches)
+    return portable.convert(kind, ranges)[0]
 
 
 def _one_call(file: Model, threads: int) -> Any:

@@ -83,7 +83,7 @@ def plan(config: PlanConfig) -> PlanResult:
         first = teachers.models[0]
         size = None if first.hears else first.size
         student = assemble.new_student(config.student, classes.classes, settings, trial.data, size, first.clip)
-        step = _student_seconds(
+        step = student_seconds(
             student, config.batch_size or pilot.BATCH, arithmetic.fastest([student], compute.for_training())
         )
         cached, live = with_loader(step), with_loader(step + trial.teacher_seconds)
@@ -103,7 +103,7 @@ def plan(config: PlanConfig) -> PlanResult:
     )
 
 
-def _student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
+def student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
     """Per view of training."""
     module = compute.place(copy.deepcopy(student.module)).train()
     count = max(batch_size // student.frames, 2)

@@ -16,7 +16,7 @@ from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe
-from logitcache.data import discovery
+from logitcache.data import discovery, mirroring
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
@@ -182,7 +182,9 @@ def _run_spec(
 
 def _fresh_loader(config: DistillConfig, inputs: _Inputs, facts: DataFacts) -> ViewLoader:
     """The run's own views of the images of a plain cache."""
-    recipe = config.resolve_recipe(facts, inputs.loader.size)
+    is_open = "hflip" not in config.model_fields_set and config.augment != "plain"
+    unflipped = mirroring.recipe_keys(inputs.located.samples, inputs.located.roots) if is_open else {}
+    recipe = config.resolve_recipe(facts, inputs.loader.size, unflipped)
     if recipe not in inputs.fresh_loaders:
         pairing = Pairing(config.seed, [facts.size], recipe.block_epochs)
         inputs.fresh_loaders[recipe] = replace(inputs.loader.with_recipe(recipe), pairing=pairing)

@@ -34,6 +34,7 @@ from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import chance, forward, scorers
 from logitcache.scoring.top1 import Scores
+from logitcache.stages.train import stored_embeddings
 from logitcache.training import logistic
 from logitcache.training.outcome import Shape, TrainResult
 from logitcache.training.output import lock
@@ -105,8 +106,12 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         learnt += inherited
     if held_out and not config.score_learnt:
         held_out = unseen(*held_out, learnt, "the probe"), held_out[1]
-    compute = forward.fastest(backbone.model, samples, roots, compute)
-    embeddings = forward.outputs_on(backbone.model, samples, roots, config, compute, "embedding")
+
+    def embed(own: Samples) -> torch.Tensor:
+        fast = forward.fastest(backbone.model, own, roots, compute)
+        return forward.outputs_on(backbone.model, own, roots, config, fast, "embedding")
+
+    embeddings = stored_embeddings.of(config.cache, samples, embed) if config.cache else embed(samples)
     features, prior = backbone.features_and_prior(embeddings)
     tensors = (features, torch.from_numpy(labels), by_class[labels], prior)
     fit = logistic.fit(
@@ -216,6 +221,7 @@ def _finished(folder: Path, identity: dict[str, Any]) -> ModelNotes | None:
 def _score(model: Model, held_out: holdout.HeldOut, config: TrainConfig, compute: Compute) -> Scores:
     validation = scorers.by_class_names(model, held_out, config.restrict_classes)
     batch_size = forward.batch_size(model, config, compute)
+    compute = forward.fastest(model, *held_out, compute)
     return validation.score(forward.frozen(model, compute), compute.device, ranks.World(), batch_size)
 
 

@@ -1,0 +1,209 @@
+"""`build`: from photos to a file that fits a budget, by the commands that a user could type."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from logitcache import console, outputs
+from logitcache.config.build import BuildConfig
+from logitcache.errors import LogitcacheError
+from logitcache.exporting import formats
+from logitcache.exporting.quantising import TooLossy
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.process_settings import puts_back_settings
+from logitcache.runtime.ranks import World
+from logitcache.stages.build import card, students, teaching
+from logitcache.stages.build.commands import Command
+from logitcache.stages.build.photos import Photos
+from logitcache.stages.build.project import Project, Step, key_of
+from logitcache.stages.build.students import Candidate
+from logitcache.stages.build.teaching import Route, Taught
+from logitcache.training.output import lock
+
+TIMING_SECONDS, SHIPPING_SECONDS = 45, 55  # about what the first and the last steps take
+WARM_EPOCHS = 0.2  # of the first run's, for a student that starts from the last one
+OVER_BUDGET = 1.1
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    output: str
+    bytes: int
+    student: str
+    img_size: int
+    precision: str
+    """`int8`; or `float` where int8 loses too much and float fits the budget too."""
+    latency_ms: float
+    top1: float | None
+    """The file's, in percent, on labelled photos that it has not learnt from."""
+    agreement: float | None
+    """With too few labels: how often it gives the teacher's class, on photos that it has not learnt from."""
+    report: str | None
+    """None if there are too few photos to hold any out."""
+    steps: list[Step]
+    seconds: float
+    changes: dict[str, float]
+    """By class: the points of recall, or with no labels of precision, gained over the last file."""
+
+
+@puts_back_settings
+def build(config: BuildConfig) -> BuildResult:
+    """Does whatever has not been done for these photos, names, labels and budget."""
+    started = time.monotonic()
+    outputs.require_free(config, "output")
+    formats.BY_SUFFIX[config.output.suffix.lower()].require()
+    compute = Compute.set_up(config)
+    photos = Photos.of(config, config.folder)
+    route = teaching.choose(config, photos, compute)
+    with lock.claimed(config.folder, World()):
+        project = Project(config.folder)
+        # The stored embeddings are worth more than a size that suits today's photos and minutes.
+        kept = project.decided("route", key_of(config.teacher, route.kind == "labels"), lambda: asdict(route))
+        route = Route(route.kind, kept["size"], route.seconds)
+        _announce(config, photos, route, project)
+        sizes = students.fitting(config, project)
+        taught = teaching.teach(config, photos, route, project)
+
+        def seconds_left() -> float:
+            return config.seconds - (time.monotonic() - started) - SHIPPING_SECONDS
+
+        key = key_of(taught.key, sizes, config.minutes, config.seed)
+        choice = project.decided(
+            "choice", key, lambda: _choose(config, photos, taught, sizes, project, compute, seconds_left)
+        )
+        run = config.folder / f"student-{key}"
+        command = students.training(config, photos, taught, choice["start"], choice["size"], choice["epochs"], run)
+        trained = project.step("student", key, command, run / "model")
+        file = _ship(config, photos, taught, choice | {"run": str(run), "key": key}, trained, project)
+    return BuildResult(output=str(config.output), **file, steps=project.steps, seconds=time.monotonic() - started)
+
+
+def _announce(config: BuildConfig, photos: Photos, route: Route, project: Project) -> None:
+    if project.last("shipped"):
+        console.say(f"Doing only what has changed since {config.folder} was last built.")
+        return
+    how = {
+        "names": "answers from the class names",
+        "probe": f"gets a head from the {photos.labelled:,} labels",
+        "teacher": "answers",
+    }
+    teacher = f"{config.teacher or teaching.BACKBONE}{f' at {route.size} px' if route.size else ''}"
+    rest = max(config.seconds - TIMING_SECONDS - route.seconds - SHIPPING_SECONDS, 0)
+    lines = [(TIMING_SECONDS, f"time the students in int8, for {config.budget_ms:g} ms on one thread of this machine")]
+    lines += [(route.seconds, f"{teacher} {how[route.kind]}")] if route.kind in how else []
+    lines += [(rest, "choose a student and train it"), (SHIPPING_SECONDS, f"write {config.output}, and judge it")]
+    steps = "".join(f"\n  {console.time_text(seconds) if seconds else '?':>8}  {what}" for seconds, what in lines)
+    console.say(
+        f"The plan for {photos.count:,} photos in {config.minutes:g} minutes, with details in {config.folder}:{steps}"
+    )
+    if not rest:
+        console.warn("That leaves no time for the student, so it will take longer, and the student will be poor.")
+
+
+def _choose(
+    config: BuildConfig,
+    photos: Photos,
+    taught: Taught,
+    sizes: dict[str, list[int]],
+    project: Project,
+    compute: Compute,
+    seconds_left: Callable[[], float],
+) -> dict[str, Any]:
+    """The student, its size, the weights that it starts from, and its epochs."""
+    asked = key_of(sizes, config.minutes, config.seed)
+    if (last := project.last("shipped")) and last["asked"] == asked and Path(last["run"], "model").exists():
+        epochs = max(2, math.ceil(WARM_EPOCHS * last["first_epochs"]))
+        return {key: last[key] for key in ("student", "size", "asked", "first_epochs")} | {
+            "start": last["run"],
+            "epochs": epochs,
+        }
+
+    def worth_trying() -> list[dict[str, Any]]:
+        found = students.candidates(sizes, photos, seconds_left(), compute)
+        return [asdict(each) for each in students.worth_trying(found, seconds_left())]
+
+    found = [Candidate(**each) for each in project.decided("candidates", key_of(asked, taught.key), worth_trying)]
+    scores = [0.0]
+    if len(found) > 1:
+        scores = []
+        for number, each in enumerate(found, 1):
+            run = config.folder / f"trial-{key_of(taught.key, each.student, each.size, config.seed)}"
+            trial = students.training(config, photos, taught, each.student, each.size, students.TRIAL_EPOCHS, run)
+            scores.append(students.score_of(project.step(f"trial {number}", run.name, trial)) or 0)
+    best = found[scores.index(max(scores))]
+    epochs = students.epochs_for(best, photos, seconds_left())
+    return {
+        "student": best.student,
+        "size": best.size,
+        "asked": asked,
+        "first_epochs": epochs,
+        "start": best.student,
+        "epochs": epochs,
+    }
+
+
+def _ship(
+    config: BuildConfig,
+    photos: Photos,
+    taught: Taught,
+    choice: dict[str, Any],
+    trained: dict[str, Any],
+    project: Project,
+) -> dict[str, Any]:
+    """Exports the student, judges the file, and only then puts it in the last one's place."""
+    run, key, last = Path(choice["run"]), key_of(choice["key"], config.output.suffix.lower()), project.last("shipped")
+    file = run / f"student{config.output.suffix.lower()}"
+    images = {"cache": taught.cache} if taught.cache else {"data": photos.data}
+    keys = photos.keys | {"max_loss": config.max_loss, "allow_unjudged": True}
+    try:
+        exported = project.step(
+            "export", key, Command("export", {"model": run, "output": file, "int8": True, **images}, keys), file
+        )
+    except TooLossy:
+        console.say("int8 loses too much of this student, so the file is float.")
+        exported = project.step("export", key, Command("export", {"model": run, "output": file}), file)
+    timing = Command("compare", {"model": [file]}, {"only_time": True})
+    latency = project.step("latency", key, timing)["models"][0]["latency_ms"]
+    if latency > OVER_BUDGET * config.budget_ms:
+        raise LogitcacheError(
+            f"{file} takes {latency:.3g} ms in {exported['precision']}, which is over the budget, so {config.output} "
+            "is not written. Take that file, or give a lower --budget-ms for a smaller student."
+        )
+    chain = card.chain(config, photos, taught, choice, exported, latency)
+    report, scores, changes = None, {}, {}
+    if trained["validation_images"]:
+        has_labels = trained["top1"] is not None
+        scored = {"data": photos.data} if has_labels else {"data": config.data, "cache": taught.cache}
+        report = run / "report.html"
+        judging = Command("eval", {"model": file, **scored, "html": report}, photos.keys)
+        scores = project.step("report", key, judging, report, lambda given: card.report(given, chain))
+        if last and last["key"] != choice["key"] and Path(last["file"]).exists():
+            before = project.step("last file", key, Command("eval", {"model": last["file"], **scored}, photos.keys))
+            changes = _changes(before, scores, config, file, comparable=last["asked"] == choice["asked"])
+    if not config.output.exists() or config.output.read_bytes() != file.read_bytes():
+        outputs.write(config.output, file.read_bytes())
+    project.keep("shipped", key, choice | {"file": str(file)})
+    card.write(project, chain)
+    return {
+        **{"bytes": exported["bytes"], "student": choice["student"], "img_size": choice["size"]},
+        **{"precision": exported["precision"], "latency_ms": latency, "report": report and str(report)},
+        **{"top1": scores.get("top1"), "agreement": scores.get("agreement"), "changes": changes},
+    }
+
+
+def _changes(
+    before: dict[str, Any], now: dict[str, Any], config: BuildConfig, file: Path, comparable: bool
+) -> dict[str, float]:
+    """Raises if the new file is plainly worse at the same job."""
+    old, new = students.score_of(before) or 0, students.score_of(now) or 0
+    error = math.sqrt(sum(score * (100 - score) / each["images"] for score, each in ((old, before), (new, now))))
+    then, by_class = (each["recall"] or each["precision"] or {} for each in (before, now))
+    if comparable and then.keys() == by_class.keys() and old - new > max(2 * error, 1):
+        raise LogitcacheError(
+            f"The new file scores {new:.1f} and the last one {old:.1f}, so {config.output} stays as it is. The new one "
+            f"is {file}. Look at its report, or give more --minutes to train it afresh."
+        )
+    return {name: value - then[name] for name, value in by_class.items() if name in then}

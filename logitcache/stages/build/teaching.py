@@ -1,0 +1,124 @@
+"""Chooses the teacher's route and size, and gets its answers for the photos into a cache."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from logitcache import files, public
+from logitcache.config.build import BuildConfig
+from logitcache.config.prompts import prompts_of
+from logitcache.config.teacher import PromptConfig
+from logitcache.errors import ConfigError
+from logitcache.models import loading
+from logitcache.runtime.devices import Compute, int8_sums_saturate
+from logitcache.stages.build.commands import Command
+from logitcache.stages.build.photos import Photos
+from logitcache.stages.build.project import Project, key_of
+
+BACKBONE = "hf-hub:google/siglip2-base-patch16-224"
+SIZES = (224, 160)  # below the last it collapses on some photos
+FLOPS_PER_PIXEL = 720_000
+SHARE = 0.3  # of the time, for which the larger size may be had
+MOST_SHARE = 0.6  # beyond which labelled photos do without a teacher
+
+
+@dataclass(frozen=True)
+class Route:
+    kind: str  # "names", "probe", "teacher", or "labels" for none
+    size: int | None
+    seconds: float  # the estimate; 0 for a teacher of the user's own
+
+
+@dataclass(frozen=True)
+class Taught:
+    cache: Path | None
+    key: str
+    chain: dict[str, str]  # for the card
+
+
+def choose(config: BuildConfig, photos: Photos, compute: Compute) -> Route:
+    if config.teacher:
+        is_text = config.class_names is not None
+        return Route("teacher" if not is_text else "probe" if photos.labelled else "names", None, 0)
+    if config.class_names is None and len(photos.classes) < 2:
+        raise ConfigError(
+            "Tell `build` what the classes are: with --class-names a,b,c, with labels (class folders, or --labels "
+            "FILE), or with a --teacher."
+        )
+    rate = _flops(compute)
+    seconds = {size: photos.count * FLOPS_PER_PIXEL * size**2 / rate for size in SIZES}
+    size = next((size for size in SIZES if seconds[size] <= SHARE * config.seconds), SIZES[-1])
+    is_too_slow = seconds[size] > MOST_SHARE * config.seconds and photos.labelled == photos.count
+    if (photos.are_tagged and photos.labelled) or (is_too_slow and config.class_names is None):
+        return Route("labels", None, 0)
+    return Route("probe" if len(photos.classes) > 1 and photos.labelled else "names", size, seconds[size])
+
+
+def _flops(compute: Compute) -> float:
+    """What the teacher will reach, from a product of matrices in fp32."""
+    if compute.device.type != "cpu":
+        return 1e13
+    square, times = torch.ones(1024, 1024), []
+    for _ in range(8):
+        started = time.perf_counter()
+        square @ square
+        times.append(time.perf_counter() - started)
+    gain = 1 if not compute.choices else 1.3 if int8_sums_saturate() else 2.5
+    return gain * 2 * 1024**3 / sorted(times)[len(times) // 2]
+
+
+def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -> Taught:
+    """Only the photos that are new go through the teacher. Other names or labels just put another head on it."""
+    if route.kind == "labels":
+        return Taught(None, key_of(photos.files_key, photos.labels_key), {"teacher": "none"})
+    teacher, keys = config.teacher or BACKBONE, photos.keys | config.runtime_keys
+    which = key_of(teacher, _state_of(teacher), route.size, photos.classes if route.kind == "teacher" else None)
+    stored = project.folder / f"{'targets' if route.kind == 'teacher' else 'embeddings'}-{which}"
+    again = True if (stored / "local.msgpack").exists() else None
+    flags = {"teacher": [teacher], **photos.flags, "img_size": route.size, "cache": stored}
+    flags |= {"append": again, "skip_changed": again}
+    key, chain = key_of(which, photos.files_key), {"teacher": public.name(os.fspath(teacher))}
+    if route.kind == "teacher":
+        project.step("teacher", key, Command("save", flags, keys), stored)
+        return Taught(stored, key_of(key, photos.labels_key), chain)
+    headless = Command("save", flags | {"topk": 0}, keys | {"augment": "plain"}, "embeddings")
+    project.step("teacher", key, headless, stored)
+
+    prompts = prompts_of(PromptConfig(class_names=config.class_names))
+    head: dict[str, Any] = {"teacher": [teacher], "class_names": _typed_names(config, project)}
+    head_key = key_of(which, prompts and prompts.model_dump(), photos.labels_key)
+    if prompts:
+        chain["prompts"] = "; ".join(" or ".join(own) for own in prompts.descriptions)
+    if route.kind == "probe":
+        probe = project.folder / f"probe-{key_of(head_key, photos.files_key)}"
+        given = {"model": teacher, "class_names": head["class_names"], "data": photos.data, "img_size": route.size}
+        fit = Command("train", given | {"output": probe}, keys | {"cache": stored}, "probe")
+        found = project.step("probe", probe.name, fit, probe)
+        head = {"teacher": [str(probe)]}
+        if found["cross_validated_top1"] is not None:
+            chain["probe"] = f"cross-validated top-1 {found['cross_validated_top1']:.1f}"
+    targets = project.folder / f"targets-{key_of(head_key, photos.files_key)}"
+    answers = Command("save", {"from_cache": stored, **head, **photos.flags, "cache": targets}, keys)
+    project.step("targets", targets.name, answers, targets)
+    return Taught(targets, targets.name, chain)
+
+
+def _typed_names(config: BuildConfig, project: Project) -> str | None:
+    """A copy in the project, so that the project and the photos are all that it takes."""
+    if (prompts := prompts_of(PromptConfig(class_names=config.class_names))) is None:
+        return None
+    text = json.dumps({"names": dict(zip(prompts.names, prompts.descriptions))}, ensure_ascii=False, indent=1)
+    files.write_atomic(path := project.folder / f"names-{key_of(text)}.json", text.encode(), overwrite=False)
+    return str(path)
+
+
+def _state_of(teacher: Any) -> Any:
+    """Of a teacher on disk: what changes when it is trained again."""
+    path = loading.split_path(os.fspath(teacher))[1]
+    paths = sorted(path.iterdir()) if path and path.is_dir() else [path] if path and path.exists() else []
+    return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in paths if each.suffix != ".md"]

@@ -1,0 +1,140 @@
+"""`build`, with tiny models in place of the published ones."""
+
+import functools
+import json
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support import CLASSES, Command, at, cli, make_images, make_teacher
+
+import logitcache
+from logitcache.config.build import BuildConfig
+from logitcache.stages import build
+from logitcache.stages.build import students
+from logitcache.stages.build.project import Project
+from logitcache.stages.build.students import Candidate
+
+pytest.importorskip("onnxruntime")
+BUILD = ["build", "--data", "pile", "--output", "m.onnx", "--set", "students=[small]", "--budget-ms", 500]
+BUILD += ["--set", "max_loss=20"]
+
+
+@pytest.fixture
+def pile(project, monkeypatch):
+    make_images("sorted", 120, seed=3)
+    Path("pile").mkdir()
+    for path in Path("sorted").glob("*/*"):
+        shutil.copy(path, "pile")
+    make_teacher("small", 5, trained=True)
+    shorten(monkeypatch.setattr)
+
+
+def shorten(put=setattr):
+    put(students, "SIZES", (32,))
+    put(students, "TIMED_SIZE", 32)
+    put(students, "default_epochs", lambda photos: 2)
+
+
+def ran(result):
+    return [step["name"] for step in result["steps"] if step["ran"]]
+
+
+@pytest.mark.slow
+def test_a_teacher_and_a_pile_give_a_file_and_a_second_build_does_only_what_is_new(pile):
+    first = cli(*BUILD, "--teacher", "teacher").json
+    assert ran(first) == ["timing", "teacher", "student", "export", "latency", "report"]
+    assert first["agreement"] > 80 and first["top1"] is None and first["bytes"] == Path("m.onnx").stat().st_size
+    assert cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 80
+    assert (
+        "120, of which 0" in Path(first["report"]).read_text()
+        and "`teacher`" in Path("m-project/README.md").read_text()
+    )
+    file = Path("m.onnx").read_bytes()
+    Path("m.onnx").unlink()
+    shutil.copytree("pile", "elsewhere")
+    assert (
+        not ran(cli(*BUILD, "--teacher", "teacher", "--data", "elsewhere").json) and Path("m.onnx").read_bytes() == file
+    )
+    for step in first["steps"][1:3]:  # the commands are as a user could type them
+        assert cli(*shlex.split(step["command"])[1:]).json
+
+    for path in Path("val").glob("*/*"):
+        shutil.copy(path, "pile")
+    second = cli(*BUILD, "--teacher", "teacher").json
+    assert ran(second) == ["teacher", "student", "export", "latency", "report", "last file"]
+    assert (
+        "--append" in second["steps"][1]["command"] and "--student m-project/student-" in second["steps"][2]["command"]
+    )
+    assert Path("m.onnx").read_bytes() != file and set(second["changes"]) <= set(CLASSES)
+
+
+@pytest.mark.slow
+def test_names_and_then_labels_put_new_heads_on_the_same_embeddings(pile):
+    from text_image import make_text_image
+
+    make_text_image("towers")
+    named = [*BUILD, "--teacher", "towers", "--class-names", "blue,green,red", "--set", "max_loss=100"]
+    assert ran(cli(*named).json)[:3] == ["timing", "teacher", "targets"]
+    rows = [f"../pile/{path.name},{path.parent.name}" for path in sorted(Path("sorted").glob("*/*"))[::4]]
+    Path("m-project/labels.csv").write_text("\n".join(["path,label", *rows]))
+    result = cli(*named).json
+    assert ran(result)[:3] == ["probe", "targets", "student"]
+    assert cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 60
+    assert "blue; green; red" in Path("m-project/README.md").read_text()
+
+
+def killed_after(count):
+    shorten()
+    at(Project, "keep", count, signal.SIGKILL)()
+
+
+@pytest.mark.slow
+def test_it_resumes_from_a_kill_at_the_end_of_each_step(pile):
+    command = [*BUILD, "--teacher", "teacher"]
+    for _ in range(12):
+        killed = Command(*command, prepare=functools.partial(killed_after, 2))
+        killed.process.join(120)
+        if killed.process.exitcode == 0:
+            break
+    assert {"timing", "teacher", "student", "shipped"} <= json.loads(Path("m-project/build.json").read_text()).keys()
+    assert not ran(cli(*command).json) and cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 80
+
+
+def test_what_cannot_be_built_is_refused_before_any_work(pile):
+    assert "--class-names" in cli(*BUILD, status=2).stderr
+    assert ".tflite" in cli(*BUILD, "--output", "m.bin", status=2).stderr
+    assert "no project" in cli(*BUILD, "--teacher", "teacher", "--project", "sorted", status=2).stderr
+    Path("m.onnx").write_text("mine")
+    cli(*BUILD, "--teacher", "teacher", status=2)
+    assert Path("m.onnx").read_text() == "mine" and not Path("m-project").exists()
+
+
+def test_trials_are_run_only_where_they_fit_their_share():
+    found = [Candidate(name, 160, seconds) for name, seconds in (("a", 30), ("b", 20), ("c", 5))]
+    assert [len(students.worth_trying(found, seconds)) for seconds in (100, 300, 450, 600)] == [1, 1, 2, 3]
+
+
+def test_a_file_that_is_plainly_worse_does_not_replace_the_last():
+    def scored(top1, classes="ab"):
+        return {"top1": top1, "images": 300, "recall": dict.fromkeys(classes, top1)}
+
+    config = BuildConfig(data="pile", output="m.onnx")
+    assert build._changes(scored(90), scored(88), config, Path("new"), True) == {"a": -2, "b": -2}
+    assert build._changes(scored(90), scored(70, "abc"), config, Path("new"), True) == {"a": -20, "b": -20}
+    with pytest.raises(logitcache.LogitcacheError, match="stays as it is"):
+        build._changes(scored(90), scored(70), config, Path("new"), True)
+
+
+def test_a_probe_takes_its_embeddings_from_a_cache_of_the_same_backbone(project):
+    cli("save", "--teacher", "teacher", "--unlabelled", "data", "--cache", "plain", "--set", "augment=plain")
+    make_images("data", 6, seed=8)
+    probe = ["train", "-c", "probe", "--data", "data", "--val", "val"]
+    own = cli(*probe, "--model", "teacher", "--output", "own").json
+    stored = cli(*probe, "--model", "teacher", "--output", "stored", "--set", "cache=plain").json
+    assert stored["top1"] == own["top1"] > 90 and 0 < abs(stored["loss"] - own["loss"]) < 0.05
+    make_teacher("other", CLASSES, seed=5)
+    assert "another backbone" in cli(*probe, "--model", "other", "--set", "cache=plain", status=3).stderr
+    assert "whole images" in cli(*probe, "--model", "teacher", "--set", "cache=cache", status=2).stderr
