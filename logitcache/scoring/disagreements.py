@@ -40,7 +40,7 @@ def with_teacher(
     expected = _teachers_answers(images, store, config, compute, world)
 
     kind = output_kinds.of_labels(manifest.multi_label)
-    model, classes = model.read_as(kind), list(model.classes)
+    classes, model = list(model.classes), model.read_as(kind)
     is_shared = torch.isin(torch.arange(len(classes)), places)
     network = forward.frozen(model, forward.fastest(model, samples, roots, compute))
     mine = []

@@ -147,7 +147,7 @@ class Taggings(Outcomes):
         cell = cell_writer(self.classes)
 
         def text(row: np.ndarray) -> str:
-            return cell([self.classes[place] for place in np.flatnonzero(row)])
+            return cell([self.classes[place] for place in np.flatnonzero(row).tolist()])
 
         rows = zip(self.samples.keys, map(text, self.expected), map(text, self.given))
         return ["path", reference, "prediction"], sorted(rows)
