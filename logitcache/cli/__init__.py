@@ -191,7 +191,7 @@ _command(
 )
 _command(
     "eval",
-    "Score a model on labelled images.",
+    "Score a model against labels or its teacher, and show its errors.",
     _option("--model", metavar="MODEL", help="The model to score."),
     _CLASS_NAMES,
     _option("--data", metavar="DATA", help="The images; of a split folder, its validation part."),
@@ -199,6 +199,9 @@ _command(
     _VAL_FRACTION,
     _CLASS_MAP,
     _option("--predictions", metavar="FILE", help="Write each image's prediction as CSV."),
+    _option("--html", metavar="FILE", help="Write a page that shows the errors."),
+    _option("--cache", metavar="DIR|URL", help="For images with no labels: score agreement with its teacher."),
+    _option("--teacher", metavar="MODEL", multiple=True, help="That teacher, if it has moved.  [default: the cache's]"),
     *_COMMON,
 )
 _command(

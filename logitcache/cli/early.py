@@ -8,7 +8,7 @@ from logitcache.config.fields import several
 
 _OUTPUTS = {
     "build": ["output"],
-    "eval": ["predictions"],
+    "eval": ["predictions", "html"],
     "predict": ["output"],
     "export": ["output"],
     "compare": ["html"],

@@ -65,15 +65,18 @@ def _scores(result: Any) -> str:
     return f"{text}\nlowest {title}: {', '.join(f'{name} {value:.1f}' for name, value in weakest)}"
 
 
+def _confusions(result: Any) -> list[str]:
+    pairs = [f"{each.label} for {each.prediction} ({each.images})" for each in result.confusions[:5]]
+    return [f"it takes {', '.join(pairs)}"] if pairs else []
+
+
 def _probe(result: Any) -> str:
     lines = [f"{result.model}: a probe with penalty {result.penalty:g} ({time_text(result.seconds)})"]
     if result.cross_validated_top1 is not None:
         lines.append(
             f"cross-validated top-1 {result.cross_validated_top1:.1f} on {result.cross_validated_images:,} images"
         )
-    if result.confusions:
-        pairs = [f"{each.label} for {each.prediction} ({each.images})" for each in result.confusions[:5]]
-        lines.append(f"it takes {', '.join(pairs)}")
+    lines += _confusions(result)
     if result.top1 is not None:
         lines.append(f"validation: {_scores(result)}")
     return "\n".join(lines)
@@ -111,7 +114,8 @@ def distill(result: Any) -> str:
 
 def evaluate(result: Any) -> str:
     left_out = f", without {result.left_out:,} that it has learnt from" if result.left_out else ""
-    return f"{result.images:,} images{left_out}: {_scores(result)}"
+    scores = _scores(result) if result.agreement is None else f"agreement with the teacher {result.agreement:.2f}"
+    return "\n".join([f"{result.images:,} images{left_out}: {scores}", *_confusions(result)])
 
 
 def predict(result: Any) -> str:

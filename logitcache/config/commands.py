@@ -13,6 +13,7 @@ from logitcache.config.fields import (
     Changeable,
     Count,
     Fraction,
+    Models,
     Part,
     Place,
     PlaceOrUrl,
@@ -185,7 +186,7 @@ class EvalConfig(_AskingConfig):
     model: Any
     """The MODEL to score."""
     data: Source
-    """Labelled images. Of a split folder, the validation part is used."""
+    """Images with labels, unless there is a `cache`. Of a split folder, the validation part is used."""
     img_size: Size | None = None
     """Default: the model's own."""
     val_fraction: Fraction = 0.0
@@ -202,6 +203,12 @@ class EvalConfig(_AskingConfig):
     """The labelled images that vote. Default: the training part of the data, or else the scored images themselves."""
     predictions: Place | None = None
     """A CSV file to write, with each image's label, prediction and confidence."""
+    html: Place | None = None
+    """A self-contained page to write, which [shows the errors](commands.md#see-the-errors)."""
+    cache: PlaceOrUrl | None = None
+    """For images with no labels: the model is scored by its agreement with this cache's teacher."""
+    teacher: Models = ()
+    """That teacher, if it has moved or is code. Default: the one that the cache remembers."""
 
 
 class PredictConfig(_AskingConfig):

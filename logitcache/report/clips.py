@@ -2,17 +2,19 @@
 
 import base64
 import io
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
 import torch
 
-from logitcache.data import samples
+from logitcache.data.listing import Root
 from logitcache.data.media import modalities, sound, streams, video
+from logitcache.data.media.decode import decoded_shape
+from logitcache.data.samples import Samples, milliseconds
 from logitcache.models import fronts
 from logitcache.replay.clip_render import frame_times
-from logitcache.replay.view_loader import ViewLoader
 from logitcache.report import markup
 from logitcache.report.markup import Html, tag
 
@@ -20,6 +22,13 @@ SIDE = 252  # twice the width on the page
 SHOWN_FRAMES = 4
 PLAYED_RATE = 16_000
 PLAYED_SECONDS = 10
+
+
+class Files(Protocol):
+    @property
+    def samples(self) -> Samples: ...
+    @property
+    def roots(self) -> Sequence[Root]: ...
 
 
 def of_sound(waveform: np.ndarray, rate: int, *lines: Any) -> Html:
@@ -40,13 +49,14 @@ def of_frames(frames: np.ndarray, *lines: Any) -> Html:
     return markup.figure(np.vstack([np.hstack([first, second]), np.hstack([third, fourth])]), *lines)
 
 
-def of_file(loader: ViewLoader, position: int, *lines: Any) -> Html:
+def of_file(files: Files, position: int, *lines: Any) -> Html:
     """A video from its beginning to its end, or the first seconds of a sound."""
-    recipe, row = loader.recipe, loader.samples.rows[position]
-    length, decoding = samples.milliseconds(row) / 1000, recipe.clip_decoding
-    with streams.verified(loader.roots, loader.samples.keys[position], row) as file:
-        if recipe.modality == "video":
-            height, width = loader.shapes(np.array([position]))[0].tolist()
+    row = files.samples.rows[position]
+    root = files.roots[row["origin"]]
+    length, decoding = milliseconds(row) / 1000, root.clip_decoding
+    with streams.verified(files.roots, files.samples.keys[position], row) as file:
+        if root.modality == "video":
+            height, width = map(int, decoded_shape(row["height"], row["width"], SIDE))
             frames = video.frames(file, frame_times(0, length, SHOWN_FRAMES).tolist(), (height, width), decoding)
             return of_frames(np.stack(list(frames)), *lines)
         (played,) = modalities.excerpts("audio", file, [0], min(length, PLAYED_SECONDS), PLAYED_RATE, decoding)

@@ -22,15 +22,15 @@ LEAST_SURE = 16
 SIDE = 126
 
 
-def whole_image(loader: ViewLoader, position: int, *lines: Any) -> Html:
+def whole_image(files: clips.Files, position: int, *lines: Any) -> Html:
     """A figure that ends with the file's name. An image that has changed is not shown."""
-    key, row = loader.samples.keys[position], loader.samples.rows[position]
+    key, row = files.samples.keys[position], files.samples.rows[position]
     name = key.rpartition("/")[2]
     lines = (*lines, tag("div", name, title=name if os.path.isabs(key) or key.startswith("..") else key))
     with contextlib.suppress(CacheError):
-        if loader.recipe.modality != "image":
-            return clips.of_file(loader, position, *lines)
-        picture = np.asarray(ImageOps.pad(images.whole(loader.roots, key, row), (SIDE, SIDE), color="white"))
+        if files.roots[row["origin"]].modality != "image":
+            return clips.of_file(files, position, *lines)
+        picture = np.asarray(ImageOps.pad(images.whole(files.roots, key, row), (SIDE, SIDE), color="white"))
         return markup.figure(picture, *lines)
     return Html()
 

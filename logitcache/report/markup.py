@@ -29,7 +29,7 @@ class Html(str):
     """Markup, as opposed to text."""
 
 
-def tag(name: str, *children: Any, **attributes: Any) -> Html:
+def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
     pairs = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items()
     )
@@ -37,12 +37,12 @@ def tag(name: str, *children: Any, **attributes: Any) -> Html:
     return Html(f"<{name}{pairs}>" if name in ("img", "meta") else f"<{name}{pairs}>{inner}</{name}>")
 
 
-def document(title: str, *body: Html) -> bytes:
+def document(title: str, *body: Html, style: str = "") -> bytes:
     policy = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
     head = [tag("meta", charset="utf-8"), tag("meta", http_equiv="Content-Security-Policy", content=policy)]
-    page = tag(
-        "html", tag("head", *head, tag("title", title), tag("style", Html(STYLE))), tag("body", *body), lang="en"
-    )
+    head.append(tag("meta", name="viewport", content="width=device-width"))
+    head += [tag("title", title), tag("style", Html(STYLE + style))]
+    page = tag("html", tag("head", *head), tag("body", *body), lang="en")
     return f"<!doctype html>{page}".encode(errors="backslashreplace")
 
 
@@ -98,6 +98,25 @@ def labelled(title: str, points: Sequence[tuple[float, float, str]], unit: str) 
         )
     style = {"xmlns": "http://www.w3.org/2000/svg", "font_family": "sans-serif", "font_size": 11}
     return _chart(title, marks, ("0", f"{xs.max():,.1f} {unit}"), (f"{low:.0f}", f"{high:.0f}"), **style)
+
+
+def band(title: str, points: Sequence[tuple[float, float, float, float]], right_end: str) -> Html:
+    """A line within its interval. The points are (x, y, low, high) in percent, from left to right."""
+    xs, ys, lows, highs = np.array(points).T
+    floor = lows.min() // 10 * 10
+
+    def through(x: np.ndarray, y: np.ndarray) -> str:
+        placed = zip(_LEFT + x / 100 * _WIDTH, _TOP + (100 - y) / (100 - floor) * _HEIGHT)
+        return "L".join(f"{a:.1f} {b:.1f}" for a, b in placed)
+
+    outline = f"M{through(xs, lows)}L{through(xs[::-1], highs[::-1])}Z"
+    line = {"stroke": COLOURS[0], "stroke_width": 2, "stroke_linecap": "round"}
+    marks = [
+        tag("path", d=outline, fill=COLOURS[0], opacity=0.15, **line),
+        tag("path", d=f"M{through(xs, ys)}h0", fill="none", **line),
+    ]
+    box = f"0 0 {_LEFT + _WIDTH + 8} {_TOP + _HEIGHT + 34}"
+    return _chart(title, marks, ("none", right_end), (f"{floor:.0f}", "100"), viewBox=box)
 
 
 def curves(title: str, series: dict[str, list[tuple[float, float]]]) -> Html:

@@ -1,6 +1,6 @@
 """How good a model is on some images: by their labels, or by how often it agrees with the teacher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -64,17 +64,23 @@ class TeacherAnswers:
 
     def agreement(self, model: Model, compute: Compute, batch: int | None) -> float:
         """In percent. Classes are matched by name."""
-        own = {canonical(name): n for n, name in enumerate(ensemble.examine(model)[0].named())}
-        places = torch.tensor([own.get(canonical(name), -1) for name in self.classes])
-        if (places < 0).all():
-            raise ConfigError(
-                f"{model.name} has none of the teacher's classes ({some(self.classes, 3)}), so they cannot agree. "
-                "Give labelled --data, or the --cache that it was distilled from."
-            )
-        answers = self.kind.renumbered(self.answers, places, len(own))
+        names = ensemble.examine(model)[0].named()
+        answers = self.kind.renumbered(self.answers, places_in(model.name, names, self.classes), len(names))
         measure = Agreement(self.images.samples, self.inputs_of(model), answers, self.kind)
         size = batch or ensemble.scoring_batch(model, compute.device)
         return measure.score(forward.frozen(model, compute), compute.device, World(), size)
+
+
+def places_in(model: str, names: Sequence[str], classes: list[str]) -> Tensor:
+    """The place of each of a teacher's `classes` among a model's `names`, or -1."""
+    own = {canonical(name): n for n, name in enumerate(names)}
+    places = torch.tensor([own.get(canonical(name), -1) for name in classes])
+    if (places < 0).all():
+        raise ConfigError(
+            f"{model} has none of the teacher's classes ({some(classes, 3)}), so they cannot agree. "
+            "Give labelled --data, or the --cache that it was distilled from."
+        )
+    return places
 
 
 def ask_teacher(images: Images, finder: ImageFinder, config: CompareConfig, compute: Compute) -> TeacherAnswers:

@@ -12,7 +12,6 @@ from logitcache import console, files
 from logitcache.data.class_names import canonical
 from logitcache.data.listing import Root
 from logitcache.data.samples import Samples, several_hot
-from logitcache.data.tags import cell_writer
 from logitcache.errors import ConfigError, some
 from logitcache.models import sigmoids
 from logitcache.models.model import Model
@@ -20,6 +19,7 @@ from logitcache.runtime.ranks import World
 from logitcache.scoring import average_precision
 from logitcache.scoring.chance import Standing
 from logitcache.scoring.inputs import Pictures
+from logitcache.scoring.outcomes import Outcomes, Taggings
 from logitcache.scoring.top1 import Scores, Validation
 
 MAX_LOG_ODDS = 30  # of a threshold, which is stored as a probability
@@ -61,7 +61,7 @@ class TagValidation(Validation):
         self.stated_thresholds = sigmoids.thresholds(model, self.classes)
         self._restrict = restrict
         self._pictures = Pictures(self.samples, roots, model)
-        self._predicted = np.zeros_like(self.truth)
+        self._predicted, self._logits = np.zeros_like(self.truth), torch.zeros(0)
 
     def digest(self) -> str:
         return files.checksum(self.samples.digest().encode() + np.packbits(self.truth).tobytes())
@@ -86,7 +86,7 @@ class TagValidation(Validation):
         precisions = average_precision.by_class(logits.numpy(), self.truth)
         thresholds = self._thresholds(logits, list(precisions))
         predicted = logits.double().sigmoid() >= thresholds
-        self._predicted = predicted.numpy()
+        self._predicted, self._logits = predicted.numpy(), logits
 
         right, positives = (predicted & truth).sum(0), truth.sum(0)
         recall = {self.classes[place]: float(100 * right[place] / positives[place]) for place in precisions}
@@ -105,14 +105,9 @@ class TagValidation(Validation):
             thresholds=dict(zip(self.classes, thresholds.tolist())),
         )
 
-    def table(self, world: World) -> tuple[list[str], list[tuple[str | float, ...]]]:
-        cell = cell_writer(self.classes)
-
-        def text(row: np.ndarray) -> str:
-            return cell([self.classes[place] for place in np.flatnonzero(row)])
-
-        rows = zip(self.samples.keys, map(text, self.truth), map(text, self._predicted))
-        return ["path", "label", "prediction"], sorted(rows)
+    def outcomes(self, world: World) -> Outcomes:
+        answers = self.truth, self._predicted, self._logits.sigmoid().numpy()
+        return Taggings(self.samples, self._pictures.roots, self.classes, *answers, judged=self.truth.sum(0) > 0)
 
     def _thresholds(self, logits: Tensor, present: list[int]) -> Tensor:
         """As probabilities. A class that no image has gets 0.5."""

@@ -17,6 +17,7 @@ from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
 from logitcache.scoring.chance import Standing, by_recall
 from logitcache.scoring.inputs import Pictures
+from logitcache.scoring.outcomes import Choices, Outcomes
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,11 @@ class Validation:
     def standing(self, scores: dict[str, Any]) -> Standing:
         return by_recall(scores["balanced"] / 100, self.labels.unique(return_counts=True)[1].tolist())
 
-    def table(self, world: World) -> tuple[list[str], list[tuple[str | float, ...]]]:
-        """A header, and a row for each image with what the last scoring predicted. All ranks must call it."""
-        names, keys, labels = self.classes, self.samples.keys, self.labels.tolist()
-        predictions = [row for rows in world.gather(self.predictions) for row in rows]
-        rows = [(keys[n], names[labels[n]], names[predicted], confidence) for n, predicted, confidence in predictions]
-        return ["path", "label", "prediction", "confidence"], sorted(rows)
+    def outcomes(self, world: World) -> Outcomes:
+        """What the last scoring predicted for each image. All ranks must call it."""
+        rows = sorted(row for rows in world.gather(self.predictions) for row in rows)
+        _, given, confidence = map(np.array, zip(*rows))
+        return Choices(self.samples, self._pictures.roots, self.classes, self.labels.numpy(), given, confidence)
 
     def _classifier(
         self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int

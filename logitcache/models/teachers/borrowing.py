@@ -17,7 +17,7 @@ def leaves_untouched(*keys: str) -> Callable[[_Stage], _Stage]:
 
     def decorate(stage: Any) -> Any:
         @functools.wraps(stage)
-        def run(config: Any) -> Any:
+        def run(config: Any, *arguments: Any, **keywords: Any) -> Any:
             with contextlib.ExitStack() as stack:
                 for key in keys:
                     value = getattr(config, key)
@@ -25,7 +25,7 @@ def leaves_untouched(*keys: str) -> Callable[[_Stage], _Stage]:
                         module = each.module if isinstance(each, Teacher) else each
                         if isinstance(module, nn.Module):
                             stack.enter_context(borrowed(module))
-                return stage(config)
+                return stage(config, *arguments, **keywords)
 
         return run
 

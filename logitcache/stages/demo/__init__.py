@@ -97,5 +97,6 @@ def demo(config: DemoConfig) -> DemoResult:
     models = []
     for name, model, result, saw in entries:
         score = evaluate(EvalConfig(model=model, data=case.test, **runtime))
+        assert score.top1 is not None
         models.append(Contestant(name, score.top1, result.parameters, result.steps, saw))
     return DemoResult(models, score.images)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from logitcache.outputs import RunFiles
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.scoring import chance, forward, scorers
+from logitcache.scoring.outcomes import Confusion, commonest_confusions
 from logitcache.scoring.top1 import Scores
 from logitcache.stages.train import stored_embeddings
 from logitcache.training import logistic
@@ -40,19 +41,11 @@ from logitcache.training.outcome import Shape, TrainResult
 from logitcache.training.output import lock
 from logitcache.training.tasks.classification import class_weights
 
-CONFUSIONS = 10  # reported
 _UNUSED = {
     *(key for group in (OptimizerConfig, StepConfig, LossConfig, OutputConfig) for key in group.model_fields),
     *("epochs", "start_size", "drop_path", "recalibrate_bn", "views_per_decode", "decoded_mb"),
     *("render", "resident_mb", "graphs", "fit_head", "augment"),
 } - {"class_weights", "output"}
-
-
-@dataclass(frozen=True)
-class Confusion:
-    label: str
-    prediction: str
-    images: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,8 +235,8 @@ def _require_better_than_chance(fit: logistic.Fit) -> None:
 
 def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
     pairs = list(zip(fit.held_out_labels.tolist(), fit.held_out_predictions.tolist()))
-    mistakes = Counter(sorted(pair for pair in pairs if pair[0] != pair[1]))
-    top1 = 100 * (1 - mistakes.total() / len(pairs)) if pairs else None
+    confusions = commonest_confusions(fit.held_out_labels, fit.held_out_predictions, names)
+    top1 = 100 * (1 - sum(label != other for label, other in pairs) / len(pairs)) if pairs else None
     if top1 is None:
         console.warn(
             "With one distinct image a class nothing is held out, so the probe is neither tested nor calibrated."
@@ -253,7 +246,7 @@ def _findings(fit: logistic.Fit, names: list[str]) -> dict[str, Any]:
     return {
         "cross_validated_top1": top1,
         "cross_validated_images": len(pairs),
-        "confusions": [[names[label], names[other], n] for (label, other), n in mistakes.most_common(CONFUSIONS)],
+        "confusions": [list(astuple(each)) for each in confusions],
         "penalty": fit.penalty,
         "temperature": fit.temperature,
     }
