@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from host import distinct_copies
-from loading import Row
+from loading import Row, paths_in
 from students import SIGLIP, TEACHER_SIZE
 
 PHOTOS, FEW = 660, 60
@@ -38,9 +38,9 @@ def cost(words: list[Any], folder: Path, checkout: Path | None = None, status: i
 def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row]:
     """`data` has class folders. `before` is another checkout, which runs right after each command."""
     (folder := work / "commands").mkdir()
-    pile, few = distinct_copies(data, folder / "pile", PHOTOS), distinct_copies(data, folder / "few", FEW)
-    for number, path in enumerate(sorted(each for each in few.rglob("*") if each.is_file())):
-        (labelled := folder / "labelled" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+    pile, paths = distinct_copies(data, folder / "pile", PHOTOS), sorted(paths_in(data))
+    for path in paths[:: max(1, len(paths) // FEW)][:FEW]:
+        (labelled := folder / "labelled" / path.parent.name).mkdir(parents=True, exist_ok=True)
         photo = shutil.copy(path, labelled)
     for imports in ("torch", "timm", "timm; from transformers import SiglipModel"):
         yield f"limit: `import {imports}`", f"{cost(['-c', f'import {imports}'], folder)[0]:.1f} s", ""

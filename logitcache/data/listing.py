@@ -57,7 +57,8 @@ class Root:
     def addresses(self, keys: Iterable[str]) -> list[str]:
         """Names that are the same whichever folder, list or pattern led to an image."""
         base = os.path.realpath(self.path) if self.path else str(hash(self.source))
-        return [os.path.join(base, key.removeprefix(self.prefix)) for key in keys]
+        paths = (os.path.join(base, key.removeprefix(self.prefix)) for key in keys)
+        return [os.path.normpath(path) if "./" in path else path for path in paths]
 
     def stat(self, keys: Sequence[str], spans: Sequence[Span]) -> list[Stat]:
         return list(self.source.stat(self._entries(keys, spans)))

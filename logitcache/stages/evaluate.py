@@ -55,7 +55,7 @@ class EvalResult:
     left_out: int = 0
     """How many images are not scored, because the model has learnt from them or from copies of them."""
     precision: dict[str, float] | None = None
-    """For each class that the model has given to some image."""
+    """For each class that the model has given to some image. Without labels, the teacher's class counts as right."""
     confusions: list[Confusion] = field(default_factory=list)
     """The commonest mistakes. Without labels, their `label` is the teacher's class. Tags have none."""
     agreement: float | None = None
@@ -153,6 +153,7 @@ def _by_agreement(outcomes: Outcomes, left_out: int) -> EvalResult:
         images=len(outcomes.samples),
         neighbours=None,
         left_out=left_out,
+        precision=outcomes.precision(),
         confusions=outcomes.confusions(),
         agreement=100 * same / total,
     )

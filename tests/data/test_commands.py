@@ -68,3 +68,11 @@ def test_check_says_what_it_did_not_hash(project, monkeypatch):
     assert cli("check", "--no-teacher", "--all").json["unverified"] == []
     flip_bit("data/red/0-2.jpg")
     assert "changed_image" in kinds("--no-teacher", "--all")
+
+
+def test_a_list_that_lies_elsewhere_labels_the_piles_own_images_once(project):
+    Path("notes").mkdir()
+    rows = [f"../{path},{path.parent.name}" for path in sorted(Path("data").glob("*/*"))[::3]]
+    Path("notes/labels.csv").write_text("\n".join(["path,label", *rows]))
+    both = ["--data", "notes/labels.csv", "--unlabelled", "data", "--cache", "new", "--epochs", 0]
+    assert cli("save", "--teacher", "teacher", *both).json["samples"] == 37

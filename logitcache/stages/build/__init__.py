@@ -23,8 +23,9 @@ from logitcache.stages.build.students import Candidate
 from logitcache.stages.build.teaching import Route, Taught
 from logitcache.training.output import lock
 
-TIMING_SECONDS, SHIPPING_SECONDS = 45, 55  # about what the first and the last steps take
-WARM_EPOCHS = 0.2  # of the first run's, for a student that starts from the last one
+TIMING_SECONDS, SHIPPING_SECONDS = 45.0, 55.0  # about what the first and the last steps take
+# Shares of the first run's epochs, for a student that starts from the last one:
+TO_ADD_PHOTOS, TO_RELEARN = 0.15, 0.5
 OVER_BUDGET = 1.1
 
 
@@ -114,12 +115,12 @@ def _choose(
 ) -> dict[str, Any]:
     """The student, its size, the weights that it starts from, and its epochs."""
     asked = key_of(sizes, config.minutes, config.seed)
+    task: dict[str, Any] = {"asked": asked, "prompts": taught.chain.get("prompts"), "labelled": photos.labelled}
     if (last := project.last("shipped")) and last["asked"] == asked and Path(last["run"], "model").exists():
-        epochs = max(2, math.ceil(WARM_EPOCHS * last["first_epochs"]))
-        return {key: last[key] for key in ("student", "size", "asked", "first_epochs")} | {
-            "start": last["run"],
-            "epochs": epochs,
-        }
+        is_same_task = last["prompts"] == task["prompts"] and task["labelled"] <= 1.2 * last["labelled"]
+        epochs = max(2, math.ceil((TO_ADD_PHOTOS if is_same_task else TO_RELEARN) * last["first_epochs"]))
+        kept = {key: last[key] for key in ("student", "size", "first_epochs")}
+        return task | kept | {"start": last["run"], "epochs": epochs}
 
     def worth_trying() -> list[dict[str, Any]]:
         found = students.candidates(sizes, photos, seconds_left(), compute)
@@ -135,13 +136,12 @@ def _choose(
             scores.append(students.score_of(project.step(f"trial {number}", run.name, trial)) or 0)
     best = found[scores.index(max(scores))]
     epochs = students.epochs_for(best, photos, seconds_left())
-    return {
+    return task | {
         "student": best.student,
-        "size": best.size,
-        "asked": asked,
-        "first_epochs": epochs,
         "start": best.student,
+        "size": best.size,
         "epochs": epochs,
+        "first_epochs": epochs,
     }
 
 

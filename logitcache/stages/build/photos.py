@@ -29,6 +29,7 @@ class Photos:
     @classmethod
     def of(cls, config: BuildConfig, project: Path) -> Self:
         labels = config.labels or (project / LABELS if (project / LABELS).is_file() else None)
+        data: Any
         data, unlabelled = (labels, [config.data]) if labels else (config.data, [])
         listings = discovery.listings_of(data, unlabelled, config)
         stated_labels = [label for listing in listings for label in listing.labels]
