@@ -36,8 +36,21 @@ def quickly(command, arguments):
         sized = [] if arguments.count("--img-size") > 1 else ["--img-size", "32"]
         fresh = [] if command == "save" or "probe" in arguments else ["--no-pretrained"]
         return ["--epochs", "2", *sized, *fresh]
+    if command == "build":
+        return [
+            "--teacher",
+            stand_in("hf-hub:siglip"),
+            "--set",
+            "students=[tiny]",
+            "--set",
+            "max_loss=100",
+            "--budget-ms",
+            "500",
+            "--minutes",
+            "0.1",
+        ]
     if "--int8" in arguments:  # such students are little better than chance
-        return ["--set", "max_loss=100"]
+        return ["--set", "max_loss=100", "--set", "allow_unjudged=true"]
     return QUICK if command == "compare" else []
 
 
@@ -129,9 +142,11 @@ def test_tags_page(photos):
     assert '"thresholds": {' in Path("student/model/logitcache.json").read_text()
 
 
+@pytest.mark.slow
 def test_readme(photos):
     follow(PAGES["README.md"])
     assert logitcache.Cache().classes == ["dress", "hat", "shirt"] and Path("student/model/config.json").exists()
+    assert Path("clothes.onnx").exists()
 
 
 def test_commands_page(photos):
