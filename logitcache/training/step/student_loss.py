@@ -1,5 +1,6 @@
 """The student with its loss: one module, so that gradient sync and checkpoints see everything that learns."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from logitcache.replay.plan import ViewSpec
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import Method, Objective, Setup, StepContext
+from logitcache.training.step import cpu_forward
 from logitcache.training.tasks import Task
 
 
@@ -47,6 +49,8 @@ class StudentLoss(nn.Module):
         model = setup.student
         self.student = model.module
         self.forward_student: Callable[[Tensor], Any] = model.module.__call__
+        if model.architecture:
+            self.forward_student = functools.partial(cpu_forward.forward, model.module)
         self.normalize = model.front()
         self._has_frames = model.frames > 1
         self._output_kind = model.output
