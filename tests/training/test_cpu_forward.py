@@ -10,6 +10,7 @@ from timm.models._efficientnet_blocks import InvertedResidual
 from torch import nn
 
 from logitcache.models import hooks
+from logitcache.models.model import Normalize
 from logitcache.training.step import batch_norm, convolutions, cpu_forward
 
 
@@ -126,3 +127,11 @@ def test_the_network_is_left_as_it_was_even_after_an_error():
     with pytest.raises(RuntimeError):
         cpu_forward.forward(network, maps(2, 5, 32, 32))
     assert [vars(layer)["forward"] for layer in network.modules() if "forward" in vars(layer)] == [own]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_views_are_normalized_to_the_same_bits(channels):
+    front = Normalize([0.4, 0.5, 0.6][:channels], [0.2, 0.3, 0.1][:channels])
+    views = torch.randint(256, (2, 5, 21, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    got, expected = cpu_forward.normalized(front, views), front(views)
+    assert torch.equal(got, expected) and got.stride() == expected.stride()

@@ -17,6 +17,7 @@ SHORTEST_SECONDS = 0.05
 SILENCE = 1e-4  # a peak below this is three steps of 16 bits at most
 MARGIN_SECONDS = 0.125  # decoded around an excerpt, so that the decoder and the resampler have settled within it
 _BLOCK = 1 << 16  # samples
+_RAW_BLOCK = 1 << 19  # samples of all channels together
 _UNSTATED_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV header
 _MP3_TAIL = 2048  # bytes: one frame and an ID3v1 tag
 _REWRITE = "Rewrite it with `ffmpeg -i FILE -c copy NEW`"
@@ -83,8 +84,15 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
 
 
 def _blocks(opened: Any, count: float = np.inf) -> Iterator[np.ndarray]:
-    while count > 0 and len(block := opened.read(int(min(count, _BLOCK)), "float32", always_2d=True)):
+    """float32 [channels, samples]"""
+    # libsndfile hands over 16-bit samples in one read, but converts them in many small ones, one sample at a time.
+    is_raw = opened.subtype == "PCM_16" and opened.format in ("WAV", "WAVEX", "RF64", "W64", "AIFF")
+    dtype, most = ("int16", _RAW_BLOCK // opened.channels) if is_raw else ("float32", _BLOCK)
+    while count > 0 and len(block := opened.read(int(min(count, most)), dtype, always_2d=True)):
         count -= len(block)
+        if is_raw:
+            block = block.astype(np.float32)
+            block *= 2**-15
         yield block.T
 
 
@@ -146,6 +154,7 @@ def excerpts(
             if (first := round((start - lead) * own)) or found:
                 opened.seek(first)
             blocks = list(_blocks(opened, (lead + seconds + MARGIN_SECONDS) * own // 1))
-            waveform = np.concatenate([np.zeros(0, np.float32), *channels.mono(blocks, decoding)])
+            parts = channels.mono(blocks, decoding)
+            waveform = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
             found.append(padded(resampled(waveform, own, rate)[round(lead * rate) :], round(seconds * rate)))
     return found

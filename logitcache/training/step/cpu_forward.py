@@ -16,6 +16,7 @@ from timm.models.mobilenetv3 import MobileNetV3
 from torch import Tensor, nn
 from torch.nn import functional
 
+from logitcache.models.model import Normalize
 from logitcache.training.step import batch_norm, convolutions
 
 Forward = Callable[[Tensor], Tensor]
@@ -44,6 +45,17 @@ def forward(network: nn.Module, images: Tensor) -> Any:
     finally:
         for layer in forwards:
             vars(layer).pop("forward", None)
+
+
+def normalized(front: nn.Module, views: Tensor) -> Tensor:
+    """`front(views)`, to the bit. For colour images in channels-last memory, torch would loop over three values."""
+    if not (type(front) is Normalize and views.is_cpu and views.ndim == 4 and front.scale.numel() == 3):
+        return front(views)
+    scale, shift = (
+        each.expand(1, 3, 1, views.shape[3]).contiguous(memory_format=torch.channels_last)
+        for each in (front.scale, front.shift)
+    )
+    return views.to(torch.float32, copy=True).mul_(scale).add_(shift)
 
 
 def _suits(images: Tensor) -> bool:

@@ -119,7 +119,7 @@ class StudentLoss(nn.Module):
 
     def _context(self, batch: Batch, teacher: TeacherOutput) -> StepContext:
         """Runs the student."""
-        images = self.normalize(batch.images)
+        images = cpu_forward.normalized(self.normalize, batch.images)
         heads, seen = self._run(images)
 
         def by_view(rows: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class StudentLoss(nn.Module):
             batch=batch,
             student=self.student,
             images=images,
-            twins=self.normalize(batch.other_images[-1]) if "twins" in self.needs else None,
+            twins=cpu_forward.normalized(self.normalize, batch.other_images[-1]) if "twins" in self.needs else None,
             logits=by_view(heads[0]),
             distillation_logits=by_view(heads[-1]),
             layers=seen,
