@@ -85,6 +85,11 @@ def test_a_block_learns_the_same(act, mode):
     assert_same(block, maps(5, 8, 6, 7))
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_channels_first_inputs_work_too(count):
+    assert_same(unsettled(InvertedResidual(8, 8, 5, exp_ratio=3, act_layer=nn.SiLU)), torch.randn(count, 8, 8, 6))
+
+
 def test_large_means_and_dead_channels_cost_no_precision():
     block = unsettled(InvertedResidual(8, 16, exp_ratio=3, act_layer=nn.SiLU))
     block.conv_pw.weight.data[:2] = 0

@@ -1,4 +1,4 @@
-"""Channels-last maps as matrices, without a copy."""
+"""Maps as matrices of pixels. In channels-last memory these are views."""
 
 import math
 
@@ -16,7 +16,7 @@ def long(maps: Tensor) -> Tensor:
     """[rows, pixels in a row, channels]. torch's loops over a few channels take longer to start than to run."""
     channels = maps.shape[1]
     together = math.gcd(maps.numel() // channels, 1 << (LONG_ROW // channels).bit_length())
-    return maps.permute(0, 2, 3, 1).reshape(-1, together, channels)
+    return maps.permute(0, 2, 3, 1).contiguous().view(-1, together, channels)
 
 
 def along(rows: Tensor, values: Tensor) -> Tensor:
