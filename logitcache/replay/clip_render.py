@@ -37,13 +37,14 @@ def augment_sound(
     waveform: np.ndarray, rate: int, gain: float, shift: float, time_masks: np.ndarray, frequency_masks: np.ndarray
 ) -> np.ndarray:
     count = len(waveform)
-    waveform = np.roll(waveform, round(shift * count))
-    waveform *= np.float32(gain)
+    given, waveform, start = waveform, np.empty_like(waveform), round(shift * count) % count
+    np.multiply(given[: count - start], np.float32(gain), out=waveform[start:])
+    np.multiply(given[count - start :], np.float32(gain), out=waveform[:start])
     if np.ptp(frequency_masks, axis=1).any():
         hertz = 700 * ((1 + rate / 1400) ** frequency_masks - 1)  # the inverse of the mel scale
         length = cv2.getOptimalDFTSize(count)
         # It holds the mean, and then each frequency's real and imaginary part.
-        spectrum = cv2.dft(sound.padded(waveform, length)[None])
+        spectrum = cv2.dft((waveform if length == count else sound.padded(waveform, length))[None])
         for low, high in np.rint(hertz * (length / rate)).astype(int).tolist():
             spectrum[0, max(2 * low - 1, 0) : max(2 * high - 1, 0)] = 0
         waveform = cv2.idft(spectrum, spectrum, cv2.DFT_SCALE | cv2.DFT_REAL_OUTPUT)[0, :count]

@@ -17,7 +17,7 @@ SHORTEST_SECONDS = 0.05
 SILENCE = 1e-4  # a peak below this is three steps of 16 bits at most
 MARGIN_SECONDS = 0.125  # decoded around an excerpt, so that the decoder and the resampler have settled within it
 _BLOCK = 1 << 16  # samples
-_RAW_BLOCK = 1 << 19  # samples of all channels together
+_RAW_BLOCK = 1 << 18  # samples of all channels together
 _UNSTATED_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV header
 _MP3_TAIL = 2048  # bytes: one frame and an ID3v1 tag
 _REWRITE = "Rewrite it with `ffmpeg -i FILE -c copy NEW`"
@@ -48,8 +48,9 @@ def resampled(waveform: np.ndarray, rate: int, wanted: int) -> np.ndarray:
 
 def padded(waveform: np.ndarray, count: int) -> np.ndarray:
     """Exactly that many samples, with silence after a waveform that is too short."""
-    out = np.zeros(count, np.float32)
+    out = np.empty(count, np.float32)
     out[: len(waveform)] = waveform[:count]
+    out[len(waveform) :] = 0
     return out
 
 
@@ -88,6 +89,8 @@ def _blocks(opened: Any, count: float = np.inf) -> Iterator[np.ndarray]:
     # libsndfile hands over 16-bit samples in one read, but converts them in many small ones, one sample at a time.
     is_raw = opened.subtype == "PCM_16" and opened.format in ("WAV", "WAVEX", "RF64", "W64", "AIFF")
     dtype, most = ("int16", _RAW_BLOCK // opened.channels) if is_raw else ("float32", _BLOCK)
+    if is_raw:
+        count = min(count, opened.frames - opened.tell())
     while count > 0 and len(block := opened.read(int(min(count, most)), dtype, always_2d=True)):
         count -= len(block)
         if is_raw:

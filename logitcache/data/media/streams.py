@@ -80,7 +80,7 @@ def _hash_of(place: Place, version: str | None) -> int:
 def verified(roots: Sequence[Root], key: str, row: np.void) -> Iterator[BinaryIO]:
     """A sample's file, proved to hold the bytes that were indexed."""
     root = roots[row["origin"]]
-    place = _large_place(root, key, (int(row["offset"]), int(row["bytes"])))
+    place = _large_place(root, key, (int(row["offset"]), int(row["bytes"]))) if row["bytes"] >= LARGE_BYTES else None
     if place and _hash_of(place, file_stat(place.path).version) == row["hash"]:
         with io.BufferedReader(_Region(place)) as file:
             yield file
