@@ -22,6 +22,7 @@ import host
 import loading
 import models
 import peers
+import steps
 import storage
 import teachers
 import torch
@@ -52,7 +53,7 @@ def main() -> None:
     single = [loading.photos, loading.small, loading.large, host.host]
     tables = {
         "On a GPU": [gpu.gpu_photos, gpu.gpu_small, gpu.nvjpeg],
-        "Commands": [commands.commands, teachers.teachers],
+        "Commands": [commands.commands, teachers.teachers, steps.steps],
         "With no GPU": [
             *single,
             models.teacher,
