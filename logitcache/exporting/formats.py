@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.errors import LogitcacheError, first_line
+from logitcache.exporting.classifier import Classifier, ForApps
 from logitcache.models.formats import onnx, runtimes
 
 
@@ -27,6 +28,7 @@ class Job:
     output: str
     metadata: dict[str, Any]
     int8: bool
+    classifier: Classifier | None = None  # if it is one of images
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,24 @@ def _litert(job: Job) -> bytes:
     import litert_torch
     from litert_torch.quantize import pt2e_quantizer, quant_config
 
+    from logitcache.exporting import tflite_metadata
+
     static = None
     if job.int8:  # the graph is quantised already, and this tells the converter so
         scheme = pt2e_quantizer.get_symmetric_quantization_config(is_per_channel=True)
         static = quant_config.QuantConfig(pt2e_quantizer.PT2EQuantizer().set_global(scheme))
-    converted = litert_torch.convert(job.network, (job.example[:1],), quant_config=static)
-    file = io.BytesIO(converted.model_content())
+    if job.classifier:
+        network = ForApps(job.network, job.classifier, job.int8).eval()
+        images = job.example[:1].permute(0, 2, 3, 1).contiguous()
+        converted = litert_torch.convert(network, sample_kwargs={"images": images}, quant_config=static)
+        data, files = tflite_metadata.described(converted.model_content(), job.classifier.classes)
+    else:
+        data, files = litert_torch.convert(job.network, (job.example[:1],), quant_config=static).model_content(), {}
+    files[f"{runtimes.METADATA}.json"] = json.dumps(job.metadata | {"channels_last": bool(job.classifier)}).encode()
+    file = io.BytesIO(data)
     with zipfile.ZipFile(file, "a") as archive:  # LiteRT's convention for the files that belong to a model
-        archive.writestr(zipfile.ZipInfo(f"{runtimes.METADATA}.json"), json.dumps(job.metadata))
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
     return file.getvalue()
 
 

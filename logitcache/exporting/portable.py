@@ -8,6 +8,7 @@ from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.exporting.classifier import Classifier
 from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
 from logitcache.models import fronts, macs
@@ -44,6 +45,7 @@ class Portable:
             )
         self.model = model
         self._metadata = exported.metadata_of(model, ensemble.examine(model, lone_logit=True)[0])
+        self._classifier = Classifier.of(model)
         folded = reparameterize_model(model.module.cpu().eval())
         self._metadata["macs"] = macs.count(replace(model, module=folded))
         self.network = Network(model.front(), folded, model.frames > 1).eval()
@@ -74,7 +76,7 @@ class Portable:
         metadata |= {"weight_levels": PAIRED_LEVELS} if ranges else {}
         output = self.model.output.name
         name = "waveform" if self.model.hears else "frames" if self.model.clip else onnx.INPUT
-        data, runtime = kind.make(Job(network, self.examples, name, output, metadata, bool(ranges)))
+        data, runtime = kind.make(Job(network, self.examples, name, output, metadata, bool(ranges), self._classifier))
 
         inputs = self.examples if inputs is None else inputs.contiguous()
         got = torch.cat([torch.from_numpy(runtime(part.numpy())) for part in (inputs[:1], inputs[1:]) if len(part)])

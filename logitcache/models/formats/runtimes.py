@@ -73,13 +73,15 @@ class LiteRT(Runtime):
         self._interpreter = Interpreter(model_content=data, num_threads=threads)
         self._interpreter.allocate_tensors()
         self._input = self._interpreter.get_input_details()[0]["index"]
-        self._output = self._interpreter.get_output_details()[0]["index"]
+        self._output = self._interpreter.get_output_details()[-1]["index"]  # any probabilities come before it
         try:
             self.metadata = json.loads(zipfile.ZipFile(io.BytesIO(data)).read(f"{METADATA}.json"))
         except (zipfile.BadZipFile, KeyError):
             self.metadata = {}
 
     def one(self, inputs: np.ndarray) -> np.ndarray:
+        if self.metadata.get("channels_last"):
+            inputs = np.stack([*inputs.swapaxes(0, 1)], axis=-1)  # several times as fast as a transposed copy
         self._interpreter.set_tensor(self._input, inputs)
         self._interpreter.invoke()
         return self._interpreter.get_tensor(self._output)
