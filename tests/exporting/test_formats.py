@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from shipping_support import QUICK, as_teacher, colour_net, drowned_net, export
-from support import cli, distill, everything_in
+from support import cli, distill, everything_in, make_images
 from torch import nn
 
 import logitcache
 
 PACKAGES = {"onnx": "onnxscript", "tflite": "litert_torch", "pte": "executorch"}
+RUNTIMES = {"onnx": ["onnxruntime"], "tflite": ["ai_edge_litert", "mediapipe"], "pte": ["executorch"]}
 PAGE = (Path(__file__).parents[2] / "docs/shipping.md").read_text()
 
 
@@ -26,10 +27,10 @@ def suffix(request):
     return request.param
 
 
-def run_the_page(suffix):
+def run_the_page(runtime):
     """Runs the page's lines where logitcache and timm cannot be imported, and returns what they print."""
     blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    (own,) = [block for block in blocks if f'"student.{suffix}"' in block]
+    (own,) = [block for block in blocks if runtime in block]
     code = f"import sys; sys.modules.update(logitcache=None, timm=None)\n{blocks[0]}\n{own}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -39,6 +40,7 @@ def run_the_page(suffix):
 
 @pytest.mark.slow
 def test_float_and_int8_files_serve_every_command_and_run_alone(project, suffix):
+    make_images("val", 24, seed=1)
     name, small = f"student.{suffix}", f"int8.{suffix}"
     expected = cli("eval", "--model", "teacher", "--data", "val").json
     assert cli("export", "--model", "teacher", "--output", name).json["error"] < 1e-4
@@ -57,7 +59,8 @@ def test_float_and_int8_files_serve_every_command_and_run_alone(project, suffix)
 
     shutil.copy(next(Path("val/green").glob("*.jpg")), "photo.jpg")
     (predicted,) = cli("predict", "--model", name, "--data", "photo.jpg").json["predictions"]
-    assert run_the_page(suffix) == ("green", pytest.approx(predicted["probabilities"][0], abs=1e-5))
+    for runtime in filter(importlib.util.find_spec, RUNTIMES[suffix]):
+        assert run_the_page(runtime) == ("green", pytest.approx(predicted["probabilities"][0], abs=1e-5))
     Path(name).write_bytes(Path(name).read_bytes()[:500])
     assert "Cannot load" in cli("predict", "--model", name, "--data", "photo.jpg", status=2).stderr
 
@@ -70,7 +73,7 @@ def test_int8_is_a_quarter_of_the_size_but_for_a_sensitive_layer(project, suffix
     wide = nn.Linear(512, 512, bias=False)
     wide.weight.data = torch.eye(512)
     model = as_teacher(nn.Sequential(*teacher.module[:-1], spread, wide, gather, teacher.module[-1]))
-    result = export(model, f"model.{suffix}", int8=True, data="val")
+    result = export(model, f"model.{suffix}", int8=True, data="data")
     assert (result.float_layers, result.top1) == (["2"], 100)
     assert result.bytes < 1.3 * 512 * 512
 
