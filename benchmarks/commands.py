@@ -45,12 +45,12 @@ def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row
     for imports in ("torch", "timm", "timm; from transformers import SiglipModel"):
         yield f"limit: `import {imports}`", f"{cost(['-c', f'import {imports}'], folder)[0]:.1f} s", ""
 
-    def row(title: str, *words: Any, status: int = 0, compared: bool = True) -> Row:
-        """A word that ends in * is an output, of which each checkout has its own."""
+    def row(title: str, *words: Any, status: int = 0, compared: bool = True, new: tuple[str, ...] = ()) -> Row:
+        """A word that ends in * is an output, of which each checkout has its own. `before` is not given `new`."""
 
         def run(checkout: Path | None, suffix: str) -> tuple[float, float]:
             own = [f"{suffix}{word[:-1]}" if str(word).endswith("*") else word for word in words]
-            return cost(["-m", "logitcache", *own], folder, checkout, status)
+            return cost(["-m", "logitcache", *own, *(() if checkout else new)], folder, checkout, status)
 
         seconds, memory = run(None, "")
         detail = f"{memory:.1f} GB"
@@ -76,7 +76,7 @@ def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row
     yield row("`distill`, two epochs of MobileNetV3-S at 128 px", *student, compared=False)
     yield row("`export`", "export", "--model", "student", "--output", "float.onnx*")
     int8 = ["export", "--model", "student", "--int8", *cache, "--output", "int8.onnx*"]
-    yield row("`export --int8`", *int8)
+    yield row("`export --int8`", *int8, new=("--set", "allow_unjudged=true"))
     yield row("`predict` of one photo from ONNX", "predict", "--model", "float.onnx*", "--data", photo)
     yield row(f"`predict` of {PHOTOS}", "predict", "--model", "float.onnx*", "--data", pile, "--output", "p.csv*")
     yield row("`compare` of both files", "compare", "--model", "float.onnx", "--model", "int8.onnx", compared=False)

@@ -6,6 +6,7 @@ point. What lies between layers is left in float, for the runtime to fuse where 
 
 import copy
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -56,7 +57,8 @@ class Int8Graph:
 
         Without `rounds_weights` the weights stay float, and the graph says how to round them.
         """
-        result = fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph)).eval()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11's, about its own code
+            result = fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph)).eval()
         found = int8_layers.find(result, self._network)
         chosen = [(layer, weight) for layer, (weight, _) in zip(found, self._weights) if layer.name in ranges]
         sites = _sites(chosen, ranges)
