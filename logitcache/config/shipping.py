@@ -62,7 +62,7 @@ class CompareConfig(TeacherConfig, RuntimeConfig, ScoringConfig):
     only_time: bool = False
     """Look for no images, and score nothing."""
     img_size: Size | None = None
-    """Default: each model's own."""
+    """Default: each model's own, which an exported file always keeps."""
     threads: Count | None = None
     """Threads of the runtimes. Default: 1 for the timing, and the cores for the scoring."""
     timing_seconds: Annotated[float, Field(gt=0)] = 1.0

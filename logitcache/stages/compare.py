@@ -35,6 +35,7 @@ def compare(config: CompareConfig) -> CompareResult:
     compute = Compute.for_scoring(config)
     specs = [each for spec in config.model for each in _runs_in(spec)]
     models, config = clips.all_for_data([with_known_inputs(loading.load(spec)) for spec in specs], config)
+    models = [m if isinstance(m.module, exported.Network) else clips.resized(m, config.img_size) for m in models]
     finder = ImageFinder(config, specs, models)
     images = None if config.only_time else finder.held_out()
     lacks_images = images is None and not config.only_time and not any(model.headless for model in models)

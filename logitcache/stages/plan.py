@@ -22,6 +22,7 @@ from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.save import create_cache, pilot, sample_lists, views
 from logitcache.training import assemble
+from logitcache.training.step import cpu_forward
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
 
@@ -115,7 +116,7 @@ def student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
         started = time.perf_counter()
         optimizer.zero_grad()
         with compute.autocast():
-            loss = module(images).float().square().mean()
+            loss = cpu_forward.of(module, student.architecture)(images).float().square().mean()
         loss.backward()
         optimizer.step()
         next(module.parameters()).sum().item()  # waits for the device

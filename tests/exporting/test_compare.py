@@ -82,6 +82,14 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.slow
+def test_untrained_models_are_timed_in_int8_at_the_size_asked_for(files):
+    models = [colour_net(layers=1), files[3]]
+    config = logitcache.CompareConfig(model=models, int8=True, img_size=32, only_time=True, timing_seconds=0.01)
+    converted, file = logitcache.compare(config).models
+    assert (converted.precision, converted.img_size, converted.macs) == ("int8", (32, 32), 32 * 32 * 3 * 4 + 4 * 3)
+    assert (file.precision, file.img_size, file.top1) == ("float", (16, 16), None)
+
+
 def test_runs_and_files_side_by_side(project, files):
     run = distill("runs/a", val="val")
     result = cli("compare", "--model", "runs", *files, "--data", "val", "--html", "page.html", *QUICK).json

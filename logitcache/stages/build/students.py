@@ -22,7 +22,7 @@ SIZES = (224, 192, 160, 128, 96, 64)
 TIMED_SIZE = 160
 MARGIN = 0.9  # of the budget: some layers may have to stay in float
 BATCH = 32
-OVERHEAD = 1.15  # of an epoch over its steps: views, validation and checkpoints
+OVERHEAD = 1.05  # of an epoch over a step on every photo: it adds views and checkpoints, and only scores some photos
 FLOOR_EPOCHS = 0.6  # what fitting the floor costs
 ENOUGH = 0.6  # of the default number of epochs. With fewer, a student that is cheaper to train does better
 TRIAL_SHARE, TRIAL_EPOCHS = 0.3, 2
@@ -68,7 +68,7 @@ def candidates(sizes: dict[str, list[int]], photos: Photos, seconds: float, comp
     for student, own in sizes.items():
         size = min(own[0], TIMED_SIZE)
         model = loading.resized(loading.load(student), (size, size))
-        view = student_seconds(model, BATCH // 2, arithmetic.fastest([model], compute.for_training()))
+        view = student_seconds(model, BATCH, arithmetic.fastest([model], compute.for_training()))
         options = [Candidate(student, each, OVERHEAD * photos.count * view * (each / size) ** 2) for each in own]
         found.append(next((each for each in options if each.epochs_in(seconds) >= wanted), options[-1]))
     # Below the timed size every student loses more than any of them differ by.

@@ -47,6 +47,11 @@ def forward(network: nn.Module, images: Tensor) -> Any:
             vars(layer).pop("forward", None)
 
 
+def of(network: nn.Module, architecture: str | None) -> Callable[[Tensor], Any]:
+    """How training calls a network. One that is not timm's may do anything with its layers, so it is left alone."""
+    return partial(forward, network) if architecture else network.__call__
+
+
 def normalized(front: nn.Module, views: Tensor) -> Tensor:
     """`front(views)`, to the bit. For colour images in channels-last memory, torch would loop over three values."""
     if not (type(front) is Normalize and views.is_cpu and views.ndim == 4 and front.scale.numel() == 3):

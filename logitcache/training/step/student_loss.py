@@ -1,6 +1,5 @@
 """The student with its loss: one module, so that gradient sync and checkpoints see everything that learns."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -48,9 +47,7 @@ class StudentLoss(nn.Module):
         super().__init__()
         model = setup.student
         self.student = model.module
-        self.forward_student: Callable[[Tensor], Any] = model.module.__call__
-        if model.architecture:
-            self.forward_student = functools.partial(cpu_forward.forward, model.module)
+        self.forward_student = cpu_forward.of(model.module, model.architecture)
         self.normalize = model.front()
         self._has_frames = model.frames > 1
         self._output_kind = model.output
