@@ -112,7 +112,7 @@ def test_the_limit_is_in_points_and_holds_for_each_class():
 def test_a_file_that_cannot_be_judged_is_not_written(project):
     shutil.rmtree("cache")
     with pytest.raises(logitcache.ConfigError, match="12 images"):
-        export(colour_net(), int8=True, data="val", cache="cache")
+        export(colour_net(), int8=True, data="val")
     shutil.rmtree("data/red")
     with pytest.raises(logitcache.ConfigError, match="finds red in none"):
         export(colour_net(), int8=True, data="data")

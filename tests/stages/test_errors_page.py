@@ -185,7 +185,8 @@ def test_a_plain_cache_needs_neither_its_teacher_nor_its_folder_of_images(pile):
     options = ["--model", "swapped", "--data", "moved", "--cache", "plain", "--html", PAGE, "--predictions", "all.csv"]
     result = cli("eval", *options).json
     assert result["agreement"] == pytest.approx(100 * 12 / 37) and result["images"] == 37
-    assert [result[key] for key in ("top1", "top5", "balanced", "loss", "recall", "precision")] == [None] * 6
+    assert [result[key] for key in ("top1", "top5", "balanced", "loss", "recall")] == [None] * 5
+    assert result["precision"]["blue"] == 0  # against the teacher
     assert result["confusions"][0] == {"label": "blue", "prediction": "red", "images": 13}
     assert "teacher: " in captions()[0] and "mistake" not in PAGE.read_text()
     assert list(rows("all.csv")[0]) == ["path", "teacher", "prediction", "confidence"]

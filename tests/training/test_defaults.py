@@ -27,7 +27,7 @@ from support import (
 
 import logitcache
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe, RecipeConfig
-from logitcache.data.listing import Root
+from logitcache.data import copies
 from logitcache.data.samples import ROW, Samples
 from logitcache.models import students
 from logitcache.scoring import chance
@@ -198,20 +198,18 @@ def test_ranks_fit_one_floor(backbone):
 
 
 @pytest.mark.parametrize(("count", "held"), [(99, 0), (100, 10), (3068, 306), (50_000, 1000)])
-def test_a_tenth_is_held_out_but_never_all_of_a_class(count, held):
+def test_a_tenth_is_held_out_but_never_all_of_a_class(count, held, monkeypatch):
     rows = np.zeros(count, ROW)
     rows["hash"] = np.random.default_rng(0).integers(2**63, size=count)
-    sounds = (Root(None, None, modality="audio"),)  # which are not opened to look for near copies
+    monkeypatch.setattr(copies, "MOST_IMAGES", 0)  # there are no files in which to look for near copies
     keys, lost = [str(n) for n in range(count)], np.zeros(count, bool)
-    share = validation_images.default_share(
-        (Samples.of(rows, keys, ["a"] * count), sounds), {"a": 0}, lost, False, None
-    )
+    share = validation_images.default_share((Samples.of(rows, keys, ["a"] * count), ()), {"a": 0}, lost, False, None)
     assert (len(share.samples) if share else 0) == held
     if share:
         labels = ["rare" if n == share.mask.argmax() else "a" for n in range(count)]
         samples = Samples.of(rows, keys, labels)
         assert (
-            len(validation_images.default_share((samples, sounds), {"a": 0, "rare": 1}, lost, False, None).samples)
+            len(validation_images.default_share((samples, ()), {"a": 0, "rare": 1}, lost, False, None).samples)
             == held - 1
         )
 
