@@ -97,12 +97,14 @@ def test_tutorial_then_python_page(photos):
 
 @pytest.mark.slow
 def test_methods_page(photos):
+    Path("val").rename("labelled")
     follow(halves("methods.md", "### Growing branches")[0])
     assert Path("widths/models.svg").exists() and Path("both/width-0.5").exists() and Path("folded/model").exists()
 
 
 @pytest.mark.slow
 def test_methods_page_on_growing_and_pruning(photos):
+    Path("val").rename("labelled")
     cli("save", "--teacher", "tiny", "--data", "photos", "--epochs", "2")
     network = follow(halves("methods.md", "### Growing branches")[1])["network"]
     assert network.conv_head.out_channels < 1280 and Path("grown/model").exists()
@@ -144,6 +146,8 @@ def test_tags_page(photos):
 
 @pytest.mark.slow
 def test_readme(photos):
+    for path in list(Path("photos").glob("*/*")):
+        path.rename(f"photos/{path.parent.name}-{path.name}")
     follow(PAGES["README.md"])
     assert logitcache.Cache().classes == ["dress", "hat", "shirt"] and Path("student/model/config.json").exists()
     assert Path("clothes.onnx").exists()

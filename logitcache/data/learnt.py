@@ -68,6 +68,9 @@ class Learnt:
         text = base64.b64encode(listed.astype("<u8").tobytes()).decode()
         return whole.getvalue(), {"hashes": text, "bound": f"{bound:x}", "whole": files.checksum(whole.getvalue())}
 
+    def is_exactly(self, samples: Samples) -> bool:
+        return np.array_equal(np.unique(samples.rows["hash"]), self.hashes)
+
     def holds(self, samples: Samples, roots: Sequence[Root]) -> np.ndarray:
         """A mask of the samples that were learnt from, are near copies of such, or may well be."""
         hashes = samples.rows["hash"]

@@ -19,6 +19,7 @@ class ModelNotes(TypedDict, total=False):
     val_fraction: float
     holds_out: str | None  # "labelled" or "any", if the run chose its validation images unasked
     learnt: dict[str, Any]  # its training images, as `Learnt.stored` gives them; loading adds the `run` folder
+    validated_on_training_set: bool
     unasked: list[str]  # the settings that the run chose for itself, which `save` does not inherit
     # How to use it:
     task: str

@@ -78,7 +78,7 @@ def joined(device: torch.device) -> Iterator[World]:
         yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
     except RuntimeError as error:
         again = "Run the same command again to resume."
-        if "gloo" in str(error).lower():
+        if "gloo" in str(error).lower() or isinstance(error, dist.DistNetworkError):
             raise LogitcacheError(f"Another rank has failed or gone. {again}") from error
         if isinstance(error, dist.DistError):
             raise LogitcacheError(f"The ranks could not exchange data: {str(error).strip()}\n{again}") from error

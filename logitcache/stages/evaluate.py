@@ -87,7 +87,11 @@ def evaluate_with(config: EvalConfig, leading: Sequence[Html] = ()) -> EvalResul
         everything, roots = index(listings, config, hears=model.hears).samples, discovery.roots_of(listings)
         held = shares.held_out_from([model.notes], everything, roots, config.val_fraction)
         given = everything.take(held) if config.val_fraction else everything
-        samples = given if config.score_learnt else unseen(given, roots, Learnt.of_models([model.notes]), model.name)
+        learnt = None if config.score_learnt else Learnt.of_models([model.notes])
+        if learnt and model.notes.get("validated_on_training_set") and learnt.is_exactly(given):
+            console.say("This is a training score, like those of the model's run.")
+            learnt = None
+        samples = unseen(given, roots, learnt, model.name)
         audible.require(model, samples, roots, config)
         left_out = len(given) - len(samples)
         size = (

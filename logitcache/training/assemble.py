@@ -151,6 +151,8 @@ def prepare(
         notes: ModelNotes = {"command": spec.command, "recipe": loader.recipe.in_use(), **spec.notes}
         notes |= {"parameters": parameters, "macs": macs, "val_fraction": spec.val_fraction, "images": spec.data.count}
         notes |= {"unasked": own["unasked"], "holds_out": spec.holds_out}
+        if spec.held_out and learnt.is_exactly(spec.held_out[0]):
+            notes["validated_on_training_set"] = True
         # A new run with these settings is to choose its share as this one did.
         settings = {
             key: value for key, value in _plain(resolved).items() if not (spec.holds_out and key == "val_fraction")

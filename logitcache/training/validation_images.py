@@ -83,6 +83,8 @@ def to_score(
         if not known.all() and 2 * known.sum() > len(resumed["validation_images"]):
             console.say(f"The run keeps to its own {known.sum():,} validation images, so that its epochs compare.")
             samples = samples.take(known)
+    elif learnt.is_exactly(samples):
+        console.say("The validation images are the training set itself, so every score is a training score.")
     elif not config.score_learnt and (unasked or not resumed):
         try:
             samples = unseen(samples, roots, learnt, "the model")

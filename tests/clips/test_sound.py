@@ -22,6 +22,7 @@ from logitcache.data.media import sound
 from logitcache.data.media.decode import Header, Undecodable
 from logitcache.models import fronts
 from logitcache.replay import clip_render
+from logitcache.scoring import clip_inputs
 
 AUDIO = ["-c", "audio", "--set", "clip_seconds=0.5"]
 
@@ -141,7 +142,8 @@ def test_every_source_gives_the_same_views(sounds, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("data", ["data", "data.tar", "data.zip"])
-def test_memory_does_not_grow_with_a_files_length(empty, data):
+def test_memory_does_not_grow_with_a_files_length(empty, data, monkeypatch):
+    monkeypatch.setattr(clip_inputs, "PIECE_BYTES", 1 << 20)
     make_sounds("data", 3)
     save(hearing(), "audio", cache="warm")  # so that no import is counted
     soundfile.write("data/red/long.wav", np.tile(tone(2100, 1, 16_000), 1000), 16_000)  # 32 MB
@@ -150,7 +152,7 @@ def test_memory_does_not_grow_with_a_files_length(empty, data):
             tar.add(path)
             archive.write(path)
     tracemalloc.start()
-    assert save(hearing(), "audio", data=data).samples == 4
+    assert save(hearing(), "audio", data=data, out_of_band="ignore").samples == 4  # that check holds a whole minute
     replayed(0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -211,7 +213,8 @@ def test_from_labels_to_an_onnx_file_that_takes_a_waveform(sounds):
     (logits,) = session.run(None, {"waveform": np.stack([tone(HERTZ[name], 0.5, 8000) for name in CLASSES])})
     assert logits.argmax(1).tolist() == [0, 1, 2]
     assert cli("eval", "--model", "s.onnx", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-3)
-    assert cli("export", "--model", "s", "--output", "int8.onnx", "--int8", "--data", "val").json["top1"] > 90
+    int8 = ["--int8", "--data", "val", "--set", "allow_unjudged=true"]
+    assert cli("export", "--model", "s", "--output", "int8.onnx", *int8).json["top1"] > 90
     files = cli("compare", "--model", "s.onnx", "--model", "int8.onnx", "--data", "val", "--set", "timing_seconds=0.01")
     assert files.json["models"][0]["top1"] == result["top1"]
 

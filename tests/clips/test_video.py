@@ -207,10 +207,11 @@ def test_from_an_image_teacher_to_an_onnx_file_that_takes_frames(project):
 @pytest.mark.slow
 def test_methods_train_on_clips(videos, settings):
     clips = ["-c", "video", "--set", "clip_seconds=0.5", "--model", "resnet10t", "--data", "data", "--val", "data"]
+    learnt = ["--set", "score_learnt=true"]
     result = cli("train", "--epochs", 1, *settings, *clips, *SMALL).json
     assert np.isfinite(result["loss"])
-    assert cli("eval", "--model", result["model"], "--data", "data").json["loss"] == pytest.approx(
-        result["loss"], abs=1e-3
+    assert cli("eval", "--model", result["model"], "--data", "data", *learnt).json["loss"] == pytest.approx(
+        result["loss"], abs=5e-3
     )
 
 

@@ -9,7 +9,7 @@ import logitcache
 from logitcache.config import presets
 from logitcache.config.commands import COMMANDS
 
-REQUIRED = {"student": "x", "model": "x", "data": "x", "output": "x"}
+REQUIRED = {"student": "x", "model": "x", "data": "x", "output": "x.onnx"}
 
 
 def distill(*names, overrides=(), **flags):
@@ -97,6 +97,8 @@ def test_bad_overrides_and_names():
 def test_shipped_presets_run_and_say_whether_they_were_measured(project, name):
     assert "measured" in presets.shipped()[name].read_text().lower()
     for command, config in COMMANDS.items():
+        if command == "build" and name in ("audio", "video"):  # it is for images
+            continue
         presets.build(command, [name], **{key: value for key, value in REQUIRED.items() if key in config.model_fields})
     if name in ("relation", "probe", "audio", "video"):  # test_methods.py, test_probe.py and tests/clips run these
         return

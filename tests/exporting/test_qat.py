@@ -35,7 +35,9 @@ def test_a_new_student_learns_and_is_exported_with_no_images(project):
     assert cli("eval", "--model", "run", "--data", "val").json["loss"] == pytest.approx(result["loss"], abs=1e-4)
     images = views("cache", 0)[0]
     shutil.rmtree("cache")
-    exported = cli("export", "--model", "run", "--int8", "--output", "run.onnx").json
+    exporting = ["export", "--model", "run", "--int8", "--output", "run.onnx"]
+    assert "judged on images" in cli(*exporting, status=2).stderr
+    exported = cli(*exporting, "--set", "allow_unjudged=true").json
     assert (exported["precision"], exported["top1"]) == ("int8", None)
     got = loading.load("run.onnx").try_on(images).softmax(1)
     assert 0 < (got - plain_timm("run/model", images)).abs().mean() < 0.02

@@ -91,7 +91,6 @@ def test_a_model_its_file_and_its_offspring_know_their_images(project):
         assert "score_learnt" in cli("eval", "--model", model, "--data", "data", status=2).stderr
     cli("compare", "--model", "teacher", "--model", "m.onnx", "--data", "data", status=2)
     assert cli("eval", "--model", "run", "--data", "data", "--set", "score_learnt=true").json["images"] == 37
-    assert "score_learnt" in cli(*TRAIN, "--data", "data", "--val", "data", "--output", "other", status=2).stderr
 
 
 def test_a_note_too_short_for_all_images_leaves_out_those_that_it_cannot_tell(project, monkeypatch):
@@ -174,3 +173,14 @@ def test_models_of_different_pixel_ranges_are_not_scored_with_one(project):
         shutil.copytree("teacher", name)
         Path(name, "logitcache.json").write_text(f'{{"pixel_range": [0, {white}]}}')
     assert "pixel_range" in cli("compare", "--model", "a", "--model", "b", "--data", "val", status=2).stderr
+
+
+def test_a_run_that_is_given_its_training_set_to_validate_on_says_so(project):
+    arguments = ["train", "--model", "teacher", "--data", "data", "--epochs", 1]
+    result = cli(*arguments, "--val", "data", "--output", "same")
+    assert "every score is a training score" in result.stderr and result.json["validation_images"] == 37
+    again = cli("eval", "--model", "same", "--data", "data")
+    assert "a training score" in again.stderr and again.json["top1"] == result.json["top1"]
+    shutil.copytree("data/red", "part/red")
+    assert "would flatter" in cli("eval", "--model", "same", "--data", "part", status=2).stderr
+    assert "would flatter" in cli(*arguments, "--val", "part", "--output", "other", status=2).stderr

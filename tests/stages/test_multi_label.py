@@ -100,13 +100,14 @@ def test_an_exported_file_keeps_the_task_and_the_thresholds(student):
     written = cli("export", "--model", "run", "--output", "tags.onnx", "--data", "val").json
     assert written["map"] == pytest.approx(student.map) == written["float_map"]
     comparing = ["compare", "--model", "tags.onnx", "--set", "timing_seconds=0.01"]
-    compared = cli(*comparing, "--data", "val").json
+    compared = cli(*comparing, "--model", "run", "--data", "val").json  # only the run knows the near copies
     assert compared["ranked_by"] == "map" and compared["models"][0]["map"] == written["map"]
     shutil.copytree("val", "bare/val", ignore=shutil.ignore_patterns("*.csv"))
     Path("cache").rename("aside")
     assert cli(*comparing, "--data", "bare", "--teacher", "run").json["models"][0]["agreement"] == 100
     scored = cli("eval", "--model", "tags.onnx", "--data", "val").json
-    assert scored["thresholds"] == student.thresholds and scored["f1"] == pytest.approx(student.f1)
+    own = cli("eval", "--model", "run", "--data", "val", "--set", "score_learnt=true").json
+    assert scored["thresholds"] == student.thresholds and scored["f1"] == pytest.approx(own["f1"])
 
 
 def test_inspect_finds_a_missing_tag_and_a_wrong_one(student):
@@ -240,7 +241,8 @@ def test_an_int8_file_keeps_its_one_logit(empty):
     pytest.importorskip("onnxruntime")
     make_images("data", 16, classes=["blue", "green"])
     make_teacher("yes", ["green"])
-    cli("export", "--model", "yes", "--output", "yes.onnx", "--int8", "--data", "data", "--set", "max_loss=100")
+    lenient = ["--set", "max_loss=100", "--set", "allow_unjudged=true"]
+    cli("export", "--model", "yes", "--output", "yes.onnx", "--int8", "--data", "data", *lenient)
     assert loading.load("yes.onnx").output_count() == 1
     (own,), (file,) = (
         cli("predict", "--model", model, "--data", "data/blue/0-0.png").json["predictions"]
@@ -323,7 +325,7 @@ def test_a_transformers_config_says_what_its_outputs_are(student, stated, words)
     if words:
         with pytest.raises(lc.ConfigError, match=f"{words}.*task=multilabel"):
             save("vit", cache="new")
-    save("vit", cache="new", epochs=1, task=words and "multilabel")
+    save("vit", cache="new", epochs=1, task=words and "multilabel", trust_teacher=True)
     assert lc.Cache("new").task == "multilabel"
 
 

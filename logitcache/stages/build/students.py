@@ -1,5 +1,6 @@
 """Finds the students and sizes that fit the latency, and picks the one that learns most in the time."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +79,7 @@ def candidates(sizes: dict[str, list[int]], photos: Photos, seconds: float, comp
 def worth_trying(found: list[Candidate], seconds: float) -> list[Candidate]:
     """The first few whose trials fit into their share of the time. One alone needs none."""
     costs = [(TRIAL_EPOCHS + FLOOR_EPOCHS) * each.epoch_seconds for each in found]
-    count = max(n for n in range(len(found) + 1) if sum(costs[:n]) <= TRIAL_SHARE * seconds)
+    count = sum(total <= TRIAL_SHARE * seconds for total in itertools.accumulate(costs))
     return found[: max(count, 1)]
 
 
