@@ -75,7 +75,7 @@ def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row
     student = ["distill", "--student", STUDENT, "--img-size", 128, "--epochs", 2, "--output", "student"]
     yield row("`distill`, two epochs of MobileNetV3-S at 128 px", *student, compared=False)
     yield row("`export`", "export", "--model", "student", "--output", "float.onnx*")
-    int8 = ["export", "--model", "student", "--int8", *cache, "--output", "int8.onnx*"]
+    int8 = ["export", "--model", "student", "--int8", "--set", "max_loss=5", *cache, "--output", "int8.onnx*"]
     yield row("`export --int8`", *int8, new=("--set", "allow_unjudged=true"))
     yield row("`predict` of one photo from ONNX", "predict", "--model", "float.onnx*", "--data", photo)
     yield row(f"`predict` of {PHOTOS}", "predict", "--model", "float.onnx*", "--data", pile, "--output", "p.csv*")
