@@ -27,7 +27,8 @@ def command(request, project):
     if request.param == "relation":
         make_transformer("teacher", 24), make_transformer("small", 16)
     if "new" in COMMANDS[request.param]:
-        cli("save", "-c", "embeddings", "--teacher", "teacher", "--data", "data", "--cache", "new", "--epochs", "2")
+        saving = ["save", "-c", "embeddings", "--teacher", "teacher", "--data", "data", "--cache", "new"]
+        cli(*saving, "--epochs", "2", "--set", "trust_teacher=true")  # its head may be random
     return [*COMMANDS[request.param], "-c", request.param, "--val", "val", "--epochs", "2", "-b", "9"]
 
 
