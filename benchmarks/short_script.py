@@ -1,11 +1,14 @@
 """What a short script gives: a head on frozen features, and a fine-tuning loop. Both learn a cache's probabilities.
 
+python benchmarks/short_script.py TRAIN TEST MODEL PX EPOCHS    runs them on labels instead
+
 The loop starts from that head, and draws fresh crops, flips and colour jitter. It learns by KL at temperature 2, with
 AdamW at batch 32, a rate of 0.003 times each tensor's size, and a cosine with a tenth of warm-up.
 It holds no photo out.
 """
 
 import math
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -23,14 +26,10 @@ BATCH, TEMPERATURE, RELATIVE_RATE = 32, 2, 0.003
 
 
 class Script:
-    def __init__(self, cache: Path, photos: Path, test: Path, student: str, size: int, bf16: bool) -> None:
-        opened = logitcache.Cache(cache)
-        records, classes = opened.records(0), opened.classes
-        rest = np.exp(records.log_tail.astype(np.float32)) / max(len(classes) - opened.topk, 1)
-        probs = torch.from_numpy(rest)[:, None].repeat(1, len(classes))
-        probs.scatter_(1, torch.from_numpy(records.indices).long(), torch.from_numpy(records.probs).float())
-        self.targets = (probs.clamp(min=1e-12).log() / TEMPERATURE).softmax(1)
-        self.photos = [cv2.imread(str(photos / key), cv2.IMREAD_COLOR_RGB) for key in opened.keys]
+    def __init__(self, cache: Path | None, photos: Path, test: Path, student: str, size: int, bf16: bool) -> None:
+        """With no cache it learns the names of the photos' folders."""
+        keys, classes, self.targets = _taught(cache) if cache else _labelled(photos)
+        self.photos = [cv2.imread(str(photos / key), cv2.IMREAD_COLOR_RGB) for key in keys]
         paths = sorted(test.glob("*/*"))
         self.test = [cv2.imread(str(path), cv2.IMREAD_COLOR_RGB) for path in paths]
         self.labels = torch.tensor([classes.index(path.parent.name) for path in paths])
@@ -108,6 +107,22 @@ class Script:
         return 100 * float((logits.argmax(1) == self.labels).float().mean())
 
 
+def _taught(cache: Path) -> tuple[list[str], list[str], Tensor]:
+    opened = logitcache.Cache(cache)
+    records, classes = opened.records(0), opened.classes
+    rest = np.exp(records.log_tail.astype(np.float32)) / max(len(classes) - opened.topk, 1)
+    probs = torch.from_numpy(rest)[:, None].repeat(1, len(classes))
+    probs.scatter_(1, torch.from_numpy(records.indices).long(), torch.from_numpy(records.probs).float())
+    return list(opened.keys), classes, (probs.clamp(min=1e-12).log() / TEMPERATURE).softmax(1)
+
+
+def _labelled(photos: Path) -> tuple[list[str], list[str], Tensor]:
+    """The labels are smoothed by a tenth."""
+    paths, classes = sorted(photos.glob("*/*")), sorted(each.name for each in photos.iterdir())
+    hot = functional.one_hot(torch.tensor([classes.index(path.parent.name) for path in paths]))
+    return [str(path.relative_to(photos)) for path in paths], classes, 0.9 * hot + 0.1 / len(classes)
+
+
 def _regression(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
     rows = torch.zeros(features.shape[1], targets.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([rows], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
@@ -120,3 +135,9 @@ def _regression(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
 
     optimizer.step(loss)
     return rows.detach()
+
+
+if __name__ == "__main__":
+    train, test, student, size, epochs = sys.argv[1:]
+    script = Script(None, Path(train), Path(test), student, int(size), bf16=False)
+    print({"floor": script.floor(), **script.fine_tune(int(epochs))})

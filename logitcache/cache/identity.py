@@ -51,6 +51,7 @@ def hold_to_identity(config: SaveConfig, store: Store) -> None:
         "embeddings": (manifest.embeddings, manifest.embeddings if config.embeddings == "auto" else config.embeddings),
         "img_size": (size, config.img_size or size),
         "frames": (manifest.frames, config.frames or manifest.frames),
+        "other": (manifest.other, config.other),
         "val_fraction": (manifest.val_fraction, config.val_fraction),
         "classes": (manifest.class_source, (config.classes if has_classes else "teacher") if manifest.topk else "data"),
     }

@@ -61,6 +61,7 @@ class Manifest(Stored):
     probes: bytes
     pixel_range: tuple[float, float] | None = since_format_2(None)  # black and white in deep images
     task: Literal["single", "multilabel"] = since_format_2("single")
+    other: str | None = since_format_2(None)  # the catch-all class
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -82,7 +83,7 @@ class Manifest(Stored):
         chunk_rows = max(8, min(CHUNK_ROWS, SHARD_BYTES // width // 8 * 8))
         shard_rows = max(1, min(SHARD_ROWS, SHARD_BYTES // width) // chunk_rows) * chunk_rows
         draft = cls(**fields, chunk_rows=chunk_rows, shard_rows=shard_rows)
-        lowest = 3 if draft.recipe.clip_decoding > 1 else 2 if _uses_additions(draft) else 1
+        lowest = 3 if draft.recipe.clip_decoding > 1 or draft.other else 2 if _uses_additions(draft) else 1
         draft = draft.model_copy(update={"format": max(lowest, least_format)})
         identity = draft.model_dump(
             exclude={"teachers": {"__all__": {"name", "response", "head"}}}

@@ -51,6 +51,7 @@ _CLASS_MAP = _option("--class-map", metavar="FILE", help="Maps the data's class 
 _CLASS_NAMES = _option(
     "--class-names", metavar="FILE|a,b,c", help="The classes, for a CLIP or SigLIP model. A file may describe them."
 )
+_OTHER = _option("--other", metavar="NAME", help="A catch-all class, for what is none of the others.")
 _STRICT = _option("--strict", help="Stop at an undecodable file instead of leaving it out.")
 _FITTING = [
     _option("--val", metavar="DATA", help="Validation images.  [default: the data's val folder]"),
@@ -119,6 +120,8 @@ _command(
     _option("--data", metavar="DATA", help="The photos, with or without labels."),
     _option("--class-names", metavar="FILE|a,b,c", help="The classes. A file may describe them."),
     _option("--labels", metavar="FILE.csv", help="A list of path and label, for some of the photos."),
+    _OTHER,
+    _option("--negatives", metavar="DATA", help="Photos that belong to the catch-all class."),
     _option("--teacher", metavar="MODEL", help="A teacher of your own.  [default: SigLIP2]"),
     _option("--output", metavar="FILE.onnx|.tflite|.pte", help="The file to write."),
     _option("--budget-ms", metavar="MS", help="The latency that the file may have here.  [default: 10]"),
@@ -131,6 +134,7 @@ _command(
     "Run the teacher on seeded views and store its top classes or embeddings.",
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
     _CLASS_NAMES,
+    _OTHER,
     _option("--data", metavar="DATA", help="The training images."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _CACHE,
@@ -184,6 +188,7 @@ _command(
     "Train with no teacher: a baseline, or a teacher for your classes.",
     _option("--model", metavar="MODEL", help="The model to train; with -c probe, the backbone."),
     _CLASS_NAMES,
+    _OTHER,
     _option("--data", metavar="DATA", help="The training images."),
     _SIZE,
     *_FITTING,
@@ -194,6 +199,7 @@ _command(
     "Score a model against labels or its teacher, and show its errors.",
     _option("--model", metavar="MODEL", help="The model to score."),
     _CLASS_NAMES,
+    _OTHER,
     _option("--data", metavar="DATA", help="The images; of a split folder, its validation part."),
     _SIZE,
     _VAL_FRACTION,
@@ -209,6 +215,7 @@ _command(
     "Tell what images show.",
     _option("--model", metavar="MODEL", help="The model to ask."),
     _CLASS_NAMES,
+    _OTHER,
     _option("--data", metavar="FILE|DATA", help="One image, or many; of a split folder, its validation part."),
     _option("--topk", metavar="K", help="Classes per image.  [default: 3]"),
     _option("--output", metavar="FILE.csv", help="Write the predictions there instead of printing them."),
@@ -220,6 +227,7 @@ _command(
     "Try the teacher on a few images, and tell what a cache would cost.",
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),
     _CLASS_NAMES,
+    _OTHER,
     _option("--data", metavar="DATA", help="The training images."),
     _option("--unlabelled", metavar="DATA", multiple=True, help="More images, with no labels."),
     _option("--student", metavar="MODEL", help="A student to time."),

@@ -23,7 +23,7 @@ def refuse_wrong_paths(command: str, config: Any) -> None:
         from logitcache.cache.manifest import Manifest
 
         Manifest.read(config.cache)
-    for key in ("data", "unlabelled", "val", "reference"):
+    for key in ("data", "unlabelled", "val", "reference", "negatives", "leave_out"):
         given = getattr(config, key, None)
         for path in several(given) if key == "unlabelled" else [given]:
             if isinstance(path, Path) and not path.exists():

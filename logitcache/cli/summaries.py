@@ -17,6 +17,7 @@ def build(result: Any) -> str:
         lines.append(f"top-1 {result.top1:.1f}, on labelled photos that it has not learnt from")
     elif result.agreement is not None:
         lines.append(f"agreement with the teacher {result.agreement:.1f}, on photos that it has not learnt from")
+    lines += _false_accepts(result)
     if moved := sorted((item for item in result.changes.items() if item[1]), key=lambda item: -abs(item[1])):
         lines.append(
             f"by class, against the last file: {some([f'{name} {change:+.0f}' for name, change in moved], 10)}"
@@ -70,6 +71,11 @@ def _confusions(result: Any) -> list[str]:
     return [f"it takes {', '.join(pairs)}"] if pairs else []
 
 
+def _false_accepts(result: Any) -> list[str]:
+    share = result.false_accepts
+    return [] if share is None else [f"false accepts: {share:.1f}% of the catch-all's images get another class"]
+
+
 def _probe(result: Any) -> str:
     lines = [f"{result.model}: a probe with penalty {result.penalty:g} ({time_text(result.seconds)})"]
     if result.cross_validated_top1 is not None:
@@ -115,7 +121,7 @@ def distill(result: Any) -> str:
 def evaluate(result: Any) -> str:
     left_out = f", without {result.left_out:,} that it has learnt from" if result.left_out else ""
     scores = _scores(result) if result.agreement is None else f"agreement with the teacher {result.agreement:.2f}"
-    return "\n".join([f"{result.images:,} images{left_out}: {scores}", *_confusions(result)])
+    return "\n".join([f"{result.images:,} images{left_out}: {scores}", *_false_accepts(result), *_confusions(result)])
 
 
 def predict(result: Any) -> str:
@@ -209,7 +215,7 @@ def export(result: Any) -> str:
 def compare(result: Any) -> str:
     rows = [[printable(cell) for cell in row] for row in result.table()]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    sides = "<>>>>>><<"
+    sides = "<" + ">" * (len(widths) - 3) + "<<"
     table = [
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths)).rstrip() for row in rows
     ]

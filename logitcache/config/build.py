@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from logitcache.config.data import DataConfig
 from logitcache.config.fields import Amount, Models, Place, PlaceOrUrl, Seed
 from logitcache.config.runtime import RuntimeConfig
+from logitcache.config.teacher import Name
 
 FORMATS = (".onnx", ".tflite", ".pte")
 
@@ -18,11 +19,15 @@ class BuildConfig(RuntimeConfig, DataConfig):
     output: Place
     """The file to write: `.onnx`, `.tflite` or `.pte`."""
     class_names: Any = None
-    """The classes: `a,b,c`, a mapping, or a [file](models.md#class-names) that may describe them."""
+    """The classes: `a,b,c`, a mapping, or a [file](models.md#class-names). Default: the project's `names.json`."""
     teacher: str | Path | None = None
     """A MODEL of your own; with `class_names`, a CLIP or SigLIP model. Default: SigLIP2."""
     labels: Place | None = None
     """A list with the columns `path` and `label`, for some of the photos. Default: the project's `labels.csv`."""
+    other: Name | None = None
+    """The name of a [catch-all class](models.md#none-of-these)."""
+    negatives: Place | None = None
+    """Photos that belong to the catch-all class: a folder or a list."""
     budget_ms: Annotated[float, Field(gt=0)] = 10
     """The latency that the file may have, on one thread of this machine."""
     minutes: Annotated[float, Field(gt=0)] = 15
@@ -40,6 +45,8 @@ class BuildConfig(RuntimeConfig, DataConfig):
     def _can_be_built(self) -> Self:
         if self.output.suffix.lower() not in FORMATS:
             raise ValueError(f"--output must end in .onnx, .tflite or .pte, unlike {self.output}")
+        if self.negatives and not self.other:
+            raise ValueError("--negatives are photos of the catch-all class. Name that with --other NAME")
         if self.modality != "image":
             raise ValueError("`build` is for images. docs/clips.md has the commands for sound and video")
         return self

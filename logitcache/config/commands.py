@@ -27,8 +27,10 @@ from logitcache.config.recipe import RecipeConfig
 from logitcache.config.runtime import LoaderConfig, RuntimeConfig
 from logitcache.config.settings import Settings
 from logitcache.config.shipping import CompareConfig, ExportConfig
-from logitcache.config.teacher import PromptConfig, TeacherConfig, Templates
+from logitcache.config.teacher import Name, PromptConfig, TeacherConfig, Templates
 from logitcache.config.training import TrainerConfig
+
+OTHER_LOSS = 1.0
 
 
 class SaveConfig(RecipeConfig, TeacherConfig, LoaderConfig, DataConfig):
@@ -114,13 +116,15 @@ class TrainConfig(TrainerConfig, DataConfig):
     """For a probe on CLIP or SigLIP: the classes as for `save`. The probe starts from their zero-shot head."""
     templates: Changeable[Templates] = ()
     """Sentences into whose `{}` each of `class_names` is put."""
+    other: Changeable[Name | None] = None
+    """For a probe: the name of a [catch-all class](models.md#none-of-these), which needs no labelled image."""
     cache: Changeable[PlaceOrUrl | None] = None
     """For a probe: a cache of plain views whose embeddings spare it running the backbone."""
 
     @model_validator(mode="after")
     def _names_need_a_probe(self) -> Self:
-        if not self.probe and (self.class_names is not None or self.templates):
-            raise ValueError("--class-names and templates are for a probe. Add -c probe, or leave them out")
+        if not self.probe and (self.class_names is not None or self.templates or self.other):
+            raise ValueError("--class-names, --other and templates are for a probe. Add -c probe, or leave them out")
         return self
 
 
@@ -151,6 +155,10 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     """Weight of the objective. A student that learns from neither logits nor labels gets no head."""
     label_weight: Amount = 0.0
     """Weight of the cross-entropy with the labels. Default: it grows with the teacher's errors on them."""
+    other_loss: Changeable[Annotated[float, Field(ge=0, le=50)]] = OTHER_LOSS
+    """With a catch-all class: the percent of the held-out images that its threshold may take from their right class."""
+    leave_out: Changeable[Source] = None
+    """Images of the cache that are neither learnt from nor scored, such as a list of unusable ones."""
 
     @model_validator(mode="after")
     def _one_size_each(self) -> Self:

@@ -1,14 +1,16 @@
 """What a text-image model is told about the classes: their names, descriptions, templates and shares."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
 from logitcache.config import name_lists
+from logitcache.config.fields import Stored, since_format_2
 from logitcache.config.teacher import PromptConfig
 from logitcache.errors import ConfigError, some, suggestion
 
@@ -17,7 +19,7 @@ _NEGATIONS, _FILLERS = {"not", "no", "non", "without", "except"}, {"a", "an", "t
 _SAYINGS = re.compile(r"\b(do|me)[ -]not\b", re.I)  # as in "do not enter" and "forget-me-not"
 
 
-class Prompts(BaseModel):
+class Prompts(Stored):
     """Part of a zero-shot teacher's identity."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -26,6 +28,11 @@ class Prompts(BaseModel):
     descriptions: list[list[str]]  # for each name, what goes into the templates
     templates: list[str]
     shares: list[float] | None  # for each name; they add up to 1
+    has_catch_all: bool = since_format_2(False)  # the last class, which needs no description
+
+    @property
+    def other(self) -> str | None:
+        return self.names[-1] if self.has_catch_all else None
 
     def texts(self) -> list[list[str]]:
         """The sentences that stand for each class."""
@@ -33,6 +40,10 @@ class Prompts(BaseModel):
             [template.replace("{}", description) for description in own for template in self.templates]
             for own in self.descriptions
         ]
+
+    def as_json(self) -> str:
+        """A file for --class-names."""
+        return json.dumps({"names": dict(zip(self.names, self.descriptions))}, ensure_ascii=False, indent=1)
 
     def difference(self, now: "Prompts") -> str:
         """The first thing that differs, for a message."""
@@ -43,17 +54,19 @@ class Prompts(BaseModel):
         for name, old, new in zip(self.names, self.descriptions, now.descriptions):
             if old != new:
                 return f"'{name}' was described as {old}, and is now {new}"
-        key = "templates" if self.templates != now.templates else "shares"
-        return f"the {key} were {getattr(self, key)}, and are now {getattr(now, key)}"
+        key = next(key for key in ("templates", "shares", "other") if getattr(self, key) != getattr(now, key))
+        return f"`{key}` was {getattr(self, key)}, and is now {getattr(now, key)}"
 
 
 def prompts_of(config: PromptConfig, saved: Prompts | None = None) -> Prompts | None:
     """What the settings give, with the saved prompts for the keys that they leave out."""
     shares: Any = config.class_shares
+    other = config.other or (saved.other if saved and "other" not in config.model_fields_set else None)
     if config.class_names is not None:
-        names, descriptions = _classes(config.class_names)
+        names, descriptions = _classes(config.class_names, other)
     elif saved:
-        names, descriptions = saved.names, saved.descriptions
+        real = len(saved.names) - (saved.other not in (None, other))
+        names, descriptions = _classes(dict(zip(saved.names[:real], saved.descriptions)), other)
     elif config.templates or shares:
         raise ConfigError(f"{'templates' if config.templates else 'class_shares'} needs --class-names.")
     else:
@@ -64,6 +77,7 @@ def prompts_of(config: PromptConfig, saved: Prompts | None = None) -> Prompts | 
         descriptions=descriptions,
         templates=list(config.templates or (saved.templates if saved else TEMPLATES)),
         shares=saved.shares if saved and keeps_shares else _shares(shares, names),
+        has_catch_all=bool(other),
     )
 
 
@@ -78,7 +92,7 @@ def _shares(given: Any, names: list[str]) -> list[float] | None:
     return [round(by_name[name] / sum(by_name.values()), 12) for name in names]
 
 
-def _classes(given: Any) -> tuple[list[str], list[list[str]]]:
+def _classes(given: Any, other: str | None) -> tuple[list[str], list[list[str]]]:
     origin = "--class-names"
     if isinstance(given, str | os.PathLike):
         path = Path(os.path.expanduser(given))
@@ -97,7 +111,11 @@ def _classes(given: Any) -> tuple[list[str], list[list[str]]]:
         names.append(_text(name, f"A class name in {origin}"))
         texts = described if isinstance(described, list | tuple) else [] if described in (None, "") else [described]
         own = [_text(text, f"A description of '{names[-1]}' in {origin}") for text in texts]
-        descriptions.append(own or [names[-1].replace("_", " ")])
+        descriptions.append(own or [names[-1].replace("_", " ")] * (names[-1] != other))
+    if other:
+        place = names.index(other) if other in names else len(names)
+        names[place : place + 1], catch_all = [], descriptions.pop(place) if place < len(descriptions) else []
+        names, descriptions = [*names, _text(other, "--other")], [*descriptions, catch_all]
     if len(names) < 2:
         raise ConfigError(f"{origin} must name two classes or more. It has {some(names) or 'none'}.")
     name_lists.refuse_repeats(names, origin)

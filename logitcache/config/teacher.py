@@ -14,6 +14,7 @@ def _template(text: str) -> str:
     return text
 
 
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Templates = Annotated[tuple[Annotated[str, AfterValidator(_template)], ...], BeforeValidator(several)]
 
 
@@ -24,6 +25,8 @@ class PromptConfig(Settings):
     """Sentences into whose `{}` each name or description is put. Default: `a photo of a {}.` and a bare `{}`."""
     class_shares: Changeable[Literal["equal"] | dict[str | int, Annotated[float, Field(gt=0)]] | None] = None
     """How common each of `class_names` is known to be in the data: `equal`, or shares or counts by name."""
+    other: Changeable[Name | None] = None
+    """The name of a [catch-all class](models.md#none-of-these), which comes last."""
 
 
 class TeacherConfig(PromptConfig):

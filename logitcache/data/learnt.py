@@ -2,8 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,16 +27,19 @@ class Learnt:
     hashes: np.ndarray  # sorted
     looks: Looks
     bound: int = ALL  # hashes above this are not listed. Since hashes are random, so is that part of the images
+    validates: bool = False  # the run was asked to validate on exactly these, so that training score may be repeated
 
     @classmethod
     def of(cls, samples: Samples, roots: Sequence[Root]) -> Self:
         return cls(np.unique(samples.rows["hash"]), Looks.of(samples, roots))
 
     @classmethod
-    def of_models(cls, notes: Iterable[Mapping[str, Any]]) -> "Learnt | None":
+    def of_models(cls, notes: Sequence[Mapping[str, Any]]) -> "Learnt | None":
         """What any of the models with these notes has learnt from. None if none of them says."""
         known = [cls._of_note(each["learnt"]) for each in notes if each.get("learnt")]
-        return sum(known[1:], known[0]) if known else None
+        if not known:
+            return None
+        return replace(sum(known[1:], known[0]), validates=all(each.get("validated_on_training_set") for each in notes))
 
     @classmethod
     def _of_note(cls, note: dict[str, Any]) -> Self:
@@ -89,6 +92,9 @@ def _ids(looks: Looks) -> np.ndarray:
 
 def unseen(samples: Samples, roots: Sequence[Root], learnt: Learnt | None, who: str) -> Samples:
     """The samples that a score may count. It raises if that leaves none, or none with a label."""
+    if learnt and learnt.validates and learnt.is_exactly(samples):
+        console.say("These are the training images, which the run validates on, so this is a training score.")
+        return samples
     if learnt is None or not (found := learnt.holds(samples, roots)).any():
         return samples
     scored = samples.rows["label"] >= 0

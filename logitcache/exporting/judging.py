@@ -57,7 +57,7 @@ class Answers:
         self.parts = [part.first(SEARCHED) for part in parts]
         self.outputs = self.of(model)
         self.classes = [] if model.headless else model.classes or list(map(str, range(self.outputs.shape[1])))
-        self.kind = model.output
+        self.kind, self.other = model.output, model.notes.get("other")
         stated = sigmoids.thresholds(model, self.classes)
         self._thresholds = 0.5 if stated is None else stated
 
@@ -118,7 +118,9 @@ class Judge:
                 f"int8 cannot be judged on {len(answers.outputs)} images, fewer than {FEWEST_IMAGES}. {way_out}"
             )
         found = answers.given(answers.outputs)[0].any(0).tolist() if answers.classes else []
-        if lacking := [name for name, is_found in zip(answers.classes, found) if not is_found]:
+        if lacking := [
+            name for name, is_found in zip(answers.classes, found) if not is_found and name != answers.other
+        ]:
             raise ConfigError(
                 f"The model finds {some(lacking)} in none of the {len(answers.outputs):,} images, so int8 could lose "
                 f"that unnoticed. {way_out}"

@@ -31,6 +31,8 @@ class Candidate:
     """No other model is at least as good in both accuracy and latency, and better in one."""
     map: float | None = None
     """Mean average precision, for a multi-label model."""
+    false_accepts: float | None = None
+    """Of the images that belong to its catch-all class, the percent that got another."""
 
     @property
     def score(self) -> float | None:
@@ -76,6 +78,10 @@ class CompareResult:
                     ", ".join(mark for mark, holds in marks.items() if holds),
                 ]
             )
+        if any(each.false_accepts is not None for each in self.models):
+            shares = ("-" if each.false_accepts is None else f"{each.false_accepts:.1f}" for each in self.models)
+            for row, cell in zip(rows, ["false accepts", *shares]):
+                row.insert(2, cell)
         return rows
 
     def conditions(self) -> list[str]:

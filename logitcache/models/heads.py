@@ -5,10 +5,14 @@ from torch import Tensor, nn
 
 
 class CosineHead(nn.Module):
-    """From the backbone's own embedding to logits. `projection` leads into the space that CLIP shares with text."""
+    """From the backbone's own embedding to logits. `projection` leads into the space that CLIP shares with text.
 
-    def __init__(self, weight: Tensor, bias: Tensor, projection: Tensor | None = None) -> None:
+    If there are more rows than `classes`, the last class has all the rest, and its logit is the highest of theirs.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, projection: Tensor | None = None, classes: int = 0) -> None:
         super().__init__()
+        self.classes = classes or len(weight)
         self.projection = nn.Identity() if projection is None else _linear(projection, None)
         self.linear = _linear(weight, bias)
 
@@ -16,10 +20,19 @@ class CosineHead(nn.Module):
         """What the linear layer sees."""
         return nn.functional.normalize(self.projection(embeddings.float()), dim=1)
 
+    def with_rows(self, weight: Tensor, bias: Tensor) -> "CosineHead":
+        return CosineHead(weight, bias, getattr(self.projection, "weight", None), self.classes)
+
+    def by_row(self, by_class: Tensor) -> Tensor:
+        return by_class[torch.arange(self.linear.out_features).clamp(max=self.classes - 1)]
+
     def forward(self, embeddings: Tensor) -> Tensor:
         # The logits are cosines times about 100, and 16 bits would round away the differences between classes.
         with torch.autocast(embeddings.device.type, enabled=False):
-            return self.linear(self.unit(embeddings))
+            logits = self.linear(self.unit(embeddings))
+        if self.linear.out_features == self.classes:
+            return logits
+        return torch.cat([logits[:, : self.classes - 1], logits[:, self.classes - 1 :].amax(1, keepdim=True)], 1)
 
 
 class HeadedBackbone(nn.Module):

@@ -171,7 +171,7 @@ def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
         return hugging_face.load(str(folder), None, spec)
     if config.get("architecture") == probe_folder.ARCHITECTURE:
         _takes_no_arguments(spec, arguments)
-        model = timm_models.described(probe_folder.read(folder, spec), spec, config)
+        model = timm_models.described(probe_folder.read(folder, spec, config["num_classes"]), spec, config)
         return _with_notes(model, folder)
     if not timm.is_model(str(config.get("architecture"))):
         raise ConfigError(

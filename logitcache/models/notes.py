@@ -24,6 +24,7 @@ class ModelNotes(TypedDict, total=False):
     # How to use it:
     task: str
     aliases: dict[str, int]  # its output for each canonical class name of its data
+    other: str  # its catch-all class
     pixel_range: tuple[float, float] | None
     thresholds: dict[str, float] | None  # by class: the probability from which a tag counts as present
     int8_ranges: Ranges  # those that `-c qat` has learnt

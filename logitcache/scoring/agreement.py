@@ -42,6 +42,10 @@ class Agreement:
     kind: ClassScores
     neighbours = None
 
+    @property
+    def expected(self) -> tuple[Inputs, Tensor]:
+        return self.inputs, self.answers
+
     def digest(self) -> str:
         return files.checksum(self.samples.digest().encode())
 
@@ -53,15 +57,23 @@ class Agreement:
         chance = self.kind.chance_agreement(self.answers)
         return Standing("agreement with the teacher", scores["agreement"] / 100, chance, len(self.samples))
 
-    @torch.no_grad()
     def score(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> float:
         """In percent. Of tags, it is those that both give out of those that either gives."""
-        answers, sums = self.answers.to(device), torch.zeros(2, device=device)
+        return percent(torch.from_numpy(world.sum(self.hits(network, device, world, batch_size).sum(0)))[None])
+
+    @torch.no_grad()
+    def hits(self, network: Callable[[Tensor], Tensor], device: torch.device, world: World, batch_size: int) -> Tensor:
+        """[n, 2], for this rank's inputs: how much of the two answers is the same, and out of how much."""
+        answers, parts = self.answers.to(device), [torch.zeros(0, 2, device=device)]
         for part, outputs in self.inputs.share(network, world, batch_size, "validating", device):
-            own = self.kind.answers(outputs)
-            sums += torch.stack(self.kind.agreeing(own, answers[part.start : part.stop])).sum(1)
-        agreeing, total = world.sum(sums.tolist())
-        return float(100 * agreeing / total)
+            parts.append(
+                torch.stack(self.kind.agreeing(self.kind.answers(outputs), answers[part.start : part.stop]), 1)
+            )
+        return torch.cat(parts).cpu().double()
+
+
+def percent(hits: Tensor) -> float:
+    return float(100 * hits[:, 0].sum() / hits[:, 1].sum())
 
 
 def ask_teacher(teacher: Ensemble, samples: Samples, roots: Any, world: World) -> Tensor:

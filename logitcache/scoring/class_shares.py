@@ -54,7 +54,7 @@ def fit_to_logits(model: Model, logits: Tensor) -> None:
         if step.abs().max() < SETTLED:
             break
     bias = model.module.head.linear.bias.data
-    bias += (shift - shift.mean()).to(bias)
+    bias += model.module.head.by_row(shift - shift.mean()).to(bias)
 
 
 def _require_enough(images: int, shares: list[float]) -> None:

@@ -111,7 +111,7 @@ class ImageFinder:
         """Those that none of the models has learnt from, unless the training score is asked for."""
         if self._config.score_learnt:
             return images
-        learnt = Learnt.of_models(model.notes for model in self._models)
+        learnt = Learnt.of_models([model.notes for model in self._models])
         who = self._models[0].name if len(self._models) == 1 else "one of the models or more"
         return replace(images, samples=unseen(images.samples, images.roots, learnt, who))
 

@@ -21,7 +21,7 @@ from logitcache.replay import open_cache
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.ranks import World
 from logitcache.scoring import agreement, forward, order_check, scorers
-from logitcache.scoring.agreement import Agreement, Inputs, StoredViews
+from logitcache.scoring.agreement import Agreement, Inputs, StoredViews, percent
 from logitcache.scoring.image_finder import ImageFinder, Images
 from logitcache.scoring.inputs import Pictures
 from logitcache.scoring.tagged import TagScores
@@ -32,6 +32,7 @@ class Accuracy:
     top1: float
     map: float | None  # of a multi-label model
     images: int  # that were scored
+    false_accepts: float | None
 
     @property
     def percent(self) -> float:
@@ -51,7 +52,9 @@ def accuracy(model: Model, images: Images, config: ScoringConfig, compute: Compu
         validation = scorers.by_head(replace(model, classes=outputs.named()), (samples, roots), labels)
     size = batch or ensemble.scoring_batch(model, compute.device)
     scores = validation.score(forward.frozen(model, compute), compute.device, World(), size)
-    return Accuracy(scores.top1, scores.map if isinstance(scores, TagScores) else None, len(validation.samples))
+    false_accepts = validation.outcomes(World()).false_accepts(model.notes.get("other"))
+    mean_precision = scores.map if isinstance(scores, TagScores) else None
+    return Accuracy(scores.top1, mean_precision, len(validation.samples), false_accepts)
 
 
 @dataclass(frozen=True)
@@ -62,13 +65,15 @@ class TeacherAnswers:
     kind: ClassScores
     inputs_of: Callable[[Model], Inputs]
 
-    def agreement(self, model: Model, compute: Compute, batch: int | None) -> float:
-        """In percent. Classes are matched by name."""
+    def agreement(self, model: Model, compute: Compute, batch: int | None) -> dict[str, float | None]:
+        """It, and the false accepts among what the teacher rejects, in percent. Classes are matched by name."""
         names = ensemble.examine(model)[0].named()
         answers = self.kind.renumbered(self.answers, places_in(model.name, names, self.classes), len(names))
         measure = Agreement(self.images.samples, self.inputs_of(model), answers, self.kind)
         size = batch or ensemble.scoring_batch(model, compute.device)
-        return measure.score(forward.frozen(model, compute), compute.device, World(), size)
+        same = measure.hits(forward.frozen(model, compute), compute.device, World(), size)
+        foreign = same[answers == names.index(other)] if (other := model.notes.get("other")) else same[:0]
+        return {"agreement": percent(same), "false_accepts": 100 - percent(foreign) if len(foreign) else None}
 
 
 def places_in(model: str, names: Sequence[str], classes: list[str]) -> Tensor:

@@ -123,6 +123,10 @@ def label_index(
     index = matching.label_index(samples.classes, outputs, map_file, aliases)
     if not map_file:
         matching.refuse_misspelt(samples.classes, outputs, index)
+    strangers = [name for name in samples.classes if canonical(name) not in index]
+    if strangers and (other := model.notes.get("other")):
+        console.say(f"The model has no class {some(strangers)}, so the right answer for those images is '{other}'.")
+        index |= dict.fromkeys(map(canonical, strangers), outputs.named().index(other))
     return index
 
 

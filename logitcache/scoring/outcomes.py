@@ -65,6 +65,13 @@ class Outcomes(ABC):
         right, _, given = self.counts()
         return {name: float(100 * hits / count) for name, hits, count in zip(self.classes, right, given) if count}
 
+    def false_accepts(self, other: str | None) -> float | None:
+        """The percent of the catch-all's images that were given another class. None if it has none."""
+        if other not in self.classes:
+            return None
+        right, expected, _ = (each[self.classes.index(other)] for each in self.counts())
+        return float(100 * (1 - right / expected)) if expected else None
+
     @abstractmethod
     def agreeing(self) -> tuple[int, int]:
         """How much of the two sides' answers is the same, and out of how much."""

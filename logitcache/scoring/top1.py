@@ -67,6 +67,11 @@ class Validation:
         self._others = torch.bincount(self.labels, minlength=len(self.classes)) == 0 if restrict else None
         self.predictions: list[tuple[int, int, float]] = []  # position, class and confidence, from this rank
 
+    @property
+    def expected(self) -> tuple[Pictures, Tensor]:
+        """The inputs, and the right class for each."""
+        return self._pictures, self.labels
+
     def digest(self) -> str:
         return files.checksum(self.samples.digest().encode() + self.labels.numpy().tobytes())
 

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +55,9 @@ def compare(config: CompareConfig) -> CompareResult:
         # A float file is proved to compute what torch does, and torch can use the GPU.
         scored = file if exported.runtime_of(file).metadata.get("precision") == "int8" else model
         if answers:
-            scores.append({"agreement": answers.agreement(scored, compute, config.batch_size)})
+            scores.append(answers.agreement(scored, compute, config.batch_size))
         elif images:
-            accuracy = metrics.accuracy(scored, images, config, compute, config.batch_size)
-            scores.append({"top1": accuracy.top1, "map": accuracy.map, "images": accuracy.images})
+            scores.append(asdict(metrics.accuracy(scored, images, config, compute, config.batch_size)))
         else:
             scores.append({})
     if len({each.get("map") is None for each in scores}) > 1:
@@ -133,6 +132,7 @@ def _candidate(spec: Any, file: Model, time: latency.Latency, scores: dict[str, 
         top1=scores.get("top1"),
         map=scores.get("map"),
         agreement=scores.get("agreement"),
+        false_accepts=scores.get("false_accepts"),
         latency_ms=time.median,
         quartiles_ms=time.quartiles,
         calls=time.calls,

@@ -21,7 +21,7 @@ from logitcache.data.tags import cell_writer
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.models import clips, hooks, loading, output_kinds, sigmoids
 from logitcache.models.checkpoints.from_checkpoint import with_known_inputs
-from logitcache.models.classes import imagenet
+from logitcache.models.classes import catch_all, imagenet
 from logitcache.models.model import Model
 from logitcache.models.output_kinds import ClassScores
 from logitcache.models.teachers import ensemble, zero_shot
@@ -87,6 +87,7 @@ def predict(config: PredictConfig) -> PredictResult:
         names, classify = _by_neighbours(model, images, kind, config, compute)
     else:
         names = ensemble.examine(model)[0].named()
+        model = catch_all.marked(model, names, config.other)
         kind = sigmoids.decide(config.task, [model], found.samples.is_tagged)
         zero_shot.require_thresholds(model, kind)
         classify = _by_head(kind)

@@ -67,6 +67,7 @@ class RunSpec:
     notes: ModelNotes = field(default_factory=lambda: ModelNotes())
     holds_out: str | None = None  # the kind of `holdout.Share`, if that is what `held_out` is
     choices: dict[str, Any] = field(default_factory=dict)  # the stage's values for keys that were not given
+    catch_all: tuple[int, float] | None = None  # as `Evaluator` has it
 
 
 def new_student(
@@ -282,6 +283,7 @@ def _run(
         compute,
         world,
         reclaimable,
+        spec.catch_all,
     )
     divergence = DivergenceWatch(config.describe_lr(), sampler.steps, scales_loss=compute.precision == "fp16")
     is_distant = spec.held_out is not None and any(root.is_distant for root in spec.held_out[1])

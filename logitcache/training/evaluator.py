@@ -33,7 +33,14 @@ class Evaluator:
     compute: Compute
     world: World
     reclaimable: Reclaimable
+    catch_all: tuple[int, float] | None = None  # its output, and the points that its threshold may cost
     _kept_views: dict[int, list[Tensor]] = field(default_factory=dict)  # by the number of batches
+
+    @property
+    def batch_size(self) -> int:
+        """With no gradients to keep, fp32 at twice the batch needs less of a GPU's memory than a step."""
+        size = max(-(-self.sampler.batch_size // self.world.size // self.parts), 8)
+        return 2 * size if self.compute.device.type == "cuda" else size
 
     def exported(self, trained: Model) -> Model:
         """`trained` itself, if there is nothing to fold or recalibrate."""
@@ -47,10 +54,7 @@ class Evaluator:
         validation, device = self.validation, self.compute.device
         if validation is None:
             return None
-        size = max(-(-self.sampler.batch_size // self.world.size // self.parts), 8)
-        if device.type == "cuda":
-            size *= 2  # with no gradients to keep, fp32 at twice the batch needs less memory than a step
-        network = model.network().to(device).eval()
+        network, size = model.network().to(device).eval(), self.batch_size
         if isinstance(validation, Agreement):
             return {"agreement": self._with_room(lambda: validation.score(network, device, self.world, size))}
         return asdict(self._with_room(lambda: validation.score(network, device, self.world, size)))

@@ -49,7 +49,7 @@ def fit_head(
     world: World,
 ) -> bool:
     """Changes the head in place, alike on all ranks. Returns False for a model with no plain linear head."""
-    heads = _linear_heads(model)
+    heads = linear_heads(model)
     if not heads or len(model.classes or ()) > MOST_CLASSES:
         return False
     compute.place(model.module)
@@ -82,7 +82,7 @@ def fit_head(
     return True
 
 
-def _linear_heads(model: Model) -> dict[str, Any]:
+def linear_heads(model: Model) -> dict[str, Any]:
     """The last layer of each classifier, by name; none unless their mean is the model's output."""
     heads: dict[str, Any] = {}
     for name in hooks.classifiers(model.module) if model.classes else ():

@@ -38,7 +38,11 @@ class Fit:
     penalty: float
     temperature: float
     held_out_labels: Tensor
-    held_out_predictions: Tensor  # each by a head that had not seen the image
+    held_out_logits: Tensor  # each by a head that had not seen the image, before the temperature
+
+    @property
+    def held_out_predictions(self) -> Tensor:
+        return self.held_out_logits.argmax(1)
 
 
 class Standardised:
@@ -61,12 +65,12 @@ def fit(problem: Problem, seed: int, groups: np.ndarray | None = None) -> Fit:
     problem = Problem(inputs.features, problem.labels, problem.weights, problem.prior)
     held, by_penalty = _cross_validate(problem, seed, np.arange(len(problem.labels)) if groups is None else groups)
     labels, weights = problem.labels[held], problem.weights[held]
-    penalty, temperature, predictions = UNTESTED_PENALTY, 1.0, labels
+    penalty, temperature, best = UNTESTED_PENALTY, 1.0, 0
     if len(held):
         temperatures, losses = zip(*(calibrate(logits, labels, weights) for logits in by_penalty))
         best = int(np.argmin(losses))
-        penalty, temperature, predictions = PENALTIES[best], temperatures[best], by_penalty[best].argmax(1)
-    return Fit(*inputs.weight_and_bias(solve(problem, penalty)), penalty, temperature, labels, predictions)
+        penalty, temperature = PENALTIES[best], temperatures[best]
+    return Fit(*inputs.weight_and_bias(solve(problem, penalty)), penalty, temperature, labels, by_penalty[best])
 
 
 def folds_of(labels: np.ndarray, seed: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from logitcache.models import students
 from logitcache.models.model import Model
-from logitcache.training import methods
+from logitcache.training import catch_all, methods
 from logitcache.training.evaluator import Evaluator
 from logitcache.training.methods.parts import reshaping
 from logitcache.training.output.run_folder import MODEL, RunFolder
@@ -64,10 +64,17 @@ def conclude(student: Model, evaluator: Evaluator, folder: RunFolder, steps: int
     reshaping.load_weights(evaluator.transforms, trained.module, weights)
     model = methods.exported(evaluator.transforms, trained)
     best, (parameters, macs) = folder.ranking[0], students.cost(model)
-    folder.export(model, exported_weights or weights, parameters=parameters, macs=macs)
-    scores = best["scores"] or {}
+    weights, final = exported_weights or weights, best["scores"]
+    if evaluator.catch_all:
+        model.module.load_state_dict(weights)
+        catch_all.fit(model, evaluator)
+        weights, final = model.module.state_dict(), evaluator.scores(model)
+    folder.export(model, weights, scores=final, parameters=parameters, macs=macs)
+    scores = final or {}
     shapes = [Shape(str(folder.path / MODEL), scores.get("top1"), parameters, macs, scores.get("map"))]
     for name, variant in evaluator.variants(trained).items():
+        if evaluator.catch_all:
+            catch_all.fit(variant, evaluator)
         own, (parameters, macs) = evaluator.scores(variant), students.cost(variant)
         folder.export(variant, variant.module.state_dict(), name, scores=own, parameters=parameters, macs=macs)
         shapes.append(Shape(str(folder.path / name), (own or {}).get("top1"), parameters, macs, (own or {}).get("map")))

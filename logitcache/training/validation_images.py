@@ -1,6 +1,7 @@
 """Chooses how a run is validated, and keeps a resumed run to the images that it started with."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from logitcache.scoring.top1 import Validation
 from logitcache.training.tasks import Task
 
 AgreementMaker = Callable[[HeldOut, Model], Agreement]
-FEWEST_IMAGES, MOST_HELD_OUT = 100, 1000
+FEWEST_IMAGES, MANY_LABELS, MOST_HELD_OUT = 100, 2000, 1000
 
 
 class Share(NamedTuple):
@@ -44,7 +45,9 @@ def default_share(
     """A tenth of the labelled images; or of all, if few have a label and a teacher can judge the answers."""
     samples, roots = images
     labelled, hashes = samples.labelled(index) & ~lost, samples.rows["hash"]
-    by_labels = resumed["holds_out"] == "labelled" if resumed else labelled.sum() >= FEWEST_IMAGES
+    # A small labelled part is seldom typical, and a tenth of it is too few to choose an epoch by.
+    enough = max(FEWEST_IMAGES, min((~lost).sum() / 2, MANY_LABELS) if has_teacher else 0)
+    by_labels = resumed["holds_out"] == "labelled" if resumed else labelled.sum() >= enough
     pool = labelled if by_labels else ~lost & has_teacher
     if not resumed and pool.sum() < FEWEST_IMAGES:
         return None
@@ -83,11 +86,9 @@ def to_score(
         if not known.all() and 2 * known.sum() > len(resumed["validation_images"]):
             console.say(f"The run keeps to its own {known.sum():,} validation images, so that its epochs compare.")
             samples = samples.take(known)
-    elif learnt.is_exactly(samples):
-        console.say("The validation images are the training set itself, so every score is a training score.")
     elif not config.score_learnt and (unasked or not resumed):
         try:
-            samples = unseen(samples, roots, learnt, "the model")
+            samples = unseen(samples, roots, replace(learnt, validates=True), "the model")
         except OnlyLearntImages:
             if not unasked:
                 raise

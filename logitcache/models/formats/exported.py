@@ -10,6 +10,7 @@ from logitcache import files
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, first_line
 from logitcache.models import sigmoids
+from logitcache.models.classes import catch_all
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import runtimes, timm_models
 from logitcache.models.model import Model
@@ -32,6 +33,7 @@ def metadata_of(model: Model, outputs: Outputs) -> dict[str, Any]:
         "aliases": model.notes.get("aliases", {}),
         "pixel_range": model.notes.get("pixel_range"),
         "thresholds": model.notes.get("thresholds"),
+        "other": model.notes.get("other"),
         "traits": [trait for trait, holds in traits.items() if holds],
         "val_fraction": model.notes.get("val_fraction"),
         "learnt": {key: value for key, value in model.notes.get("learnt", {}).items() if key in ("hashes", "bound")},
@@ -83,7 +85,7 @@ def as_model(network: Network, name: str) -> Model:
         raise ConfigError(f"{name} does not state its classes and resizing. Make it with `logitcache export`.")
     traits = said.get("traits", [])
     stated = next((kind for trait, kind in _TRAITS.items() if trait in traits), SOFTMAX)
-    return Model(
+    model = Model(
         network,
         name,
         parse_size(said["size"]),
@@ -102,3 +104,4 @@ def as_model(network: Network, name: str) -> Model:
         output=stated if said["classes"] else FEATURES,
         clip=timm_models.clip_in(said, name),
     )
+    return catch_all.marked(model, said["classes"], said.get("other"))

@@ -53,11 +53,11 @@ def backbone_of(folder: Path) -> tuple[str, str | None]:
     return (stated["model"], stated["weights"]) if stated else (str(folder / BACKBONE), None)
 
 
-def read(folder: Path, name: str) -> nn.Module:
+def read(folder: Path, name: str, classes: int) -> nn.Module:
     state = weights_file.read(folder / HEAD).sections[""]
     if not {"linear.weight", "linear.bias"} <= state.keys():
         raise ConfigError(f"{folder / HEAD} holds no head. Run `logitcache train -c probe` again.")
-    head = CosineHead(state["linear.weight"], state["linear.bias"], state.get("projection.weight"))
+    head = CosineHead(state["linear.weight"], state["linear.bias"], state.get("projection.weight"), classes)
     spec, checksum = backbone_of(folder)
     backbone = hugging_face.load(*hugging_face.source_of(spec), spec if checksum else name)
     if checksum and weights.fingerprint(backbone.module) != checksum:

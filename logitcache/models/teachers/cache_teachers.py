@@ -13,6 +13,7 @@ from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import TeacherConfig
 from logitcache.errors import CacheError, ConfigError
 from logitcache.models import arithmetic, clips, hooks, loading, output_kinds
+from logitcache.models.classes import catch_all
 from logitcache.models.classes.matching import Outputs
 from logitcache.models.formats import timm_models
 from logitcache.models.model import Model, WrongSize
@@ -49,6 +50,11 @@ class Teachers:
                 module.restore_head(saved)
                 changed = True
         return self.of(self.models) if changed else self
+
+    @property
+    def other(self) -> str | None:
+        """Their catch-all class."""
+        return next((model.notes["other"] for model in self.models if "other" in model.notes), None)
 
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
@@ -105,6 +111,8 @@ def load_teachers(
         model = model if topk else hooks.features_alone(model)
         models.append(replace(model, mean=chosen.teacher_mean or model.mean, std=chosen.teacher_std or model.std))
     teachers = Teachers.of(_with_zero_shot_heads(models, config, saved))
+    for model, outputs in zip(teachers.models, teachers.outputs):
+        model.notes = catch_all.marked(model, outputs.named(), config.other).notes
     for model, own, resized in zip(teachers.models, loaded, models):
         if not cache and not model.headless and model.size != own.size and "img_size" not in own.open_inputs:
             module = model.module if resized.module is own.module else own.module

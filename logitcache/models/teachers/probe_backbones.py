@@ -84,9 +84,10 @@ class TransformersBackbone(Backbone):
         return self._head.unit(embeddings), self._head(embeddings)
 
     def with_head(self, weight: Tensor, bias: Tensor, temperature: float) -> Model:
-        prior = self._head.linear
-        projection = getattr(self._head.projection, "weight", None)
-        head = CosineHead((prior.weight + weight) / temperature, (prior.bias + bias) / temperature, projection)
+        prior, by_row = self._head.linear, self._head.by_row
+        head = self._head.with_rows(
+            (prior.weight + by_row(weight)) / temperature, (prior.bias + by_row(bias)) / temperature
+        )
         module = HeadedBackbone(self.model.module, head).eval()
         return replace(self.model, module=module, classes=self.classes, output=SOFTMAX)
 

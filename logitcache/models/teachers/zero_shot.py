@@ -1,17 +1,19 @@
 """Makes a classifier of a CLIP or SigLIP model, from the names of the classes alone."""
 
 from dataclasses import replace
+from importlib import resources
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from logitcache import console
 from logitcache.cache.manifest import MAX_MANIFEST_BYTES, TeacherInfo
 from logitcache.config.prompts import Prompts, refuse_negations
 from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, some
+from logitcache.models.classes import catch_all
 from logitcache.models.formats import hugging_face
 from logitcache.models.heads import CosineHead, HeadedBackbone
 from logitcache.models.model import Model
@@ -22,6 +24,8 @@ FAMILIES = ("clip", "siglip")  # transformers' model types; SigLIP2 at a fixed s
 # SigLIP's log-odds are those of one caption among tens of thousands, so a tag that is there gets under 1%. With this
 # share of the model's own bias, the best threshold lies at 50% (docs/results.md). It changes no softmax.
 TAG_BIAS = 0.63
+HANDICAP = 1.0  # of the everyday things' logits, since one of so many may win by luck
+NEAR = 0.2  # a cosine between texts, once what all of them share is taken out
 
 
 class ZeroShot(HeadedBackbone):
@@ -42,14 +46,12 @@ class ZeroShot(HeadedBackbone):
     def is_that_of(self, saved: TeacherInfo) -> bool:
         return saved.prompts == self.prompts and saved.weights == self.fingerprint
 
-    @torch.no_grad()
     def restore_head(self, saved: TeacherInfo) -> None:
-        layer = self.head.linear
-        if len(saved.head) != 4 * layer.out_features * (layer.in_features + 1):
+        count, rest = divmod(len(saved.head), 4 * (self.head.linear.in_features + 1))
+        if rest or count < self.head.classes:
             raise ConfigError(f"The head that the cache holds does not fit {saved.name}.")
-        rows = torch.from_numpy(np.frombuffer(saved.head, "<f4").astype(np.float32)).view(layer.out_features, -1)
-        layer.weight.copy_(rows[:, :-1])
-        layer.bias.copy_(rows[:, -1])
+        rows = torch.from_numpy(np.frombuffer(saved.head, "<f4").astype(np.float32)).view(count, -1)
+        self.head = self.head.with_rows(rows[:, :-1], rows[:, -1]).to(self.head.linear.weight.device)
 
 
 def reads_text(model: Model) -> bool:
@@ -60,6 +62,8 @@ def reads_text(model: Model) -> bool:
 
 
 def require_thresholds(model: Model, kind: OutputKind) -> None:
+    if kind.multi_label and "other" in model.notes:
+        raise ConfigError("Tags need no catch-all class: an image with none of them gets none. Leave out --other.")
     if kind.multi_label and isinstance(model.module, ZeroShot) and model.module.only_ranks:
         raise ConfigError(
             f"{model.name} only ranks the names, and has no threshold from which one is a tag. Use a SigLIP model, "
@@ -96,13 +100,36 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
         module.restore_head(saved)
     else:
         refuse_negations(prompts)
-        by_class = prompts.texts()
-        console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{by_class[0][0]}"')
-        units = text.embed([each for own in by_class for each in own]).split([len(own) for own in by_class])
-        means = nn.functional.normalize(torch.stack([own.mean(0) for own in units]), dim=1)
-        head.linear.weight.data.copy_(means * text.scale)
-        head.linear.bias.data.fill_(TAG_BIAS * (text.bias or 0))
+        example = prompts.texts()[0][0]
+        console.say(f'{count:,} classes from their names: {some(prompts.names, 12)}; as in "{example}"')
+        rows = _rows(text, prompts)
+        bias = torch.full((len(rows),), TAG_BIAS * (text.bias or 0))
+        bias[count - 1 + len(prompts.descriptions[-1]) :] -= HANDICAP * prompts.has_catch_all
+        module.head = head.with_rows(rows * text.scale, bias)
     module.only_ranks = text.bias is None
-    return replace(
-        tower, module=module, classes=prompts.names, output=TRAINED_SOFTMAX if module.only_ranks else SOFTMAX
-    )
+    output = TRAINED_SOFTMAX if module.only_ranks else SOFTMAX
+    model = replace(tower, module=module.eval(), classes=prompts.names, output=output)
+    return catch_all.marked(model, prompts.names, prompts.other)
+
+
+def _rows(text: TextTower, prompts: Prompts) -> Tensor:
+    """A class has the mean of its sentences. A catch-all has a row for each description, and for each foreign thing."""
+    real = len(prompts.names) - prompts.has_catch_all
+    groups = prompts.texts()[:real]
+    if prompts.has_catch_all:
+        groups += [[each.replace("{}", own) for each in prompts.templates] for own in prompts.descriptions[-1]]
+    units = text.embed([each for own in groups for each in own]).split([len(own) for own in groups])
+    rows = nn.functional.normalize(torch.stack([own.mean(0) for own in units]), dim=1)
+    if not prompts.has_catch_all:
+        return rows
+    words = resources.files(__package__).joinpath("everyday_things.txt").read_text().splitlines()
+    things = text.embed([prompts.templates[0].replace("{}", word) for word in words])
+    return torch.cat([rows, things[_foreign(things, rows[:real])]])
+
+
+def _foreign(things: Tensor, classes: Tensor) -> Tensor:
+    """A mask of the things far from every class. A near one, such as "shoe" for "boot", would take its photos."""
+    centre = things.mean(0)
+    things, classes = (nn.functional.normalize(each - centre, dim=1) for each in (things, classes))
+    nearness = (things @ classes.T).amax(1)
+    return nearness <= max(NEAR, float(nearness.median()))

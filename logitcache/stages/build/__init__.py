@@ -1,15 +1,18 @@
 """`build`: from photos to a file that fits a budget, by the commands that a user could type."""
 
+import json
 import math
+import os
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from logitcache import console, outputs
 from logitcache.config.build import BuildConfig
-from logitcache.errors import LogitcacheError
+from logitcache.config.prompts import prompts_of
+from logitcache.config.teacher import PromptConfig
+from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting import formats
 from logitcache.exporting.quantising import TooLossy
 from logitcache.runtime.devices import Compute
@@ -18,7 +21,7 @@ from logitcache.runtime.ranks import World
 from logitcache.stages.build import card, students, teaching
 from logitcache.stages.build.commands import Command
 from logitcache.stages.build.photos import Photos
-from logitcache.stages.build.project import Project, Step, key_of
+from logitcache.stages.build.project import FOR_REVIEW, NAMES, OTHER, Project, Step, key_of
 from logitcache.stages.build.students import Candidate
 from logitcache.stages.build.teaching import Route, Taught
 from logitcache.training.output import lock
@@ -42,6 +45,8 @@ class BuildResult:
     """The file's, in percent, on labelled photos that it has not learnt from."""
     agreement: float | None
     """With too few labels: how often it gives the teacher's class, on photos that it has not learnt from."""
+    false_accepts: float | None
+    """Of those photos that belong to the catch-all class, the percent that the file gives another."""
     report: str | None
     """None if there are too few photos to hold any out."""
     steps: list[Step]
@@ -57,29 +62,50 @@ def build(config: BuildConfig) -> BuildResult:
     outputs.require_free(config, "output")
     formats.BY_SUFFIX[config.output.suffix.lower()].require()
     compute = Compute.set_up(config)
-    photos = Photos.of(config, config.folder)
+    if config.labels and not config.labels.is_file():
+        raise ConfigError(f"There is no file {config.labels}, which --labels names.")
+    photos = Photos.of(config)
+    config = _as_reviewed(config, photos)
     route = teaching.choose(config, photos, compute)
     with lock.claimed(config.folder, World()):
         project = Project(config.folder)
+        photos.write_lists()
         # The stored embeddings are worth more than a size that suits today's photos and minutes.
         kept = project.decided("route", key_of(config.teacher, route.kind == "labels"), lambda: asdict(route))
         route = Route(route.kind, kept["size"], route.seconds)
         _announce(config, photos, route, project)
         sizes = students.fitting(config, project)
         taught = teaching.teach(config, photos, route, project)
-
-        def seconds_left() -> float:
-            return config.seconds - (time.monotonic() - started) - SHIPPING_SECONDS
-
+        project.keep(FOR_REVIEW, taught.key, _for_review(config, taught))
+        job = _Job(config, photos, taught, project, deadline=started + config.seconds - SHIPPING_SECONDS)
         key = key_of(taught.key, sizes, config.minutes, config.seed)
-        choice = project.decided(
-            "choice", key, lambda: _choose(config, photos, taught, sizes, project, compute, seconds_left)
-        )
+        choice = project.decided("choice", key, lambda: job.choose(sizes, compute))
         run = config.folder / f"student-{key}"
         command = students.training(config, photos, taught, choice["start"], choice["size"], choice["epochs"], run)
         trained = project.step("student", key, command, run / "model")
-        file = _ship(config, photos, taught, choice | {"run": str(run), "key": key}, trained, project)
+        file = job.ship(choice | {"run": str(run), "key": key}, trained)
     return BuildResult(output=str(config.output), **file, steps=project.steps, seconds=time.monotonic() - started)
+
+
+def _as_reviewed(config: BuildConfig, photos: Photos) -> BuildConfig:
+    """With the names that `review` has left in the project, and the catch-all that it has given photos to."""
+    if config.class_names is None and (config.folder / NAMES).is_file():
+        config = config.model_copy(update={"class_names": config.folder / NAMES})
+    prompts = prompts_of(PromptConfig(class_names=config.class_names, other=config.other))
+    if not config.other and prompts and OTHER in photos.classes and OTHER not in prompts.names:
+        return config.model_copy(update={"other": OTHER})
+    return config
+
+
+def _for_review(config: BuildConfig, taught: Taught) -> dict[str, Any]:
+    """The project's own files by name, and this command's settings as they hold from any folder."""
+    given = {key: getattr(config, key) for key in BuildConfig.model_fields if key in config.model_fields_set}
+    settings = {key: os.path.abspath(value) if isinstance(value, Path) else value for key, value in given.items()}
+    own = {"cache": taught.embeddings, "names": taught.names}
+    return {
+        "settings": json.loads(json.dumps(settings, default=str)),
+        **{key: path and Path(path).name for key, path in own.items()},
+    }
 
 
 def _announce(config: BuildConfig, photos: Photos, route: Route, project: Project) -> None:
@@ -104,94 +130,100 @@ def _announce(config: BuildConfig, photos: Photos, route: Route, project: Projec
         console.warn("That leaves no time for the student, so it will take longer, and the student will be poor.")
 
 
-def _choose(
-    config: BuildConfig,
-    photos: Photos,
-    taught: Taught,
-    sizes: dict[str, list[int]],
-    project: Project,
-    compute: Compute,
-    seconds_left: Callable[[], float],
-) -> dict[str, Any]:
-    """The student, its size, the weights that it starts from, and its epochs."""
-    asked = key_of(sizes, config.minutes, config.seed)
-    task: dict[str, Any] = {"asked": asked, "prompts": taught.chain.get("prompts"), "labelled": photos.labelled}
-    if (last := project.last("shipped")) and last["asked"] == asked and Path(last["run"], "model").exists():
-        is_same_task = last["prompts"] == task["prompts"] and task["labelled"] <= 1.2 * last["labelled"]
-        epochs = max(2, math.ceil((TO_ADD_PHOTOS if is_same_task else TO_RELEARN) * last["first_epochs"]))
-        kept = {key: last[key] for key in ("student", "size", "first_epochs")}
-        return task | kept | {"start": last["run"], "epochs": epochs}
+@dataclass(frozen=True)
+class _Job:
+    """The steps after the teacher's."""
 
-    def worth_trying() -> list[dict[str, Any]]:
-        found = students.candidates(sizes, photos, seconds_left(), compute)
-        return [asdict(each) for each in students.worth_trying(found, seconds_left())]
+    config: BuildConfig
+    photos: Photos
+    taught: Taught
+    project: Project
+    deadline: float  # of the training
 
-    found = [Candidate(**each) for each in project.decided("candidates", key_of(asked, taught.key), worth_trying)]
-    scores = [0.0]
-    if len(found) > 1:
-        scores = []
-        for number, each in enumerate(found, 1):
-            run = config.folder / f"trial-{key_of(taught.key, each.student, each.size, config.seed)}"
-            trial = students.training(config, photos, taught, each.student, each.size, students.TRIAL_EPOCHS, run)
-            scores.append(students.score_of(project.step(f"trial {number}", run.name, trial)) or 0)
-    best = found[scores.index(max(scores))]
-    epochs = students.epochs_for(best, photos, seconds_left())
-    return task | {
-        "student": best.student,
-        "start": best.student,
-        "size": best.size,
-        "epochs": epochs,
-        "first_epochs": epochs,
-    }
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
 
+    def choose(self, sizes: dict[str, list[int]], compute: Compute) -> dict[str, Any]:
+        """The student, its size, the weights that it starts from, and its epochs."""
+        config, photos, taught, project = self.config, self.photos, self.taught, self.project
+        asked = key_of(sizes, config.minutes, config.seed)
+        prompts = [taught.chain.get("prompts"), config.other]
+        task: dict[str, Any] = {"asked": asked, "prompts": prompts, "labelled": photos.labelled}
+        if (last := project.last("shipped")) and last["asked"] == asked and Path(last["run"], "model").exists():
+            is_same_task = last["prompts"] == task["prompts"] and task["labelled"] <= 1.2 * last["labelled"]
+            epochs = max(2, math.ceil((TO_ADD_PHOTOS if is_same_task else TO_RELEARN) * last["first_epochs"]))
+            kept = {key: last[key] for key in ("student", "size", "first_epochs")}
+            return task | kept | {"start": last["run"], "epochs": epochs}
 
-def _ship(
-    config: BuildConfig,
-    photos: Photos,
-    taught: Taught,
-    choice: dict[str, Any],
-    trained: dict[str, Any],
-    project: Project,
-) -> dict[str, Any]:
-    """Exports the student, judges the file, and only then puts it in the last one's place."""
-    run, key, last = Path(choice["run"]), key_of(choice["key"], config.output.suffix.lower()), project.last("shipped")
-    file = run / f"student{config.output.suffix.lower()}"
-    images = {"cache": taught.cache} if taught.cache else {"data": photos.data}
-    keys = photos.keys | {"max_loss": config.max_loss, "allow_unjudged": True}
-    try:
-        exported = project.step(
-            "export", key, Command("export", {"model": run, "output": file, "int8": True, **images}, keys), file
+        def worth_trying() -> list[dict[str, Any]]:
+            found = students.candidates(sizes, photos, self.seconds_left, compute)
+            return [asdict(each) for each in students.worth_trying(found, self.seconds_left)]
+
+        found = [Candidate(**each) for each in project.decided("candidates", key_of(asked, taught.key), worth_trying)]
+        scores = [0.0]
+        if len(found) > 1:
+            scores = []
+            for number, each in enumerate(found, 1):
+                run = config.folder / f"trial-{key_of(taught.key, each.student, each.size, config.seed)}"
+                trial = students.training(config, photos, taught, each.student, each.size, students.TRIAL_EPOCHS, run)
+                scores.append(students.score_of(project.step(f"trial {number}", run.name, trial)) or 0)
+        best = found[scores.index(max(scores))]
+        epochs = students.epochs_for(best, photos, self.seconds_left)
+        return task | {
+            "student": best.student,
+            "start": best.student,
+            "size": best.size,
+            "epochs": epochs,
+            "first_epochs": epochs,
+        }
+
+    def ship(self, choice: dict[str, Any], trained: dict[str, Any]) -> dict[str, Any]:
+        """Exports the student, judges the file, and only then puts it in the last one's place."""
+        config, photos, taught, project = self.config, self.photos, self.taught, self.project
+        run, key, last = (
+            Path(choice["run"]),
+            key_of(choice["key"], config.output.suffix.lower()),
+            project.last("shipped"),
         )
-    except TooLossy:
-        console.say("int8 loses too much of this student, so the file is float.")
-        exported = project.step("export", key, Command("export", {"model": run, "output": file}), file)
-    timing = Command("compare", {"model": [file]}, {"only_time": True})
-    latency = project.step("latency", key, timing)["models"][0]["latency_ms"]
-    if latency > OVER_BUDGET * config.budget_ms:
-        raise LogitcacheError(
-            f"{file} takes {latency:.3g} ms in {exported['precision']}, which is over the budget, so {config.output} "
-            "is not written. Take that file, or give a lower --budget-ms for a smaller student."
-        )
-    chain = card.chain(config, photos, taught, choice, exported, latency)
-    report, scores, changes = None, {}, {}
-    if trained["validation_images"]:
-        has_labels = trained["top1"] is not None
-        scored = {"data": photos.data} if has_labels else {"data": config.data, "cache": taught.cache}
-        report = run / "report.html"
-        judging = Command("eval", {"model": file, **scored, "html": report}, photos.keys)
-        scores = project.step("report", key, judging, report, lambda given: card.report(given, chain))
-        if last and last["key"] != choice["key"] and Path(last["file"]).exists():
-            before = project.step("last file", key, Command("eval", {"model": last["file"], **scored}, photos.keys))
-            changes = _changes(before, scores, config, file, comparable=last["asked"] == choice["asked"])
-    if not config.output.exists() or config.output.read_bytes() != file.read_bytes():
-        outputs.write(config.output, file.read_bytes())
-    project.keep("shipped", key, choice | {"file": str(file)})
-    card.write(project, chain)
-    return {
-        **{"bytes": exported["bytes"], "student": choice["student"], "img_size": choice["size"]},
-        **{"precision": exported["precision"], "latency_ms": latency, "report": report and str(report)},
-        **{"top1": scores.get("top1"), "agreement": scores.get("agreement"), "changes": changes},
-    }
+        file = run / f"student{config.output.suffix.lower()}"
+        images = {"cache": taught.cache} if taught.cache else {"data": photos.data}
+        keys = photos.keys | {"max_loss": config.max_loss, "allow_unjudged": True}
+        try:
+            exported = project.step(
+                "export", key, Command("export", {"model": run, "output": file, "int8": True, **images}, keys), file
+            )
+        except TooLossy:
+            console.say("int8 loses too much of this student, so the file is float.")
+            exported = project.step("export", key, Command("export", {"model": run, "output": file}), file)
+        timing = Command("compare", {"model": [file]}, {"only_time": True})
+        latency = project.step("latency", key, timing)["models"][0]["latency_ms"]
+        if latency > OVER_BUDGET * config.budget_ms:
+            raise LogitcacheError(
+                f"{file} takes {latency:.3g} ms in {exported['precision']}, which is over the budget, so "
+                f"{config.output} is not written. Take that file, or give a lower --budget-ms for a smaller student."
+            )
+        chain = card.chain(config.output, choice, exported, latency) | taught.chain | card.about(photos)
+        report, scores, changes = None, {}, {}
+        if trained["validation_images"]:
+            has_labels = trained["top1"] is not None
+            scored = {"data": photos.data} if has_labels else {"data": config.data, "cache": taught.cache}
+            report = run / "report.html"
+            judging = Command("eval", {"model": file, **scored, "html": report}, photos.keys)
+            scores = project.step("report", key, judging, report, lambda given: card.report(given, chain))
+            if last and last["key"] != choice["key"] and Path(last["file"]).exists():
+                before = project.step("last file", key, Command("eval", {"model": last["file"], **scored}, photos.keys))
+                changes = _changes(before, scores, config, file, comparable=last["asked"] == choice["asked"])
+        if not config.output.exists() or config.output.read_bytes() != file.read_bytes():
+            outputs.write(config.output, file.read_bytes())
+        project.keep("shipped", key, choice | {"file": str(file)})
+        card.write(project, chain)
+        return {
+            **{"bytes": exported["bytes"], "student": choice["student"], "img_size": choice["size"]},
+            **{"precision": exported["precision"], "latency_ms": latency, "report": report and str(report)},
+            **{"top1": scores.get("top1"), "agreement": scores.get("agreement"), "changes": changes},
+            "false_accepts": scores.get("false_accepts"),
+        }
 
 
 def _changes(

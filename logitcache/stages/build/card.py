@@ -1,34 +1,28 @@
 """What a built file was made from: in the project's README.md, and at the top of its report."""
 
+from pathlib import Path
 from typing import Any
 
 from logitcache import console, public
-from logitcache.config.build import BuildConfig
 from logitcache.config.commands import EvalConfig
 from logitcache.outputs import RunFiles
 from logitcache.report import markup
 from logitcache.stages.build.photos import Photos
 from logitcache.stages.build.project import Project
-from logitcache.stages.build.teaching import Taught
 from logitcache.stages.evaluate import EvalResult, evaluate_with
 
 
-def chain(
-    config: BuildConfig,
-    photos: Photos,
-    taught: Taught,
-    choice: dict[str, Any],
-    exported: dict[str, Any],
-    latency: float,
-) -> dict[str, str]:
+def chain(file: Path, choice: dict[str, Any], exported: dict[str, Any], latency: float) -> dict[str, str]:
     again = ", starting from the last student" if choice["start"] != choice["student"] else ""
     size = console.size_text(exported["bytes"])
     return {
-        "file": f"{config.output.name}: {size} in {exported['precision']}, {latency:.3g} ms",
+        "file": f"{file.name}: {size} in {exported['precision']}, {latency:.3g} ms",
         "student": f"{public.name(choice['student'])} at {choice['size']} px, {choice['epochs']} epochs{again}",
-        **taught.chain,
-        "photos": f"{photos.count:,}, of which {photos.labelled:,} have labels",
     }
+
+
+def about(photos: Photos) -> dict[str, str]:
+    return {"photos": f"{photos.count:,}, of which {photos.labelled:,} have labels"}
 
 
 def report(config: EvalConfig, facts: dict[str, str]) -> EvalResult:

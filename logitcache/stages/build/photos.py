@@ -1,17 +1,24 @@
 """What `build` needs to know of the photos, without decoding one."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from logitcache import console
 from logitcache.config.build import BuildConfig
 from logitcache.config.data import DataConfig
 from logitcache.data import discovery, tags
-from logitcache.data.listing import Listing
+from logitcache.data.listing import Listing, Root
 from logitcache.data.locate import HASH_ALL_BYTES
 from logitcache.data.media import modalities
+from logitcache.data.sources.folder import Folder
+from logitcache.data.tables.label_file import UNUSABLE, LabelFile
+from logitcache.data.tags import Label
+from logitcache.errors import ConfigError, some
 from logitcache.stages.build.project import LABELS, key_of
+from logitcache.text import write_rows
 
 
 @dataclass(frozen=True)
@@ -25,34 +32,90 @@ class Photos:
     data: Any  # the source that has labels, if any has
     unlabelled: list[Any]
     keys: dict[str, Any]  # how the user has said that they are read
+    leave_out: Path | None  # a list of those that are marked unusable
+    lists: dict[Path, dict[str, str]]  # what must be written before a command reads these: a label by file
 
     @classmethod
-    def of(cls, config: BuildConfig, project: Path) -> Self:
-        labels = config.labels or (project / LABELS if (project / LABELS).is_file() else None)
-        data: Any
-        data, unlabelled = (labels, [config.data]) if labels else (config.data, [])
-        listings = discovery.listings_of(data, unlabelled, config)
-        stated_labels = [label for listing in listings for label in listing.labels]
-        names = list(_names(listings))
-        stated = sorted((name, str(label)) for name, label in zip(names, stated_labels) if label is not None)
+    def of(cls, config: BuildConfig) -> Self:
+        given = {key: getattr(config, key) for key in DataConfig.model_fields if key in config.model_fields_set}
+        listed, unusable = _listed(config)
+        data: Any = config.data
+        listings, unlabelled, lists = discovery.listings_of(data, [], config), [], {}
+        if listed or unusable:
+            listings = _relabelled(listings, listed | dict.fromkeys(unusable), config)
+            rows = {
+                path: str(label)
+                for each in listings
+                for path, label in zip(each.root.addresses(each.keys), each.labels)
+                if label is not None
+            }
+            data, unlabelled = config.folder / f"labelled-{key_of(rows)}.csv", [config.data]
+            lists[data] = rows
+        if leave_out := config.folder / f"unusable-{key_of(unusable)}.csv" if unusable else None:
+            lists[leave_out] = dict.fromkeys(unusable, "")
+        labels, names = [label for listing in listings for label in listing.labels], list(_names(listings))
+        stated = sorted((name, str(label)) for name, label in zip(names, labels) if label is not None)
         if not stated:
             data, unlabelled = None, [config.data]
-        given = {key: getattr(config, key) for key in DataConfig.model_fields if key in config.model_fields_set}
         return cls(
             count=len(names),
             labelled=len(stated),
-            classes=sorted(tags.classes_in(stated_labels)),
-            are_tagged=config.lists_tags or any(isinstance(label, tags.Tags) for label in stated_labels),
+            classes=sorted(tags.classes_in(labels)),
+            are_tagged=config.lists_tags or any(isinstance(label, tags.Tags) for label in labels),
             files_key=key_of(sorted(names), given),
-            labels_key=key_of(stated),
+            labels_key=key_of(stated, *map(os.path.basename, unusable)),
             data=data,
             unlabelled=unlabelled,
             keys=given,
+            leave_out=leave_out,
+            lists=lists,
         )
 
     @property
     def flags(self) -> dict[str, Any]:
         return {"data": self.data, "unlabelled": self.unlabelled}
+
+    def write_lists(self) -> None:
+        for path, rows in self.lists.items():
+            folder = os.path.realpath(path.parent)
+            write_rows(
+                path, ["path", "label"], [(os.path.relpath(file, folder), label) for file, label in rows.items()]
+            )
+
+
+def _listed(config: BuildConfig) -> tuple[dict[str, Label], list[str]]:
+    """The labels that come from `labels` and `negatives`, by file; and the files that are marked unusable."""
+    listed: dict[str, Label] = {}
+    for each in discovery.listings_of(None, [config.negatives], DataConfig()) if config.negatives else ():
+        listed |= dict.fromkeys(each.root.addresses(each.keys), config.other)
+    path = config.labels or config.folder / LABELS
+    if not (config.labels or path.is_file()):
+        return listed, []
+    marks = LabelFile(path).read()
+    listed |= {file: mark.label for file, mark in marks.items() if mark.label}
+    return listed, sorted(file for file, mark in marks.items() if mark.note == UNUSABLE)
+
+
+def _relabelled(listings: list[Listing], listed: dict[str, Label], config: BuildConfig) -> list[Listing]:
+    """A listed label comes before the data's own. Files from outside the data are added."""
+    outside, changed = dict(listed), []
+    for each in listings:
+        paths = each.root.addresses(each.keys)
+        changed.append(replace(each, labels=[outside.pop(path, own) for path, own in zip(paths, each.labels)]))
+        if any(label is not None and not os.path.isfile(path) for path, label in zip(paths, changed[-1].labels)):
+            raise ConfigError(
+                f"A list of labels or --negatives can be joined only with files on disk, unlike {each.root.name}. "
+                "Unpack it, or put all the labels into it."
+            )
+    if gone := [path for path, label in outside.items() if label and not os.path.isfile(path)]:
+        if len(gone) == len(listed):
+            raise ConfigError(f"No labelled photo is there: {some(gone, 3)}. A list's paths start at its own folder.")
+        console.warn(f"{len(gone):,} labelled photo(s) are gone: {some(gone, 3)}")
+    rest = Listing(Root.of(Folder(Path("/")), Path("/")))
+    for path in outside.keys() - gone:
+        if outside[path]:
+            rest.add(os.path.relpath(path, "/"), outside[path])
+    return [*changed, rest]
 
 
 def _names(listings: list[Listing]) -> Iterator[str]:

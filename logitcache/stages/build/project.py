@@ -12,7 +12,9 @@ from logitcache.errors import ConfigError
 from logitcache.stages.build.commands import Command
 from logitcache.training.output.lock import LOCK
 
-STATE, LOG, LABELS = "build.json", "build.log", "labels.csv"
+STATE, LOG, LABELS, NAMES = "build.json", "build.log", "labels.csv", "names.json"
+FOR_REVIEW = "for review"  # its entry in the state
+OTHER = "other"  # the catch-all class that `review` offers where there is none
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,21 @@ def key_of(*inputs: Any) -> str:
     return files.checksum(json.dumps(inputs, default=str, sort_keys=True).encode())[:8]
 
 
+def read_state(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / STATE).read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{folder / STATE} is damaged. Delete the project, or give another one.") from error
+
+
 class Project:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.steps: list[Step] = []
         self._state: dict[str, Any] = {}
         if (folder / STATE).is_file():
-            try:
-                self._state = json.loads((folder / STATE).read_bytes())
-            except ValueError as error:
-                raise ConfigError(f"{folder / STATE} is damaged. Delete the project, or give another one.") from error
-        elif others := [path.name for path in folder.iterdir() if path.name not in (LOCK, LABELS)]:
+            self._state = read_state(folder)
+        elif others := [path.name for path in folder.iterdir() if path.name not in (LOCK, LABELS, NAMES)]:
             raise ConfigError(f"{folder} holds {others[0]}, and is no project. Give another --project.")
         self._write()
 

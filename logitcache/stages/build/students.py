@@ -20,12 +20,14 @@ from logitcache.training import defaults
 # The best first, where there is time to train each.
 STUDENTS = ("convnext_atto.d2_in1k", "mobilenetv3_large_100.ra_in1k", "mobilenetv3_small_100.lamb_in1k")
 SIZES = (224, 192, 160, 128, 96, 64)
-TIMED_SIZE = 160
-MARGIN = 0.9  # of the budget: some layers may have to stay in float
+TIMED_SIZE = 128
+MARGIN = 0.9  # of the budget, for a size whose latency is a guess
 BATCH = 32
 OVERHEAD = 1.05  # of an epoch over a step on every photo: it adds views and checkpoints, and only scores some photos
 FLOOR_EPOCHS = 0.6  # what fitting the floor costs
-ENOUGH = 0.6  # of the default number of epochs. With fewer, a student that is cheaper to train does better
+# Shares of the default number of epochs. A size that leaves fewer does worse than the next smaller one.
+ENOUGH = {224: 1.3, 192: 1.1, 160: 0.6}
+FEWEST = 0.3  # for the sizes below those
 TRIAL_SHARE, TRIAL_EPOCHS = 0.3, 2
 
 
@@ -49,7 +51,7 @@ def fitting(config: BuildConfig, project: Project) -> dict[str, list[int]]:
     for student, latency in timed.items():
         # Part of a call does not shrink with the picture, and nothing is gained as it grows.
         guess = {size: latency * (size / TIMED_SIZE) ** (2 if size > TIMED_SIZE else 1.6) for size in SIZES}
-        sizes[student] = [size for size in SIZES if guess[size] <= MARGIN * config.budget_ms]
+        sizes[student] = [size for size in SIZES if guess[size] <= MARGIN ** (size != TIMED_SIZE) * config.budget_ms]
     if not any(sizes.values()):
         fastest = min(timed, key=timed.__getitem__)
         raise ConfigError(
@@ -65,15 +67,19 @@ def default_epochs(photos: Photos) -> int:
 
 def candidates(sizes: dict[str, list[int]], photos: Photos, seconds: float, compute: Compute) -> list[Candidate]:
     """Each student at the largest size that can be trained long enough, the most promising first."""
-    wanted, found = ENOUGH * default_epochs(photos), []
+    found = []
+
+    def is_long_enough(each: Candidate) -> bool:
+        return each.epochs_in(seconds) >= ENOUGH.get(each.size, FEWEST) * default_epochs(photos)
+
     for student, own in sizes.items():
         size = min(own[0], TIMED_SIZE)
         model = loading.resized(loading.load(student), (size, size))
         view = student_seconds(model, BATCH, arithmetic.fastest([model], compute.for_training()))
         options = [Candidate(student, each, OVERHEAD * photos.count * view * (each / size) ** 2) for each in own]
-        found.append(next((each for each in options if each.epochs_in(seconds) >= wanted), options[-1]))
+        found.append(next(filter(is_long_enough, options), options[-1]))
     # Below the timed size every student loses more than any of them differ by.
-    return sorted(found, key=lambda each: (each.epochs_in(seconds) < wanted, -min(each.size, TIMED_SIZE)))
+    return sorted(found, key=lambda each: (not is_long_enough(each), -min(each.size, TIMED_SIZE)))
 
 
 def worth_trying(found: list[Candidate], seconds: float) -> list[Candidate]:
@@ -95,6 +101,7 @@ def training(
     keys = photos.keys | config.runtime_keys
     if taught.cache is None:
         return Command("train", {"model": student, "data": photos.data, **flags}, keys)
+    keys |= {"leave_out": photos.leave_out}
     return Command("distill", {"student": student, "cache": taught.cache, "skip_changed": True, **flags}, keys)
 
 

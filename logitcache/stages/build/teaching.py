@@ -1,6 +1,5 @@
 """Chooses the teacher's route and size, and gets its answers for the photos into a cache."""
 
-import json
 import os
 import time
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch
 
 from logitcache import files, public
 from logitcache.config.build import BuildConfig
-from logitcache.config.prompts import prompts_of
+from logitcache.config.prompts import Prompts, prompts_of
 from logitcache.config.teacher import PromptConfig
 from logitcache.errors import ConfigError
 from logitcache.models import loading
@@ -39,12 +38,16 @@ class Taught:
     cache: Path | None
     key: str
     chain: dict[str, str]  # for the card
+    embeddings: Path | None = None  # the cache that holds them
+    names: Any = None  # their file
 
 
 def choose(config: BuildConfig, photos: Photos, compute: Compute) -> Route:
+    if config.other and photos.are_tagged:
+        raise ConfigError("Tags need no catch-all class: a photo with none of them gets none. Leave out --other.")
+    by_labels = "probe" if len(photos.classes) > 1 else "names"
     if config.teacher:
-        is_text = config.class_names is not None
-        return Route("teacher" if not is_text else "probe" if photos.labelled else "names", None, 0)
+        return Route("teacher" if config.class_names is None else by_labels, None, 0)
     if config.class_names is None and len(photos.classes) < 2:
         raise ConfigError(
             "Tell `build` what the classes are: with --class-names a,b,c, with labels (class folders, or --labels "
@@ -54,9 +57,9 @@ def choose(config: BuildConfig, photos: Photos, compute: Compute) -> Route:
     seconds = {size: photos.count * FLOPS_PER_PIXEL * size**2 / rate for size in SIZES}
     size = next((size for size in SIZES if seconds[size] <= SHARE * config.seconds), SIZES[-1])
     is_too_slow = seconds[size] > MOST_SHARE * config.seconds and photos.labelled == photos.count
-    if (photos.are_tagged and photos.labelled) or (is_too_slow and config.class_names is None):
+    if (photos.are_tagged and photos.labelled) or (is_too_slow and config.class_names is None and not config.other):
         return Route("labels", None, 0)
-    return Route("probe" if len(photos.classes) > 1 and photos.labelled else "names", size, seconds[size])
+    return Route(by_labels, size, seconds[size])
 
 
 def _flops(compute: Compute) -> float:
@@ -77,26 +80,29 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     if route.kind == "labels":
         return Taught(None, key_of(photos.files_key, photos.labels_key), {"teacher": "none"})
     teacher, keys = config.teacher or BACKBONE, photos.keys | config.runtime_keys
-    which = key_of(teacher, _state_of(teacher), route.size, photos.classes if route.kind == "teacher" else None)
+    which = key_of(teacher, _state_of(teacher), route.size, [photos.classes, config.other] * (route.kind == "teacher"))
     stored = project.folder / f"{'targets' if route.kind == 'teacher' else 'embeddings'}-{which}"
     again = True if (stored / "local.msgpack").exists() else None
     flags = {"teacher": [teacher], **photos.flags, "img_size": route.size, "cache": stored}
     flags |= {"append": again, "skip_changed": again}
     key, chain = key_of(which, photos.files_key), {"teacher": public.name(os.fspath(teacher))}
     if route.kind == "teacher":
-        project.step("teacher", key, Command("save", flags, keys), stored)
-        return Taught(stored, key_of(key, photos.labels_key), chain)
+        project.step("teacher", key, Command("save", flags | {"other": config.other}, keys), stored)
+        return Taught(stored, key_of(key, photos.labels_key), chain, stored)
     headless = Command("save", flags | {"topk": 0}, keys | {"augment": "plain"}, "embeddings")
     project.step("teacher", key, headless, stored)
 
-    prompts = prompts_of(PromptConfig(class_names=config.class_names))
-    head: dict[str, Any] = {"teacher": [teacher], "class_names": _typed_names(config, project)}
-    head_key = key_of(which, prompts and prompts.model_dump(), photos.labels_key)
+    prompts = prompts_of(PromptConfig(class_names=config.class_names, other=config.other))
+    named = {"class_names": prompts and _copy_of(prompts, project), "other": config.other}
+    head: dict[str, Any] = {"teacher": [teacher], **named}
+    head_key = key_of(which, prompts and prompts.model_dump(), photos.labels_key, config.other)
     if prompts:
-        chain["prompts"] = "; ".join(" or ".join(own) for own in prompts.descriptions)
+        chain["prompts"] = "; ".join(" or ".join(own) for own in prompts.descriptions if own)
+    if config.other:
+        chain["catch-all"] = config.other
     if route.kind == "probe":
         probe = project.folder / f"probe-{key_of(head_key, photos.files_key)}"
-        given = {"model": teacher, "class_names": head["class_names"], "data": photos.data, "img_size": route.size}
+        given = {"model": teacher, **named, "data": photos.data, "img_size": route.size}
         fit = Command("train", given | {"output": probe}, keys | {"cache": stored}, "probe")
         found = project.step("probe", probe.name, fit, probe)
         head = {"teacher": [str(probe)]}
@@ -105,14 +111,12 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     targets = project.folder / f"targets-{key_of(head_key, photos.files_key)}"
     answers = Command("save", {"from_cache": stored, **head, **photos.flags, "cache": targets}, keys)
     project.step("targets", targets.name, answers, targets)
-    return Taught(targets, targets.name, chain)
+    return Taught(targets, targets.name, chain, stored, named["class_names"])
 
 
-def _typed_names(config: BuildConfig, project: Project) -> str | None:
-    """A copy in the project, so that the project and the photos are all that it takes."""
-    if (prompts := prompts_of(PromptConfig(class_names=config.class_names))) is None:
-        return None
-    text = json.dumps({"names": dict(zip(prompts.names, prompts.descriptions))}, ensure_ascii=False, indent=1)
+def _copy_of(prompts: Prompts, project: Project) -> str:
+    """In the project, so that the project and the photos are all that it takes."""
+    text = prompts.as_json()
     files.write_atomic(path := project.folder / f"names-{key_of(text)}.json", text.encode(), overwrite=False)
     return str(path)
 

@@ -15,14 +15,17 @@ from logitcache.cache import identity
 from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
+from logitcache.config.data import DataConfig
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe
 from logitcache.data import discovery, mirroring
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
+from logitcache.data.media import modalities
 from logitcache.data.samples import is_silent
 from logitcache.errors import CacheError, some
 from logitcache.models import hooks, sigmoids, students
+from logitcache.models.notes import ModelNotes
 from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Pairing, Views
@@ -100,6 +103,10 @@ def _inputs(
         store, config.data, config.unlabelled, config, thorough=config.skip_changed, local=local
     )
     lost = _lost(config, located)
+    if config.leave_out is not None:
+        listings = discovery.listings_of(None, [config.leave_out], DataConfig())
+        hashes = [own for each in listings for own in modalities.hashes(each.root, each.keys, each.spans)]
+        lost |= np.isin(located.samples.rows["hash"], np.array(hashes, np.uint64))
     if not left_later_images:
         open_cache.notices(store, located)
     if config.hears and manifest.recipe.modality == "video":
@@ -154,6 +161,7 @@ def _run_spec(
     epochs = defaults.epochs(facts, pretrained)
     if not recipe.is_plain:  # every stored view is used, and on large data no more than those
         epochs = len(inputs.epochs) if facts.is_large and inputs.epochs else max(epochs, len(inputs.epochs))
+    other = manifest.other if classifies else None
     by_agreement = validation.ByAgreement(
         config, store, stored, inputs.plain, inputs.lost, withheld, resumed, compute, world
     )
@@ -174,7 +182,9 @@ def _run_spec(
             "aliases": manifest.aliases | open_cache.renamed_classes(store, located),
             "pixel_range": located.roots[0].pixel_range,
             "data": Path(discovery.name_of(located.roots[0])).name,
+            **(ModelNotes(other=other) if other else ModelNotes()),
         },
+        catch_all=(manifest.classes.index(other), config.other_loss) if other else None,
         holds_out=share.kind if share else None,
         choices=choices,
     )

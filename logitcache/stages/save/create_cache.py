@@ -76,7 +76,8 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
     # Names that the user has spelt out are the classes, even where some of them have no folder.
-    named = teachers.infos[0].prompts and "classes" not in config.model_fields_set
+    prompts = teachers.infos[0].prompts or teachers.models[0].notes.get("identity", {}).get("prompts")
+    named = (prompts or teachers.other) and "classes" not in config.model_fields_set
     plan = matching.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")
@@ -165,6 +166,7 @@ def new_manifest(config: SaveConfig, teachers: Teachers, plan: matching.ClassPla
         absent=plan.absent,
         columns=Targets(spec).columns(),
         task=plan.output.task,
+        other=teachers.other if topk and teachers.other in plan.classes else None,
         head=files.checksum(head) if head else None,
         **seen,
     )

@@ -63,14 +63,14 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
     same_backbone.prove(source, located, teacher)
     if not exists:
         create_cache.refuse_foreign_shards(config.cache, manifest)
-        _copy_sample_lists(config, source, 1)
+        _copy_sample_lists(config, source, located, 1)
         manifest.write(config.cache)
         if Manifest.read(config.cache) != manifest:  # another writer was first, and its head is the cache's
             return convert(config, compute, part)
-    _copy_sample_lists(config, source, 1)
+    _copy_sample_lists(config, source, located, 1)
     identity.hold_to_identity(config, store := TargetStore(config.cache))
     teacher_classes.hold_to_class_map(config, store, teachers)
-    _copy_sample_lists(config, source, len(source.segments))
+    _copy_sample_lists(config, source, located, len(source.segments))
     store = TargetStore(config.cache)
     create_cache.restore_head(store, teachers)
     local = local.model_copy(
@@ -209,14 +209,16 @@ def _require_same_views(config: SaveConfig, manifest: Manifest, source: TargetSt
             raise CacheError(f"{config.cache} holds other views than {source.folder} ({key}). Give another --cache.")
 
 
-def _copy_sample_lists(config: SaveConfig, source: TargetStore, count: int) -> None:
+def _copy_sample_lists(config: SaveConfig, source: TargetStore, located: Located, count: int) -> None:
+    """The same images, under today's names and labels."""
     parent = ""
     for number, segment in enumerate(source.segments[:count]):
         present = [path.stem for path in config.cache.glob(f"samples/{number:03}-*.bin")]
         if number and present and f"{number:03}-{segment.digest}" not in present:
             raise CacheError(f"Other images were appended to {config.cache} than to {source.folder}.", "samples")
         if f"{number:03}-{segment.digest}" not in present:
-            segments.write(config.cache, number, parent, segment.samples, segment.skipped)
+            today = located.samples.take(np.arange(*source.starts[number : number + 2]))
+            segments.write(config.cache, number, parent, today, segment.skipped)
         parent = segment.digest
 
 

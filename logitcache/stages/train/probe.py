@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from logitcache import console, files, public
-from logitcache.config.commands import TrainConfig
+from logitcache.config.commands import OTHER_LOSS, TrainConfig
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import PromptConfig
 from logitcache.config.training import LossConfig, OptimizerConfig, OutputConfig, StepConfig
@@ -24,7 +24,7 @@ from logitcache.data.learnt import Learnt, unseen
 from logitcache.data.samples import Samples
 from logitcache.errors import ConfigError, LogitcacheError, some
 from logitcache.models import loading, students, weights
-from logitcache.models.classes import matching
+from logitcache.models.classes import catch_all, matching
 from logitcache.models.model import Model
 from logitcache.models.notes import ModelNotes
 from logitcache.models.teachers.borrowing import leaves_untouched
@@ -78,18 +78,19 @@ def probe(config: TrainConfig) -> ProbeResult:
 
 def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     started = time.monotonic()
-    prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates))
+    prompts = prompts_of(PromptConfig(class_names=config.class_names, templates=config.templates, other=config.other))
     listings = discovery.listings_of(config.data, [], config)
     roots = discovery.roots_of(listings)
     # A finished probe that does not list its images went by the hashes alone, and is known again that way.
     by_hashes = "learnt" not in (earlier := loading.read_notes(folder)) and bool(earlier)
     samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots, by_hashes)
-    names = prompts.names if prompts else samples.classes
+    names = prompts.names if prompts else catch_all.appended(samples.classes, config.other)
     places = _places(samples, names)
     labels = samples.labels(places)
     by_class = class_weights(config.class_weights, labels, places, len(names))
     backbone = backbone_of(config.model, config, names, prompts, compute.device)
     identity = _identity(config, backbone, samples, held_out) | {"prompts": prompts and prompts.model_dump()}
+    identity |= {"other": config.other} if config.other or "other" in earlier else {}
     if finished := _finished(folder, identity):
         console.say(f"{folder.parent} is complete.")
         return _result(folder, finished)
@@ -112,6 +113,8 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     )
     if not config.trust_data:
         _require_better_than_chance(fit)
+    if config.other and not prompts:
+        fit.bias[-1] += catch_all.threshold(fit.held_out_logits, fit.held_out_labels, len(names) - 1, OTHER_LOSS)
     model = backbone.with_head(fit.weight.cpu(), fit.bias.cpu(), fit.temperature)
     scores = _score(model, held_out, config, compute) if held_out else None
     parameters, macs = students.cost(model)
@@ -135,6 +138,8 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
         "identity": identity,
         "seconds": time.monotonic() - started,
     }
+    if config.other:
+        notes["other"] = config.other
     RunFiles(folder.parent).write(folder.parent / LEARNT, whole)
     _write(backbone, model, folder, notes)
     return _result(folder, notes)
@@ -206,7 +211,9 @@ def _finished(folder: Path, identity: dict[str, Any]) -> ModelNotes | None:
     notes = loading.read_notes(folder)
     if "probe" not in notes:
         raise ConfigError(f"{folder.parent} holds another run or model. Give another --output.")
-    if changed := [key for key, value in json.loads(json.dumps(identity)).items() if notes["identity"][key] != value]:
+    if changed := [
+        key for key, value in json.loads(json.dumps(identity)).items() if notes["identity"].get(key) != value
+    ]:
         raise ConfigError(f"{folder.parent} holds a probe that differs in {some(changed)}. Give another --output.")
     return notes
 
