@@ -287,7 +287,16 @@ def _run(
     )
     divergence = DivergenceWatch(config.describe_lr(), sampler.steps, scales_loss=compute.precision == "fp16")
     is_distant = spec.held_out is not None and any(root.is_distant for root in spec.held_out[1])
-    return Run(setup.student, sampler, step, evaluator, divergence, folder, validation_may_fail=is_distant)
+    return Run(
+        setup.student,
+        sampler,
+        step,
+        evaluator,
+        divergence,
+        folder,
+        validation_may_fail=is_distant,
+        prefers_last=bool(spec.holds_out),
+    )
 
 
 def _identity(

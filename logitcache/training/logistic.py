@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class Fit:
     bias: Tensor
     penalty: float
     temperature: float
+    held_out: Tensor  # positions
     held_out_labels: Tensor
     held_out_logits: Tensor  # each by a head that had not seen the image, before the temperature
 
@@ -70,7 +71,13 @@ def fit(problem: Problem, seed: int, groups: np.ndarray | None = None) -> Fit:
         temperatures, losses = zip(*(calibrate(logits, labels, weights) for logits in by_penalty))
         best = int(np.argmin(losses))
         penalty, temperature = PENALTIES[best], temperatures[best]
-    return Fit(*inputs.weight_and_bias(solve(problem, penalty)), penalty, temperature, labels, by_penalty[best])
+    return Fit(*inputs.weight_and_bias(solve(problem, penalty)), penalty, temperature, held, labels, by_penalty[best])
+
+
+def refit(problem: Problem, penalty: float) -> tuple[Tensor, Tensor]:
+    """The weight and bias that `fit` gives if it chooses this penalty."""
+    inputs = Standardised(problem.features)
+    return inputs.weight_and_bias(solve(replace(problem, features=inputs.features), penalty))
 
 
 def folds_of(labels: np.ndarray, seed: int) -> np.ndarray:

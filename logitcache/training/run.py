@@ -36,6 +36,7 @@ class Run:
     folder: RunFolder
     steps: int = 0  # done
     validation_may_fail: bool = False  # its images come from a server, so a checkpoint goes before it
+    prefers_last: bool = False  # its validation images are a share that it has held out unasked
 
     def __post_init__(self) -> None:
         self._optimization = self.training_step.optimization
@@ -152,7 +153,10 @@ class Run:
         scores = self.evaluator.scores(model)
         if scores:
             self.folder.log({"event": "validation" if epoch else "floor", "step": self.steps, "epoch": epoch, **scores})
-        is_best = self.folder.rank_epoch(epoch, scores, self._agreement())
+        # The last epoch's rate has cooled, so it is as a rule the best, whatever a few hundred images say.
+        validation, is_last = self.evaluator.validation, self.steps == self.sampler.steps
+        images = len(validation.samples) if validation and is_last and self.prefers_last else 0
+        is_best = self.folder.rank_epoch(epoch, scores, self._agreement(), images)
         state = self.state_dict()
         if model.module is not trained.module:
             state["exported"] = model.module.state_dict()

@@ -12,6 +12,7 @@ from logitcache import console, outputs
 from logitcache.config.build import BuildConfig
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import PromptConfig
+from logitcache.data.tables.label_file import write_list
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting import formats
 from logitcache.exporting.quantising import TooLossy
@@ -26,7 +27,7 @@ from logitcache.stages.build.students import Candidate
 from logitcache.stages.build.teaching import Route, Taught
 from logitcache.training.output import lock
 
-TIMING_SECONDS, SHIPPING_SECONDS = 45.0, 55.0  # about what the first and the last steps take
+TIMING_SECONDS, SHIPPING_SECONDS = 40.0, 35.0  # about what the first and the last steps take
 # Shares of the first run's epochs, for a student that starts from the last one:
 TO_ADD_PHOTOS, TO_RELEARN = 0.15, 0.5
 OVER_BUDGET = 1.1
@@ -69,7 +70,8 @@ def build(config: BuildConfig) -> BuildResult:
     route = teaching.choose(config, photos, compute)
     with lock.claimed(config.folder, World()):
         project = Project(config.folder)
-        photos.write_lists()
+        if photos.joined:
+            write_list(photos.data, photos.joined)
         # The stored embeddings are worth more than a size that suits today's photos and minutes.
         kept = project.decided("route", key_of(config.teacher, route.kind == "labels"), lambda: asdict(route))
         route = Route(route.kind, kept["size"], route.seconds)

@@ -30,6 +30,7 @@ from logitcache.training.output.trackers import Trackers
 
 LOG = "log.jsonl"
 MODEL = "model"
+LUCK = 1.5  # standard errors
 
 
 def output_folder(command: str, spec: Any, config: OutputConfig) -> Path:
@@ -114,21 +115,24 @@ class RunFolder:
             with open(self.path / LOG, "a") as log:
                 print(json.dumps(finite | {"seconds": round(self.seconds, 2)}), file=log)
 
-    def rank_epoch(self, epoch: int, scores: dict[str, Any] | None, agreement: float | None) -> bool:
+    def rank_epoch(self, epoch: int, scores: dict[str, Any] | None, agreement: float | None, images: int = 0) -> bool:
         """Enters the epoch that the next checkpoint ends, and says if it is the best. With no scores, the last one is.
 
-        `agreement` is that on the training views.
+        `agreement` is that on the training views. An epoch that beats the floor and is given the number of `images`
+        that scored it comes before any other whose lead may be luck.
         """
         entry = {"epoch": epoch, "serial": self.serial + 1, "scores": scores, "agreement": agreement}
 
         metric = "agreement" if "agreement" in (scores or {}) else self.eval_metric
         if scores and not epoch:
             self.floor = scores[metric]
+        if scores and images and metric != "loss" and scores[metric] > (self.floor or 0):
+            entry["allowance"] = LUCK * math.sqrt(scores[metric] * max(100 - scores[metric], 0) / images)
 
         def badness(entry: dict[str, Any]) -> tuple[float, bool]:
             """Of equals, the floor comes first, and then the latest epoch."""
             value = entry["scores"][metric] * (1 if metric == "loss" else -1) if entry["scores"] else math.inf
-            return math.inf if math.isnan(value) else value, entry["epoch"] > 0
+            return math.inf if math.isnan(value) else value - entry.get("allowance", 0), entry["epoch"] > 0
 
         self.ranking = sorted([entry, *self.ranking], key=badness)[: self.config.keep_best if scores else 1]
         return self.ranking[0] is entry
