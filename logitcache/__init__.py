@@ -13,6 +13,9 @@ __version__ = "0.3.0"
 # Imported on first use, so that `logitcache --help` and loader workers do not pay for torch.
 _HOMES = {
     "reader": ["Cache"],
+    "recording.recorder": ["record"],
+    "recording.dataset": ["Replay"],
+    "cache.recorded": ["RecordResult"],
     "replay.batch": ["Batch"],
     "models.model": ["Teacher"],
     "models.loading": ["load_model"],
@@ -30,6 +33,8 @@ _HOMES = {
     ],
     "config.build": ["BuildConfig"],
     "stages.build": ["build", "BuildResult"],
+    "config.review": ["ReviewConfig"],
+    "stages.review": ["review", "ReviewResult"],
     "config.shipping": ["ExportConfig", "CompareConfig"],
     "stages.save": ["save", "SaveResult"],
     "stages.check": ["check", "CheckResult"],
@@ -47,6 +52,7 @@ _HOMES = {
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from logitcache.cache.recorded import RecordResult
     from logitcache.config.build import BuildConfig
     from logitcache.config.commands import (
         CheckConfig,
@@ -59,11 +65,14 @@ if TYPE_CHECKING:
         SaveConfig,
         TrainConfig,
     )
+    from logitcache.config.review import ReviewConfig
     from logitcache.config.shipping import CompareConfig, ExportConfig
     from logitcache.errors import CacheError, ConfigError, LogitcacheError
     from logitcache.models.loading import load_model
     from logitcache.models.model import Teacher
     from logitcache.reader import Cache
+    from logitcache.recording.dataset import Replay
+    from logitcache.recording.recorder import record
     from logitcache.replay.batch import Batch
     from logitcache.stages.build import BuildResult, build
     from logitcache.stages.check import CheckResult, check
@@ -75,6 +84,7 @@ if TYPE_CHECKING:
     from logitcache.stages.inspect import InspectResult, inspect
     from logitcache.stages.plan import PlanResult, plan
     from logitcache.stages.predict import PredictResult, predict
+    from logitcache.stages.review import ReviewResult, review
     from logitcache.stages.save import SaveResult, save
     from logitcache.stages.train import train
     from logitcache.training.outcome import TrainResult

@@ -35,7 +35,7 @@ logger.setLevel(logger.level or logging.INFO)
 
 
 def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return os.environ.get("RANK", "0") == "0" and not _is_silenced.get()
 
 
 def printable(text: str) -> str:
@@ -68,6 +68,19 @@ def diverted(path: Path) -> Iterator[None]:
             yield
         finally:
             _diversion.reset(token)
+
+
+_is_silenced = contextvars.ContextVar("is_silenced", default=False)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """No messages and no progress from this thread, for work that repeats in the background."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 def _log(level: int, message: str, *, is_progress: bool = False) -> None:

@@ -18,6 +18,7 @@ LAYERS = [
     "cli",
     "stages",
     "reader",
+    "recording",
     "report",
     "exporting",
     "training",

@@ -1,5 +1,6 @@
 """The scripts in pipelines/ run as they are written."""
 
+import functools
 import json
 import os
 import runpy
@@ -7,7 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
+from PIL import Image
 from support import CLASSES, cli, make_teacher, views
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
@@ -87,3 +91,69 @@ def test_slurm_script_requeues_only_when_interrupted(empty):
         ]
 
     assert [programs(status) for status in (0, 130, 3)] == [["srun", "srun"], ["srun", "scontrol"], ["srun"]]
+
+
+def printed(monkeypatch, capsys, name, *arguments):
+    run(monkeypatch, name, *map(str, arguments))
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+def scene(generator, x, y, side=16, size=64):
+    """A red square on a blue, noisy ground, and its mask."""
+    mask = np.zeros((size, size), np.uint8)
+    mask[y : y + side, x : x + side] = 1
+    return Image.fromarray(
+        np.uint8([[20, 60, 160], [200, 30, 20]])[mask] + generator.integers(0, 50, (size, size, 3), np.uint8)
+    ), mask
+
+
+@pytest.mark.parametrize("family", ["dinov2", pytest.param("segformer", marks=pytest.mark.slow)])
+def test_segmenter(empty, monkeypatch, capsys, family):
+    from text_image import make_backbone, transformers
+
+    onnxruntime, generator = pytest.importorskip("onnxruntime"), np.random.default_rng(0)
+    for n, folder in enumerate(["train/images"] * 12 + ["unlabelled"] * 24 + ["test/images"] * 8):
+        image, mask = scene(generator, *generator.integers(0, 32, 2), side=32)
+        for path, picture in {
+            f"{folder}/{n}.png": image,
+            f"{Path(folder).parent}/masks/{n}.png": Image.fromarray(mask),
+        }.items():
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path)
+    Path("classes.txt").write_text("ground\nsquare\n")
+    if family == "dinov2":
+        make_backbone("teacher")
+    else:
+        config = transformers.SegformerConfig(hidden_sizes=[8, 8, 10, 8], depths=[1] * 4, decoder_hidden_size=8)
+        transformers.SegformerForSemanticSegmentation(config).save_pretrained("teacher")
+        transformers.SegformerImageProcessor().save_pretrained("teacher")
+    given = [".", "out", "--teacher", "teacher", "--student", "test_resnet", "--masks", 6, "--size", 64, 64]
+    result = printed(monkeypatch, capsys, "segmenter.py", *given, "--epochs", 10, "--lr", 0.01)
+    assert result["mIoU"] > (70 if family == "dinov2" else 20) and Image.open("out/student-cache.png").size == (
+        512,
+        192,
+    )
+    assert cli("inspect", "--cache", "out/cache").json["records"] == 2 * 30
+    pixels = np.array(image).transpose(2, 0, 1)[None].copy()
+    (logits,) = onnxruntime.InferenceSession("out/student-cache.onnx").run(None, {"pixels": pixels})
+    assert logits.shape == (1, 2, 64, 64) and (family != "dinov2" or (logits[0].argmax(0) == mask).mean() > 0.85)
+
+
+def test_tracker(empty, monkeypatch, capsys):
+    generator, video = np.random.default_rng(0), cv2.VideoWriter("a.avi", cv2.VideoWriter_fourcc(*"MJPG"), 10, (96, 96))
+    Path("a/img").mkdir(parents=True)
+    for n in range(20):
+        image = scene(generator, 10 + 3 * n, 60 - 2 * n, size=96)[0]
+        image.save(f"a/img/{n:02}.png")
+        video.write(np.array(image)[..., ::-1].copy())
+    video.release()
+    Path("a/groundtruth_rect.txt").write_text("".join(f"{11 + 3 * n},{61 - 2 * n},16,16\n" for n in range(20)))
+    tracker = functools.partial(printed, monkeypatch, capsys, "tracker.py")
+    common = ["--tracks", "a", "--backbone", "test_resnet", "--width", 16, "--pairs", 320]
+    assert tracker("train", "teacher.pt", *common) == {"steps": 60, "skipped": 0}
+    tracker("train", "student.pt", *common, "--teacher", "teacher.pt")
+    scores = tracker("score", "student.pt", "--tracks", "a")
+    assert scores["success"] > scores["box that never moves"]["success"] + 15 and scores["precision"] == 100
+    boxes = tracker("track", "student.pt", "a.avi", 11, 61, 16, 16)
+    assert len(boxes) == 20 and boxes[0] == [11, 61, 16, 16] and abs(boxes[-1][0] - 68) < 10
+    assert tracker("train", "stills.pt", *common[2:], "--stills", "a/img", "--pairs", 32)["steps"] == 6

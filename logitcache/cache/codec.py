@@ -17,7 +17,7 @@ class Column(BaseModel):
 
     name: str
     dtype: Literal["int8", "int16", "int32", "float16", "float32"]
-    width: Annotated[int, Field(ge=1, le=1 << 20)]
+    width: Annotated[int, Field(ge=1, le=MAX_CHUNK_BYTES)]
     descending: bool = False  # rows are sorted, so the steps between neighbours compress better than the values
 
     @property

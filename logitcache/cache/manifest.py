@@ -1,6 +1,6 @@
 """What a cache is: written once, and the same for every job that adds to the cache."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -13,13 +13,16 @@ from logitcache.config.recipe import Recipe
 from logitcache.errors import CacheError, ConfigError
 from logitcache.remote.url import Location
 
-FORMAT = 3  # the newest; a cache gets the lowest that can hold it
+FORMAT = 3  # the newest of `save`; a cache gets the lowest that can hold it
+RECORDED_FORMAT = 4  # that of `record`
 NAME = "manifest.msgpack"
 MAX_CLASSES = 1 << 20
 MAX_MANIFEST_BYTES = 1 << 27
 CHUNK_ROWS = 4096
 SHARD_ROWS = 65536
 SHARD_BYTES = 1 << 25
+
+Fields = TypeVar("Fields", bound=BaseModel)
 
 
 class TeacherInfo(Stored):
@@ -121,27 +124,49 @@ class Manifest(Stored):
 
     @classmethod
     def read(cls, folder: Location) -> Self:
-        path = folder / NAME
-        if not path.is_file():
-            if any((folder / part).is_dir() for part in ("shards", "samples")):
-                raise CacheError(f"{path} is missing. Restore it, or run the original `save` command.", "manifest")
-            raise ConfigError(f"There is no cache at {folder}. Make one with `logitcache save`, or pass --cache.")
-        try:
-            if files.size_of(path) > MAX_MANIFEST_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
-            fields = files.unseal(path.read_bytes())
-            if isinstance(version := fields.get("format"), int) and version > FORMAT:
-                raise CacheError(
-                    f"{path} has format {version}, and this logitcache reads up to {FORMAT}. Upgrade logitcache.",
-                    "newer_format",
-                )
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            reason = f"{'.'.join(map(str, first['loc']))} {first['msg'].removeprefix('Value error, ')}".strip()
-            raise damaged(folder, reason) from error
-        except (ValueError, ConfigError) as error:
-            raise damaged(folder, error) from error
+        fields = fields_in(folder)
+        if is_recording(fields):
+            raise ConfigError(
+                f"{folder} is from `logitcache.record`, and this needs a cache from `logitcache save`. "
+                "Read it with `logitcache.Replay`."
+            )
+        return validated(cls, fields, folder)
+
+
+def is_recording(fields: dict[str, Any]) -> bool:
+    return fields.get("format") == RECORDED_FORMAT
+
+
+def fields_in(folder: Location) -> dict[str, Any]:
+    """Those of any cache's manifest."""
+    path = folder / NAME
+    if not path.is_file():
+        if any((folder / part).is_dir() for part in ("shards", "samples")):
+            raise CacheError(f"{path} is missing. Restore it, or run the original `save` command.", "manifest")
+        raise ConfigError(f"There is no cache at {folder}. Make one with `logitcache save`, or pass --cache.")
+    try:
+        if files.size_of(path) > MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
+        fields = files.unseal(path.read_bytes())
+    except ValueError as error:
+        raise damaged(folder, error) from error
+    if isinstance(version := fields.get("format"), int) and version > RECORDED_FORMAT:
+        raise CacheError(
+            f"{path} has format {version}, and this logitcache reads up to {RECORDED_FORMAT}. Upgrade logitcache.",
+            "newer_format",
+        )
+    return fields
+
+
+def validated(kind: type[Fields], fields: dict[str, Any], folder: Location) -> Fields:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = f"{'.'.join(map(str, first['loc']))} {first['msg'].removeprefix('Value error, ')}".strip()
+        raise damaged(folder, reason) from error
+    except (ValueError, ConfigError) as error:
+        raise damaged(folder, error) from error
 
 
 def _uses_additions(value: Any) -> bool:

@@ -42,7 +42,7 @@ class Cell(NamedTuple):
 
 class DamagedShard(CacheError):
     def __init__(self, path: Location, reason: object) -> None:
-        remedy = "Run `logitcache check --repair`, then `logitcache save` to make it again."
+        remedy = "Run `logitcache check --repair`, then `logitcache save` (or `record`) to make it again."
         super().__init__(f"The shard {path} is damaged: {reason}. {remedy}", "damaged_shard")
         self.reason = str(reason)
 

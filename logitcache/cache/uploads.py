@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from logitcache import console
 from logitcache.cache import inventory
+from logitcache.cache.grid import Grid
 from logitcache.cache.local import Local
 from logitcache.cache.remote_shards import RemoteShard, verified_bytes
 from logitcache.cache.shards import Cell, DamagedShard
-from logitcache.cache.store import Store
 from logitcache.remote.url import Url
 
 
-def drop_broken(store: Store, local: Local, cells: Sequence[Cell]) -> None:
+def drop_broken(store: Grid, local: Local, cells: Sequence[Cell]) -> None:
     """Hashes the shards of these cells, except those that a finished `save` has noted with their present size."""
     if not isinstance(store.folder, Url):
         return
@@ -20,7 +20,7 @@ def drop_broken(store: Store, local: Local, cells: Sequence[Cell]) -> None:
     with contextlib.suppress(FileNotFoundError, ValueError):
         noted = inventory.read(store.folder)
     for cell in cells:
-        was_finished = cell.epoch < local.finished or cell.segment < len(store.segments) - 1
+        was_finished = cell.epoch < local.finished or cell.segment < len(store.sizes) - 1
         for shard in list(store.shards.get(cell, ())):
             assert isinstance(shard, RemoteShard)
             if was_finished and noted.get(f"shards/{shard.path.name}") == shard.size:

@@ -13,8 +13,9 @@ import numpy as np
 from logitcache import files
 from logitcache.cache import codec, shards
 from logitcache.cache.codec import Columns
+from logitcache.cache.grid import GAPS, Grid
 from logitcache.cache.shards import Cell
-from logitcache.cache.store import GAPS, Store, gap_seeds
+from logitcache.cache.store import gap_seeds
 from logitcache.remote import spool
 from logitcache.remote.url import Url
 
@@ -24,7 +25,7 @@ SYNC_SECONDS = 10
 class ShardWriter:
     """`about` (precision, device, library versions) is kept in the shard for each writer that had a part in it."""
 
-    def __init__(self, store: Store, cell: Cell, about: dict[str, str]) -> None:
+    def __init__(self, store: Grid, cell: Cell, about: dict[str, str]) -> None:
         self.store, self.cell, self.about = store, cell, about
         self._layout, self._place = store.manifest.columns, store.place(cell)
         self._columns = codec.empty(self._layout, cell.end - cell.start)
@@ -89,21 +90,21 @@ class ShardWriter:
             self._writers.append(about)
 
 
-def _journal_folder(store: Store) -> Path:
+def _journal_folder(store: Grid) -> Path:
     """An object in a bucket cannot be appended to, so those journals stay on this machine."""
     return (spool.work_folder(store.folder) if isinstance(store.folder, Url) else store.folder) / "journals"
 
 
-def journals(store: Store, cell: Cell) -> list[Path]:
+def journals(store: Grid, cell: Cell) -> list[Path]:
     return sorted(_journal_folder(store).glob(f"{cell}-*.log"))
 
 
-def journalled(store: Store) -> set[Cell]:
+def journalled(store: Grid) -> set[Cell]:
     names = (f"{path.name.rpartition('-')[0]}-{'0' * 16}.mdb" for path in _journal_folder(store).glob("*.log"))
     return {cell for cell in map(shards.cell_of, names) if cell}
 
 
-def drop_journals(store: Store, cell: Cell) -> None:
+def drop_journals(store: Grid, cell: Cell) -> None:
     for path in journals(store, cell):
         with contextlib.suppress(OSError):  # Windows keeps another writer's open file
             path.unlink()

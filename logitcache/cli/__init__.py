@@ -130,6 +130,17 @@ _command(
     *_COMMON,
 )
 _command(
+    "review",
+    "Correct the teacher in the browser.",
+    _option("--cache", metavar="DIR", help="A cache that holds embeddings.  [default: cache]"),
+    _option("--project", metavar="DIR", help="The folder of a build, instead."),
+    _option("--labels", metavar="FILE.csv", help="The list to keep.  [default: the project's, or CACHE-labels.csv]"),
+    _option("--port", metavar="N", help="On this machine's loopback.  [default: 8642, or a free one]"),
+    _option("--no-browser", help="Only print the address."),
+    *_MOVED,
+    *_SETTINGS,
+)
+_command(
     "save",
     "Run the teacher on seeded views and store its top classes or embeddings.",
     _option("--teacher", metavar="MODEL", multiple=True, help="The teacher. Repeat it for an ensemble."),

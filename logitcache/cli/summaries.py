@@ -178,6 +178,13 @@ def plan(result: Any) -> str:
 
 
 def inspect(result: Any) -> str:
+    sizes = {
+        "epochs": f"{result.epochs} complete; incomplete: {some(result.incomplete_epochs, 10) or 'none'}",
+        "records": f"{result.records:,} in {size_text(result.bytes)}",
+    }
+    if hasattr(result, "outputs"):
+        outputs = ", ".join(f"{name} {each['shape']} as {each['store']}" for name, each in result.outputs.items())
+        return _facts({"items": f"{result.samples:,}, seed {result.seed}", "outputs": outputs, **sizes})
     facts = {
         "images": f"{result.samples:,} ({result.labelled:,} labelled; {len(result.skipped):,} files left out)",
         "teacher": f"{' + '.join(result.teachers)} at {result.img_size[0]}x{result.img_size[1]}, {result.precision}",
@@ -185,15 +192,21 @@ def inspect(result: Any) -> str:
         "task": result.task
         + ("" if result.teacher_map is None else f"; the teacher's mAP is {result.teacher_map:.1f}"),
         "features": f"{result.embeddings} embeddings of {result.embedding_size:,}" if result.embeddings else "none",
-        "epochs": f"{result.epochs} complete; incomplete: {some(result.incomplete_epochs, 10) or 'none'}",
-        "records": f"{result.records:,} in {size_text(result.bytes)}",
+        **sizes,
         "recipe": ", ".join(
             f"{key}={value}" for key, value in {"seed": result.seed, **result.recipe}.items() if key != "aa_ops"
         ),
     }
-    return "\n".join(
-        [*(f"{name:<9}{text}" for name, text in facts.items()), *(f"wrote {path}" for path in result.written)]
-    )
+    return "\n".join([_facts(facts), *(f"wrote {path}" for path in result.written)])
+
+
+def _facts(facts: dict[str, str]) -> str:
+    return "\n".join(f"{name:<9}{text}" for name, text in facts.items())
+
+
+def review(result: Any) -> str:
+    done = f"{result.labels}: {counted(result.labelled, 'labelled photo')}, and {result.unusable:,} unusable"
+    return "\n".join([done, *(["Carry on with:"] * bool(result.commands)), *(f"  {each}" for each in result.commands)])
 
 
 def export(result: Any) -> str:

@@ -24,6 +24,7 @@ from logitcache.config.fields import (
     several,
 )
 from logitcache.config.recipe import RecipeConfig
+from logitcache.config.review import ReviewConfig
 from logitcache.config.runtime import LoaderConfig, RuntimeConfig
 from logitcache.config.settings import Settings
 from logitcache.config.shipping import CompareConfig, ExportConfig
@@ -118,13 +119,17 @@ class TrainConfig(TrainerConfig, DataConfig):
     """Sentences into whose `{}` each of `class_names` is put."""
     other: Changeable[Name | None] = None
     """For a probe: the name of a [catch-all class](models.md#none-of-these), which needs no labelled image."""
+    keep_head: Changeable[bool] = False
+    """For a probe on a timm classifier: start from its own head, and keep all its classes."""
     cache: Changeable[PlaceOrUrl | None] = None
     """For a probe: a cache of plain views whose embeddings spare it running the backbone."""
 
     @model_validator(mode="after")
     def _names_need_a_probe(self) -> Self:
-        if not self.probe and (self.class_names is not None or self.templates or self.other):
-            raise ValueError("--class-names, --other and templates are for a probe. Add -c probe, or leave them out")
+        if not self.probe and (self.class_names is not None or self.templates or self.other or self.keep_head):
+            raise ValueError(
+                "--class-names, --other, templates and keep_head are for a probe. Add -c probe, or leave them out"
+            )
         return self
 
 
@@ -157,8 +162,8 @@ class DistillConfig(TrainerConfig, TeacherConfig, DataConfig):
     """Weight of the cross-entropy with the labels. Default: it grows with the teacher's errors on them."""
     other_loss: Changeable[Annotated[float, Field(ge=0, le=50)]] = OTHER_LOSS
     """With a catch-all class: the percent of the held-out images that its threshold may take from their right class."""
-    leave_out: Changeable[Source] = None
-    """Images of the cache that are neither learnt from nor scored, such as a list of unusable ones."""
+    leave_out: Changeable[Place | None] = None
+    """A list of labels from `review`. The photos that it marks as unusable are neither learnt from nor scored."""
 
     @model_validator(mode="after")
     def _one_size_each(self) -> Self:
@@ -282,6 +287,7 @@ class DemoConfig(RuntimeConfig, DataConfig):
 
 COMMANDS: dict[str, type[Settings]] = {
     "build": BuildConfig,
+    "review": ReviewConfig,
     "save": SaveConfig,
     "check": CheckConfig,
     "distill": DistillConfig,

@@ -102,16 +102,9 @@ def _classes(given: Any, other: str | None) -> tuple[list[str], list[list[str]]]
             given = given.strip().removesuffix(",").split(",")
         else:
             raise ConfigError(f"There is no file {path}. --class-names takes a file, or two names or more as a,b,c.")
-    given = name_lists.within(given, origin)
-    if not isinstance(given, Mapping | list | tuple):
-        raise ConfigError(f"{origin} must hold a list of names, or a mapping from each name to its descriptions.")
-    pairs = given.items() if isinstance(given, Mapping) else [(name, None) for name in given]
-    names, descriptions = [], []
-    for name, described in pairs:
-        names.append(_text(name, f"A class name in {origin}"))
-        texts = described if isinstance(described, list | tuple) else [] if described in (None, "") else [described]
-        own = [_text(text, f"A description of '{names[-1]}' in {origin}") for text in texts]
-        descriptions.append(own or [names[-1].replace("_", " ")] * (names[-1] != other))
+    described = described_classes(given, origin)
+    names = list(described)
+    descriptions = [own or [name.replace("_", " ")] * (name != other) for name, own in described.items()]
     if other:
         place = names.index(other) if other in names else len(names)
         names[place : place + 1], catch_all = [], descriptions.pop(place) if place < len(descriptions) else []
@@ -124,6 +117,21 @@ def _classes(given: Any, other: str | None) -> tuple[list[str], list[list[str]]]
         if (other := seen.setdefault(frozenset(text.lower() for text in own), name)) != name:
             raise ConfigError(f"'{other}' and '{name}' in {origin} read the same to the model. Describe them apart.")
     return names, descriptions
+
+
+def described_classes(given: Any, origin: str) -> dict[str, list[str]]:
+    """The descriptions that are given for each name."""
+    given = name_lists.within(given, origin)
+    if not isinstance(given, Mapping | list | tuple):
+        raise ConfigError(f"{origin} must hold a list of names, or a mapping from each name to its descriptions.")
+    pairs = given.items() if isinstance(given, Mapping) else [(name, None) for name in given]
+    names, descriptions = [], []
+    for name, described in pairs:
+        names.append(_text(name, f"A class name in {origin}"))
+        texts = described if isinstance(described, list | tuple) else [] if described in (None, "") else [described]
+        descriptions.append([_text(text, f"A description of '{names[-1]}' in {origin}") for text in texts])
+    name_lists.refuse_repeats(names, origin)
+    return dict(zip(names, descriptions))
 
 
 def _text(value: Any, what: str) -> str:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from logitcache import outputs
+from logitcache.cache import recorded
 from logitcache.cache.local import Local
+from logitcache.cache.recorded import Recording, RecordResult
 from logitcache.cache.store import Store, label_index, stored_samples
 from logitcache.config.commands import InspectConfig
 from logitcache.errors import ConfigError
@@ -40,11 +42,15 @@ class InspectResult:
     """For a multi-label cache with labels: percent, on stored views that mostly show one image."""
 
 
-def inspect(config: InspectConfig) -> InspectResult:
+def inspect(config: InspectConfig) -> InspectResult | RecordResult:
     if config.run and not config.html:
         raise ConfigError("--run adds to the page, so it needs --html FILE.")
     outputs.require_free(config, "html", "suspects", "to_label")
-    store = Store(config.cache)
+    store = recorded.open_either(config.cache, Store)
+    if isinstance(store, Recording):
+        if config.html or config.suspects or config.to_label:
+            raise ConfigError(f"{config.cache} is from `logitcache.record`, so it has no classes for a page or a list.")
+        return store.result()
     manifest, complete = store.manifest, store.complete_epochs()
     result = InspectResult(
         cache=str(config.cache),

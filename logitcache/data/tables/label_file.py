@@ -1,5 +1,6 @@
 """The list of labels that `review` keeps, and that people edit beside it."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +10,27 @@ from logitcache import text
 from logitcache.errors import ConfigError
 
 TITLES = ("path", "label", "note")
-# Notes: the photo is not to be learnt from; it was drawn at random; or the label is a copy of the data's own.
-UNUSABLE, RANDOM, FROM_DATA = "unusable", "random", "from the data"
+UNUSABLE, REVIEWED = "unusable", "reviewed"  # notes: the photo is not to be learnt from; a person has just judged it
 
 
 class Mark(NamedTuple):
     label: str
     note: str = ""
+
+
+def resolved(path: str) -> str:
+    """One name for a file, through whichever links its folder was reached."""
+    folder, name = os.path.split(os.path.abspath(path))
+    return os.path.join(_real_folder(folder), name)
+
+
+_real_folder = functools.lru_cache(4096)(os.path.realpath)
+
+
+def write_list(path: Path, labels: Mapping[str, str]) -> None:
+    """A plain list of files and their labels."""
+    folder = os.path.realpath(path.parent)
+    text.write_rows(path, TITLES[:2], [(os.path.relpath(file, folder), label) for file, label in labels.items()])
 
 
 class LabelFile:
@@ -65,12 +80,16 @@ class LabelFile:
         self._stamp, self._rows = self._stamp_now(), rows
         return before
 
+    def unusable(self) -> list[str]:
+        return sorted(file for file, mark in self.read().items() if mark.note == UNUSABLE)
+
     def _mark(self, row: list[str]) -> Mark:
-        return Mark(row[self._titles.index("label")], row[self._titles.index("note")])
+        label, note = (row[self._titles.index(title)] for title in TITLES[1:])
+        return Mark(label, "" if label and note == UNUSABLE else note)  # a label that was typed in takes that back
 
     def _file_of(self, cell: str) -> str:
         path = os.path.join(self.path.parent, cell)
-        return os.path.normpath(path.replace("\\", "/") if "\\" in cell and not os.path.exists(path) else path)
+        return resolved(path.replace("\\", "/") if "\\" in cell and not os.path.exists(path) else path)
 
     def _stamp_now(self) -> object:
         status = self.path.stat() if self.path.exists() else None

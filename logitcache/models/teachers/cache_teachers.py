@@ -93,7 +93,7 @@ def load_teachers(
     `saved` are a cache's teachers, whose prompts stand in for those that the settings leave out. The teachers take
     clips as those of `cache` did, or else as the settings of `save` say.
     """
-    specs, chosen = list(config.teacher) or _remembered(folder, local), TeacherConfig(**teacher_settings(config, local))
+    specs, chosen = list(config.teacher) or remembered(folder, local), TeacherConfig(**teacher_settings(config, local))
     arguments = chosen.teacher_kwargs or {}
     if refused := [key for key in arguments if timm_models.changes_weights(key)]:
         raise ConfigError(f"Leave {refused[0]} out of teacher_kwargs: the teacher's weights and head must be its own.")
@@ -147,7 +147,7 @@ def _with_zero_shot_heads(models: list[Model], config: TeacherConfig, saved: Seq
     ]
 
 
-def _remembered(folder: Location, local: Local) -> list[str]:
+def remembered(folder: Location, local: Local) -> list[str]:
     specs = [teacher.find(folder) for teacher in local.teachers]
     if not specs:
         raise ConfigError(f"Give the teacher with --teacher: {folder} does not remember one.")

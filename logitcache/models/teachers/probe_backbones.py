@@ -20,6 +20,7 @@ from logitcache.models.model import Model
 from logitcache.models.notes import ModelNotes
 from logitcache.models.output_kinds import SOFTMAX
 from logitcache.models.teachers import zero_shot
+from logitcache.models.teachers.text_tower import TextTower
 from logitcache.outputs import RunFiles
 
 
@@ -42,19 +43,24 @@ class Backbone(ABC):
 class TimmBackbone(Backbone):
     """The head is timm's own last layer, so that plain timm loads the probe. Its features are not normalised."""
 
-    def __init__(self, model: Model, classes: list[str]) -> None:
+    def __init__(self, model: Model, classes: list[str], keep_head: bool) -> None:
         module: Any = model.module
+        self._rows = torch.zeros(len(classes), hooks.feature_size(model) + 1)  # the biases come last
+        if keep_head:
+            layers = [module.get_submodule(name) for name in hooks.classifiers(module)]
+            rows = torch.stack([torch.cat([each.weight.flatten(1), each.bias[:, None]], 1) for each in layers]).mean(0)
+            self._rows[[classes.index(name) for name in model.classes or ()]] = rows.detach().cpu()
         module.reset_classifier(len(classes))
         self.classes = classes
         self._whole = replace(model, classes=classes, output=SOFTMAX)
-        self._set_head(torch.zeros(len(classes), hooks.feature_size(self._whole)), torch.zeros(len(classes)))
+        self._set_head(self._rows[:, :-1], self._rows[:, -1])
         self.model = hooks.features_alone(self._whole)
 
     def features_and_prior(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        return embeddings, torch.zeros(len(embeddings), len(self.classes))
+        return embeddings, embeddings @ self._rows[:, :-1].T + self._rows[:, -1]
 
     def with_head(self, weight: Tensor, bias: Tensor, temperature: float) -> Model:
-        self._set_head(weight / temperature, bias / temperature)
+        self._set_head((self._rows[:, :-1] + weight) / temperature, (self._rows[:, -1] + bias) / temperature)
         return self._whole
 
     @torch.no_grad()
@@ -71,10 +77,10 @@ class TimmBackbone(Backbone):
 
 
 class TransformersBackbone(Backbone):
-    def __init__(self, model: Model, classes: list[str], prompts: Prompts | None, device: torch.device) -> None:
+    def __init__(self, model: Model, classes: list[str], named: Model) -> None:
         self.classes = classes
         self.model = hooks.features_alone(model)
-        if isinstance(module := zero_shot.classifier(model, prompts, device).module, HeadedBackbone):
+        if isinstance(module := named.module, HeadedBackbone):
             self._head = module.head
         else:
             self._head = CosineHead(torch.zeros(len(classes), self.model.output_count()), torch.zeros(len(classes)))
@@ -96,25 +102,38 @@ class TransformersBackbone(Backbone):
         card.write_with_notes(model, notes, folder, RunFiles(folder.parent))
 
 
-def backbone_of(
-    spec: Any, config: StudentConfig, classes: list[str], prompts: Prompts | None, device: torch.device
-) -> Backbone:
+def load(spec: Any, config: StudentConfig) -> Model:
     path = loading.split_path(os.fspath(spec))[1] if isinstance(spec, str | os.PathLike) else None
     if path and (path / probe_folder.HEAD).is_file():  # an earlier probe lends its backbone
         spec, config = probe_folder.backbone_of(path)[0], config.model_copy(update={"img_size": _size(path, config)})
     model = loading.resized(loading.load(spec, config.model_kwargs), config.img_size)
-    model = replace(model, whole_image=None, notes=ModelNotes(learnt=model.notes.get("learnt", {})))
-    if not prompts:  # the whole photo is squashed in: a centre crop loses what a few labels cannot make up for
+    if config.model_kwargs and isinstance(model.module, hugging_face.Network):
+        raise ConfigError(f"model_kwargs are for timm's constructor, and {model.name} is a transformers model.")
+    return replace(model, whole_image=None, notes=ModelNotes(learnt=model.notes.get("learnt", {})))
+
+
+def can_keep_head(model: Model) -> bool:
+    return bool(model.architecture and model.classes)
+
+
+def backbone_of(
+    model: Model,
+    classes: list[str],
+    prompts: Prompts | None,
+    device: torch.device,
+    keep_head: bool = False,
+    text: TextTower | None = None,
+) -> Backbone:
+    """It may change the model, which comes from `load`."""
+    if not prompts and not keep_head:  # the whole photo is squashed in: a crop loses what few labels cannot make up for
         model = replace(model, crop_pct=1.0, crop_mode="squash")
     if isinstance(model.module, hugging_face.Network):
-        if config.model_kwargs:
-            raise ConfigError(f"model_kwargs are for timm's constructor, and {model.name} is a transformers model.")
-        return TransformersBackbone(model, classes, prompts, device)
+        return TransformersBackbone(model, classes, zero_shot.classifier(model, prompts, device, text=text))
     if prompts:
         raise zero_shot.takes_no_names(model.name)
     if not model.architecture:
         raise ConfigError(f"A probe needs a timm or transformers backbone, which it can save. {model.name} is neither.")
-    return TimmBackbone(model, classes)
+    return TimmBackbone(model, classes, keep_head)
 
 
 def _size(probe: Path, config: StudentConfig) -> tuple[int, int]:

@@ -83,7 +83,13 @@ def takes_no_names(name: str) -> ConfigError:
     )
 
 
-def classifier(tower: Model, prompts: Prompts | None, device: torch.device, saved: TeacherInfo | None = None) -> Model:
+def classifier(
+    tower: Model,
+    prompts: Prompts | None,
+    device: torch.device,
+    saved: TeacherInfo | None = None,
+    text: TextTower | None = None,
+) -> Model:
     """The model itself if there are no prompts. A head that was saved for this very teacher is not made again."""
     if prompts is None:
         return tower
@@ -91,7 +97,7 @@ def classifier(tower: Model, prompts: Prompts | None, device: torch.device, save
         raise takes_no_names(tower.name)
     if len(set(map(canonical, prompts.names))) < len(prompts.names):
         raise ConfigError(f"Two of the class names ({some(prompts.names)}) are spellings of one name.")
-    text, count = TextTower(tower, device), len(prompts.names)
+    text, count = text or TextTower(tower, device), len(prompts.names)
     if 4 * count * text.width > MAX_MANIFEST_BYTES * 0.9:
         raise ConfigError(f"{count:,} class names are too many: a cache could not hold their head.")
     head = CosineHead(torch.zeros(count, text.width), torch.zeros(count), text.projection)

@@ -14,11 +14,10 @@ from logitcache.data.listing import Listing, Root
 from logitcache.data.locate import HASH_ALL_BYTES
 from logitcache.data.media import modalities
 from logitcache.data.sources.folder import Folder
-from logitcache.data.tables.label_file import UNUSABLE, LabelFile
+from logitcache.data.tables.label_file import LabelFile, resolved
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 from logitcache.stages.build.project import LABELS, key_of
-from logitcache.text import write_rows
 
 
 @dataclass(frozen=True)
@@ -32,27 +31,24 @@ class Photos:
     data: Any  # the source that has labels, if any has
     unlabelled: list[Any]
     keys: dict[str, Any]  # how the user has said that they are read
-    leave_out: Path | None  # a list of those that are marked unusable
-    lists: dict[Path, dict[str, str]]  # what must be written before a command reads these: a label by file
+    leave_out: Path | None  # the list of labels, if it marks any as unusable
+    joined: dict[str, str]  # the labels by file, if `data` is a list of them that is yet to be written
 
     @classmethod
     def of(cls, config: BuildConfig) -> Self:
         given = {key: getattr(config, key) for key in DataConfig.model_fields if key in config.model_fields_set}
         listed, unusable = _listed(config)
         data: Any = config.data
-        listings, unlabelled, lists = discovery.listings_of(data, [], config), [], {}
+        listings, unlabelled, rows = discovery.listings_of(data, [], config), [], {}
         if listed or unusable:
             listings = _relabelled(listings, listed | dict.fromkeys(unusable), config)
             rows = {
                 path: str(label)
                 for each in listings
-                for path, label in zip(each.root.addresses(each.keys), each.labels)
+                for path, label in zip(_files(each), each.labels)
                 if label is not None
             }
             data, unlabelled = config.folder / f"labelled-{key_of(rows)}.csv", [config.data]
-            lists[data] = rows
-        if leave_out := config.folder / f"unusable-{key_of(unusable)}.csv" if unusable else None:
-            lists[leave_out] = dict.fromkeys(unusable, "")
         labels, names = [label for listing in listings for label in listing.labels], list(_names(listings))
         stated = sorted((name, str(label)) for name, label in zip(names, labels) if label is not None)
         if not stated:
@@ -67,40 +63,37 @@ class Photos:
             data=data,
             unlabelled=unlabelled,
             keys=given,
-            leave_out=leave_out,
-            lists=lists,
+            leave_out=_label_file(config) if unusable else None,
+            joined=rows,
         )
 
     @property
     def flags(self) -> dict[str, Any]:
         return {"data": self.data, "unlabelled": self.unlabelled}
 
-    def write_lists(self) -> None:
-        for path, rows in self.lists.items():
-            folder = os.path.realpath(path.parent)
-            write_rows(
-                path, ["path", "label"], [(os.path.relpath(file, folder), label) for file, label in rows.items()]
-            )
-
 
 def _listed(config: BuildConfig) -> tuple[dict[str, Label], list[str]]:
     """The labels that come from `labels` and `negatives`, by file; and the files that are marked unusable."""
     listed: dict[str, Label] = {}
     for each in discovery.listings_of(None, [config.negatives], DataConfig()) if config.negatives else ():
-        listed |= dict.fromkeys(each.root.addresses(each.keys), config.other)
-    path = config.labels or config.folder / LABELS
-    if not (config.labels or path.is_file()):
-        return listed, []
-    marks = LabelFile(path).read()
-    listed |= {file: mark.label for file, mark in marks.items() if mark.label}
-    return listed, sorted(file for file, mark in marks.items() if mark.note == UNUSABLE)
+        listed |= dict.fromkeys(_files(each), config.other)
+    own = LabelFile(_label_file(config))
+    return listed | {file: mark.label for file, mark in own.read().items() if mark.label}, own.unusable()
+
+
+def _label_file(config: BuildConfig) -> Path:
+    return config.labels or config.folder / LABELS
+
+
+def _files(listing: Listing) -> list[str]:
+    return list(map(resolved, listing.root.addresses(listing.keys)))
 
 
 def _relabelled(listings: list[Listing], listed: dict[str, Label], config: BuildConfig) -> list[Listing]:
     """A listed label comes before the data's own. Files from outside the data are added."""
     outside, changed = dict(listed), []
     for each in listings:
-        paths = each.root.addresses(each.keys)
+        paths = _files(each)
         changed.append(replace(each, labels=[outside.pop(path, own) for path, own in zip(paths, each.labels)]))
         if any(label is not None and not os.path.isfile(path) for path, label in zip(paths, changed[-1].labels)):
             raise ConfigError(

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from logitcache import console
-from logitcache.cache import inventory
+from logitcache.cache import inventory, recorded
 from logitcache.cache import local as locals_
 from logitcache.cache import manifest as manifests
+from logitcache.cache.grid import Grid
 from logitcache.cache.local import Local
+from logitcache.cache.recorded import Recording
 from logitcache.cache.segments import DamagedList
 from logitcache.cache.store import HEAD
 from logitcache.config.commands import CheckConfig
@@ -18,6 +20,7 @@ from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.remote.url import Location, Url
 from logitcache.replay import open_cache, probes
+from logitcache.replay.pairing import Pairing
 from logitcache.runtime import ranks
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
@@ -88,7 +91,7 @@ def check(config: CheckConfig) -> CheckResult:
     with ranks.joined(compute.device) as world:
         findings = _Findings(config.repair)
         try:
-            store = TargetStore(config.cache)
+            store = recorded.open_either(config.cache, TargetStore)
         except CacheError as error:
             manifest = config.cache / manifests.NAME if error.kind == "manifest" else None
             findings.add(error, (error.path if isinstance(error, DamagedList) else manifest) if world.leads else None)
@@ -103,18 +106,26 @@ def check(config: CheckConfig) -> CheckResult:
     return result
 
 
-def _check(config: CheckConfig, store: TargetStore, findings: _Findings, compute: Compute, world: World) -> None:
+def _check(
+    config: CheckConfig, store: TargetStore | Recording, findings: _Findings, compute: Compute, world: World
+) -> None:
     result, local, located = findings.result, Local(), None
     with findings.noting(store.folder / locals_.NAME if world.leads else None):
         local = Local.read(store.folder)
+    part = (config.part[0] * world.size + world.rank, config.part[1] * world.size)
+    if isinstance(store, Recording):
+        _completeness(store, local, findings)
+        _shards(store, findings, world, part, None)
+        result.epochs = len(store.complete_epochs())
+        result.unverified.append("The items and the teacher. `Replay` verifies each item, and `record` the teacher.")
+        return
     with findings.noting(store.folder / HEAD if world.leads else None):
         store.head()
     _completeness(store, local, findings)
     with findings.noting():
         result.pixels = "different"
         result.pixels = probes.verify(store.manifest).word
-    part = (config.part[0] * world.size + world.rank, config.part[1] * world.size)
-    _shards(store, findings, world, part, with_seeds=result.pixels != "different")
+    _shards(store, findings, world, part, None if result.pixels == "different" else open_cache.pairing_of(store))
     result.epochs = len(store.complete_epochs())
     with findings.noting():
         located = open_cache.find_images(
@@ -153,30 +164,28 @@ def _check(config: CheckConfig, store: TargetStore, findings: _Findings, compute
         findings.add(problem_found)
 
 
-def _completeness(store: TargetStore, local: Local, findings: _Findings) -> None:
+def _completeness(store: Grid, local: Local, findings: _Findings) -> None:
     lacking = [
         cell for epoch in sorted({*range(local.epochs), *store.started_epochs()}) for cell in store.lacking(epoch)
     ]
     if lost := [f"shards/{cell}-*.mdb" for cell in lacking if cell.epoch < local.finished]:
         findings.add(
-            CacheError(
-                f"Missing from {store.folder}: {some(lost)}. `logitcache save` makes them again.", "missing_shard"
-            )
+            CacheError(f"Missing from {store.folder}: {some(lost)}. {store.maker} makes them again.", "missing_shard")
         )
     if unfinished := [cell for cell in lacking if cell.epoch >= local.finished]:
         epochs, rows = sorted({cell.epoch for cell in unfinished}), sum(cell.end - cell.start for cell in unfinished)
         findings.add(
             CacheError(
                 f"Incomplete epoch(s) {some(epochs)}: shards for {rows:,} views are to come, from {unfinished[0]}. "
-                f"`logitcache save` carries on. {len(store.complete_epochs())} complete epoch(s) can be used now.",
+                f"{store.maker} carries on. {len(store.complete_epochs())} complete epoch(s) can be used now.",
                 "incomplete_epoch",
             )
         )
 
 
-def _strays(store: TargetStore, findings: _Findings) -> None:
+def _strays(store: Grid, findings: _Findings) -> None:
     for path in store.strays:
-        lost_list = int(path.name[1:].partition("-")[0]) >= len(store.segments)
+        lost_list = int(path.name[1:].partition("-")[0]) >= len(store.sizes)
         reason = (
             "its sample list is missing. Run `logitcache save --append`; if this stays, delete the shard"
             if lost_list
@@ -186,12 +195,12 @@ def _strays(store: TargetStore, findings: _Findings) -> None:
         findings.add(error, None if lost_list else path)
 
 
-def _shards(store: TargetStore, findings: _Findings, world: World, part: tuple[int, int], with_seeds: bool) -> None:
+def _shards(store: Grid, findings: _Findings, world: World, part: tuple[int, int], pairing: Pairing | None) -> None:
     """Reads every record, and takes the damaged shards out of `store`. Drifted draws are no fault of a shard."""
     if world.leads:
         _strays(store, findings)
     mine = [(cell, shard) for cell, shards in store.shards.items() for shard in shards][part[0] :: part[1]]
-    pairing, damaged = open_cache.pairing_of(store) if with_seeds else None, []
+    damaged = []
     with console.Progress("reading", sum(cell.end - cell.start for cell, _ in mine)) as progress:
         for cell, shard in mine:
             try:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from logitcache import console
+from logitcache.cache.grid import AnyShard, Grid
 from logitcache.cache.remote_shards import RemoteShard
 from logitcache.cache.shards import Cell, DamagedShard
-from logitcache.cache.store import AnyShard, gap_seeds
+from logitcache.cache.store import gap_seeds
 from logitcache.config.commands import CheckConfig
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
@@ -79,14 +80,15 @@ class Comparison:
         )
 
 
-def read_whole(store: TargetStore, pairing: Pairing | None, cell: Cell, shard: AnyShard) -> None:
+def read_whole(store: Grid, pairing: Pairing | None, cell: Cell, shard: AnyShard) -> None:
     if isinstance(shard, RemoteShard):  # it is the server's file that is to be proved
         shard.forget_copy()
     for start in range(cell.start, cell.end, store.manifest.chunk_rows):
-        seeds = store.decode(shard, cell, start)["seed"][:, 0]
-        rows = np.arange(len(seeds)) + start + store.starts[cell.segment]
+        columns = store.decode(shard, cell, start)
         if pairing is None:
             continue
+        seeds = columns["seed"][:, 0]
+        rows = np.arange(len(seeds)) + start + store.starts[cell.segment]
         drawn = pairing.draw(Views.of(cell.epoch, rows)).seeds
         if not ((seeds == drawn) | (seeds == gap_seeds(drawn))).all():
             raise DamagedShard(shard.path, "its seeds are not those of its views")

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitcache import console, files
-from logitcache.cache import inventory, segments
+from logitcache.cache import inventory, recorded, segments
 from logitcache.cache import local as locals_
 from logitcache.cache import manifest as manifests
+from logitcache.cache.grid import GAPS, AnyShard, Grid
 from logitcache.cache.local import Local
-from logitcache.cache.manifest import Manifest
+from logitcache.cache.recorded import Recording
 from logitcache.cache.remote_shards import verified_bytes
 from logitcache.cache.shards import Cell, DamagedShard, Shard
-from logitcache.cache.store import GAPS, HEAD, AnyShard, Store
+from logitcache.cache.store import HEAD, Store
 from logitcache.config.commands import CopyConfig
 from logitcache.errors import CacheError, ConfigError, counted, some
 from logitcache.remote.url import Location, Url
@@ -48,12 +49,12 @@ def copy(config: CopyConfig) -> CopyResult:
         output.require_writable()
     if os.path.realpath(str(output)) == os.path.realpath(str(config.cache)):
         raise ConfigError(f"--output is the cache itself, {output}. Give another folder or URL.")
-    source = Store(config.cache)
+    source = recorded.open_either(config.cache, Store)
     epochs = _epochs(source, config.epochs)
-    head = source.head()
+    head = source.head() if isinstance(source, Store) else None
     stored = Local.read(source.folder)
     local = Local.read(output) if _holds_this_cache(output, source) else strip_paths.local(stored)
-    if len(source.segments) > 1:
+    if len(source.sizes) > 1:
         # The epochs that the copy has must cover the images that were appended since.
         epochs = sorted({*epochs, *(epoch for epoch in source.complete_epochs() if epoch < local.finished)})
 
@@ -61,8 +62,11 @@ def copy(config: CopyConfig) -> CopyResult:
     leading = next(epoch for epoch in itertools.count() if epoch not in epochs)
     local = local.model_copy(update={"epochs": max(local.epochs, leading)})
     local.write(output)
-    strip_paths.manifest(source.manifest).write(output)
-    _copy_sample_lists(source, output)
+    if isinstance(source, Store):
+        strip_paths.manifest(source.manifest).write(output)
+        _copy_sample_lists(source, output)
+    else:
+        source.manifest.write(output)
     if head is not None:
         files.write_atomic(output / HEAD, head.tobytes())
     if source.has_gaps:
@@ -70,7 +74,7 @@ def copy(config: CopyConfig) -> CopyResult:
     cells = [cell for epoch in epochs for cell in source.cells(epoch)]
     copied = _copy_shards(source, cells, output)
 
-    made = Store(output)
+    made = type(source)(output)
     _require_arrived(made, cells, copied)
     local.model_copy(update={"finished": max(local.finished, leading)}).write(output)
     card.write(made, stored, source.folder)
@@ -85,12 +89,12 @@ def copy(config: CopyConfig) -> CopyResult:
     )
 
 
-def _epochs(source: Store, asked: int | None) -> list[int]:
+def _epochs(source: Grid, asked: int | None) -> list[int]:
     complete = source.complete_epochs()
     if len(complete) < (1 if asked is None else asked):
         raise CacheError(
             f"{source.folder} has {counted(len(complete), 'complete epoch')}. "
-            f"{'Lower --epochs, or let' if complete else 'Let'} `logitcache save` store more.",
+            f"{'Lower --epochs, or let' if complete else 'Let'} {source.maker} store more.",
             "incomplete_epoch",
         )
     wanted = {*range(Local.read(source.folder).epochs), *source.started_epochs()}
@@ -100,7 +104,7 @@ def _epochs(source: Store, asked: int | None) -> list[int]:
     return complete[:asked]
 
 
-def _holds_this_cache(output: Location, source: Store) -> bool:
+def _holds_this_cache(output: Location, source: Store | Recording) -> bool:
     """False for a place that is free. Anything else is refused."""
     if output.is_file():
         raise ConfigError(f"{output} is a file. A cache is a folder: give another --output.")
@@ -109,10 +113,10 @@ def _holds_this_cache(output: Location, source: Store) -> bool:
         if others := [name for name in names if not name.startswith(".") and name not in (card.NAME, locals_.NAME)]:
             raise ConfigError(f"{output} holds other files ({some(others, 3)}). Give an empty or a new --output.")
         return False
-    there = Manifest.read(output)
+    there, own = manifests.fields_in(output), source.manifest.model_dump()
     lists = {path.stem for path in inventory.below(output, "samples") if path.suffix == ".bin"}
-    ours = {f"{number:03}-{segment.digest}" for number, segment in enumerate(source.segments)}
-    if (there.id, there.head) != (source.manifest.id, source.manifest.head) or (lists - ours and ours - lists):
+    ours = {f"{n:03}-{each.digest}" for n, each in enumerate(source.segments if isinstance(source, Store) else ())}
+    if any(there.get(key) != own.get(key) for key in ("id", "head")) or (lists - ours and ours - lists):
         raise CacheError(f"{output} holds another cache than {source.folder}. Give another --output.")
     return True
 
@@ -128,9 +132,9 @@ def _copy_sample_lists(source: Store, output: Location) -> None:
         parent = segment.digest
 
 
-def _copy_shards(source: Store, cells: Sequence[Cell], output: Location) -> dict[str, int]:
+def _copy_shards(source: Store | Recording, cells: Sequence[Cell], output: Location) -> dict[str, int]:
     """Returns the size of each new one, by name."""
-    there = Store(output).shards
+    there = type(source)(output).shards
 
     def one(cell: Cell) -> tuple[str, int] | None:
         broken = [shard for shard in there.get(cell, ()) if not _is_whole(shard)]
@@ -179,7 +183,7 @@ def _is_whole(shard: AnyShard) -> bool:
     return True
 
 
-def _require_arrived(made: Store, cells: Sequence[Cell], copied: dict[str, int]) -> None:
+def _require_arrived(made: Grid, cells: Sequence[Cell], copied: dict[str, int]) -> None:
     sizes = {shard.path.name: files.size_of(shard.path) for shards in made.shards.values() for shard in shards}
     wrong = [str(cell) for cell in cells if cell not in made.shards]
     wrong += [name for name, size in copied.items() if sizes.get(name) != size]

@@ -5,6 +5,7 @@ import re
 from logitcache import console, files
 from logitcache.cache import inventory
 from logitcache.cache.local import Local
+from logitcache.cache.recorded import Recording
 from logitcache.cache.store import Store
 from logitcache.errors import counted, some
 from logitcache.public import code
@@ -16,10 +17,10 @@ _END = "<!-- End of that part. -->"
 _OURS = re.compile(f"{re.escape(_START)}.*{re.escape(_END)}", re.DOTALL)
 
 
-def write(store: Store, local: Local, source: Location) -> None:
+def write(store: Store | Recording, local: Local, source: Location) -> None:
     """What people have written in the copy's card, or else in the source's, such as a licence, stays."""
     earlier = _read(store.folder) or _read(source)
-    part = f"{_START}\n{text(store, local)}{_END}"
+    part = f"{_START}\n{text(store, local) if isinstance(store, Store) else _of_recording(store)}{_END}"
     card, count = _OURS.subn(lambda _: part, earlier)
     if not count:
         card = f"{earlier.rstrip()}\n\n{part}\n".lstrip()
@@ -63,6 +64,17 @@ def text(store: Store, local: Local) -> str:
         "A URL that needs a signature must be given again, with your own.\n"
         "You need the teacher only to add epochs, or to prove the targets with `check --teacher`.\n\n"
         f"```sh\nlogitcache check {given} --no-teacher\nlogitcache distill {given} --student resnet10t\n```\n"
+    )
+
+
+def _of_recording(store: Recording) -> str:
+    manifest = store.manifest
+    outputs = "".join(f"- {code(each.name)}: {list(each.shape)} as {each.store}\n" for each in manifest.outputs)
+    return (
+        f"# A logitcache cache of teacher outputs\n\n{outputs}\n"
+        f"It has {counted(len(store.complete_epochs()), 'epoch')} "
+        f"of {manifest.items:,} items, and the id `{manifest.id}`. It holds no inputs: read it with "
+        "`logitcache.Replay` and the data set that it was recorded from.\n"
     )
 
 

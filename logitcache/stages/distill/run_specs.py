@@ -1,6 +1,7 @@
 """From a cache and settings to the spec of a run. Runs on the same images share one reading of them."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,14 +16,13 @@ from logitcache.cache import identity
 from logitcache.cache.local import Local
 from logitcache.config.clips import ClipInput
 from logitcache.config.commands import DistillConfig
-from logitcache.config.data import DataConfig
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe
 from logitcache.data import discovery, mirroring
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
 from logitcache.data.locate import Located
-from logitcache.data.media import modalities
 from logitcache.data.samples import is_silent
+from logitcache.data.tables.label_file import LabelFile
 from logitcache.errors import CacheError, some
 from logitcache.models import hooks, sigmoids, students
 from logitcache.models.notes import ModelNotes
@@ -104,8 +104,8 @@ def _inputs(
     )
     lost = _lost(config, located)
     if config.leave_out is not None:
-        listings = discovery.listings_of(None, [config.leave_out], DataConfig())
-        hashes = [own for each in listings for own in modalities.hashes(each.root, each.keys, each.spans)]
+        unusable = filter(os.path.isfile, LabelFile(config.leave_out).unusable())
+        hashes = [discovery.content_hash(Path(file).read_bytes()) for file in unusable]
         lost |= np.isin(located.samples.rows["hash"], np.array(hashes, np.uint64))
     if not left_later_images:
         open_cache.notices(store, located)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from logitcache import console, files
-from logitcache.cache import codec, identity, inventory, uploads, writer
+from logitcache.cache import codec, finishing, identity, inventory
 from logitcache.cache import manifest as manifests
 from logitcache.cache.local import Local, RememberedPath
 from logitcache.cache.manifest import Manifest
@@ -90,7 +90,7 @@ def save(config: SaveConfig) -> SaveResult:
         tally.sums = world.sum(tally.sums)
         store.refresh()
         if world.leads:
-            _tidy(store, local, alone=config.part[1] == 1)
+            finishing.tidy(store, local, alone=config.part[1] == 1)
     return SaveResult(
         cache=str(config.cache),
         samples=sum(store.sizes),
@@ -232,22 +232,3 @@ def _announce(store: TargetStore, epochs: int, teacher: Ensemble) -> None:
         console.warn(
             f"Only {console.size_text(free)} is free there. If the disk fills up, make room and run this again."
         )
-
-
-def _tidy(store: TargetStore, local: Local, alone: bool) -> None:
-    for cell in writer.journalled(store):
-        if cell in store.shards:
-            writer.drop_journals(store, cell)
-    if isinstance(store.folder, Path):
-        files.sweep_partials(store.folder, time.time() - 600)
-    if not alone and local.epochs > local.finished and not any(map(store.lacking, range(local.epochs))):
-        uploads.drop_broken(store, local, list(store.shards))  # another part may have died within an upload
-    lacking = [epoch for epoch in range(local.epochs) if store.lacking(epoch)]
-    if alone or (local.epochs and not lacking):  # other jobs may still be reading the slices
-        files.remove_tree(store.folder / MEMO)
-    if lacking:
-        console.say(f"This part is done. Epochs {some(lacking)} wait for the other parts.")
-    elif local.epochs > local.finished:
-        with contextlib.suppress(OSError):
-            local.model_copy(update={"finished": local.epochs}).write(store.folder)
-    inventory.update(store.folder)

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from logitcache import files
 from logitcache.cache import segments, shards
+from logitcache.cache.grid import open_shard
 from logitcache.cache.manifest import MAX_CLASSES, Manifest
-from logitcache.cache.store import HEAD, open_shard
+from logitcache.cache.store import HEAD
 from logitcache.config.commands import SaveConfig
 from logitcache.config.recipe import LARGE_DATA
 from logitcache.data import discovery, tags
@@ -76,8 +77,9 @@ def plan_classes(config: SaveConfig, names: list[str], teachers: Teachers, tagge
         if abs(model.size[0] * first.size[1] - model.size[1] * first.size[0]) >= max(first.size):
             raise ConfigError(f"{first.name} and {model.name} take different aspect ratios. Give both one --img-size.")
     # Names that the user has spelt out are the classes, even where some of them have no folder.
-    prompts = teachers.infos[0].prompts or teachers.models[0].notes.get("identity", {}).get("prompts")
-    named = (prompts or teachers.other) and "classes" not in config.model_fields_set
+    probe = teachers.models[0].notes.get("identity", {})
+    stated = teachers.infos[0].prompts or teachers.other or probe.get("prompts") or probe.get("keep_head")
+    named = stated and "classes" not in config.model_fields_set
     plan = matching.plan(names, teachers.outputs, "teacher" if named else config.classes, config.class_map)
     if len(plan.classes) > MAX_CLASSES:
         raise ConfigError(f"{len(plan.classes):,} classes are more than the limit of {MAX_CLASSES:,}.")

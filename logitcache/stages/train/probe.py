@@ -27,6 +27,7 @@ from logitcache.models import loading, students, weights
 from logitcache.models.classes import catch_all, matching
 from logitcache.models.model import Model
 from logitcache.models.notes import ModelNotes
+from logitcache.models.teachers import probe_backbones
 from logitcache.models.teachers.borrowing import leaves_untouched
 from logitcache.models.teachers.probe_backbones import Backbone, backbone_of
 from logitcache.outputs import RunFiles
@@ -84,13 +85,14 @@ def _probe(config: TrainConfig, folder: Path, compute: Compute) -> ProbeResult:
     # A finished probe that does not list its images went by the hashes alone, and is known again that way.
     by_hashes = "learnt" not in (earlier := loading.read_notes(folder)) and bool(earlier)
     samples, held_out = _labelled(config, index(listings, config, strict=config.strict).samples, roots, by_hashes)
-    names = prompts.names if prompts else catch_all.appended(samples.classes, config.other)
+    loaded = probe_backbones.load(config.model, config)
+    names = prompts.names if prompts else catch_all.appended(_classes(config, loaded, samples), config.other)
     places = _places(samples, names)
     labels = samples.labels(places)
     by_class = class_weights(config.class_weights, labels, places, len(names))
-    backbone = backbone_of(config.model, config, names, prompts, compute.device)
+    backbone = backbone_of(loaded, names, prompts, compute.device, config.keep_head)
     identity = _identity(config, backbone, samples, held_out) | {"prompts": prompts and prompts.model_dump()}
-    identity |= {"other": config.other} if config.other or "other" in earlier else {}
+    identity |= {"other": config.other, "keep_head": config.keep_head or None}
     if finished := _finished(folder, identity):
         console.say(f"{folder.parent} is complete.")
         return _result(folder, finished)
@@ -155,7 +157,7 @@ def _labelled(
             "A probe picks one class, and this is multi-label. Leave out -c probe. "
             "With --set freeze_epochs=N the first N epochs train the head alone."
         )
-    if len(samples.classes) < 2:
+    if len(samples.classes) < (1 if config.class_names is not None or config.keep_head else 2):
         raise ConfigError(
             f"A probe needs labelled images of two classes or more, unlike {discovery.name_of(config.data)}. "
             "With no labels, use --class-names in `save`."
@@ -175,6 +177,15 @@ def _labelled(
     if len(firsts) < len(samples):
         console.say(f"Leaving out {len(samples) - len(firsts):,} exact cop(ies) of other images.")
     return samples.take(firsts), held_out
+
+
+def _classes(config: TrainConfig, model: Model, samples: Samples) -> list[str]:
+    if not config.keep_head:
+        return samples.classes
+    if not (model.classes and probe_backbones.can_keep_head(model)):
+        raise ConfigError(f"keep_head is for a timm model that names its classes, unlike {model.name}. Leave it out.")
+    known = set(map(canonical, model.classes))
+    return [*model.classes, *(name for name in samples.classes if canonical(name) not in known)]
 
 
 def _places(samples: Samples, names: list[str]) -> dict[str, int]:
