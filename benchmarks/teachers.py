@@ -15,7 +15,7 @@ from models import fresh
 import logitcache
 from logitcache.cache.manifest import Manifest
 from logitcache.models import loading
-from logitcache.models.formats import onnx
+from logitcache.models.formats import onnx, runtimes
 from logitcache.stages.save import write_targets
 
 TEACHERS = {
@@ -31,7 +31,7 @@ def plain_rates(name: str, size: int) -> dict[str, float]:
     torch.set_num_threads(1)
     network = loading.resized(loading.load(name), (size, size)).network().eval()
     images = torch.randint(256, (BATCH, 3, size, size), dtype=torch.uint8)
-    session = onnx.session(onnx.convert(network, (size, size)), 1)
+    session = runtimes.onnx_session(onnx.convert(network, (size, size)), 1)
     ways: dict[str, Callable[[Any], Any]] = {
         "eager": network,
         "`torch.compile`": torch.compile(network, options={"freezing": True}),

@@ -5,11 +5,10 @@ number the lines of that file, and 255 is ignored. It needs the `transformers` a
 """
 
 import argparse
-import functools
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from torchvision.transforms import v2
 
 import logitcache
 
-IGNORED, BATCH, MASKS_IN_A_BATCH = 255, 12, 4
+IGNORED, BATCH, MASKS_IN_A_BATCH, PIXELS_A_PATCH = 255, 12, 4, 11
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 normalised = v2.Normalize([123.7, 116.3, 103.5], [58.4, 57.1, 57.4])
 
@@ -63,18 +62,25 @@ def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 class Probe(nn.Module):
-    """A linear layer on DINOv2's patch tokens. It gives each quarter of a patch its own classes."""
+    """A linear layer on DINOv2's patch tokens from four depths. It gives each quarter of a patch its own classes."""
 
     def __init__(self, name: str, classes: int) -> None:
         super().__init__()
         self.backbone = transformers.AutoModel.from_pretrained(name).eval().requires_grad_(False)
-        self.head = nn.Sequential(nn.Conv2d(self.backbone.config.hidden_size, 4 * classes, 1), nn.PixelShuffle(2))
+        self.head = nn.Sequential(nn.Conv2d(4 * self.backbone.config.hidden_size, 4 * classes, 1), nn.PixelShuffle(2))
 
     def tokens(self, images: Tensor) -> Tensor:
-        patch = self.backbone.config.patch_size
-        grid = [round(side / patch) for side in images.shape[-2:]]
-        pixels = functional.interpolate(normalised(images.float()), [patch * n for n in grid], mode="bilinear")
-        return self.backbone(pixels).last_hidden_state[:, -grid[0] * grid[1] :].mT.unflatten(2, grid)
+        config, grid = self.backbone.config, [round(side / PIXELS_A_PATCH) for side in images.shape[-2:]]
+        pixels = functional.interpolate(
+            normalised(images.float()), [config.patch_size * n for n in grid], mode="bilinear"
+        )
+        states = self.backbone(pixels, output_hidden_states=True).hidden_states
+        chosen = torch.stack([states[config.num_hidden_layers * sixths // 6] for sixths in (2, 4, 5, 6)], 2)
+        return (
+            functional.layer_norm(chosen[:, -grid[0] * grid[1] :], [config.hidden_size])
+            .flatten(2)
+            .mT.unflatten(2, grid)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.tokens(images))
@@ -164,23 +170,28 @@ def teacher_of(given: argparse.Namespace, labelled: Photos, classes: int) -> nn.
     return probe
 
 
-def lessons(given: argparse.Namespace, pile: Photos, teacher: Callable[[], nn.Module]) -> Iterator[Any]:
+def lessons(given: argparse.Namespace, pile: Photos, teacher: nn.Module) -> Iterator[Any]:
     """Batches of photos that have no mask, with the teacher's probabilities."""
-    if given.learn_from == "cache":
-        answer = lambda images: {"masks": teacher()(images.to(DEVICE))}  # noqa: E731
-        logitcache.record(pile, answer, given.output / "cache", given.stored, store={"masks": "top2"}, batch_size=8)
-        replay = logitcache.Replay(pile, given.output / "cache")
+
+    @torch.no_grad()
+    def answer(images: Tensor) -> dict[str, Tensor]:
+        return {"masks": teacher(images.to(DEVICE))}
+
+    if given.learn_from == "live":
+        for _ in range(given.epochs):
+            yield from (
+                (x, answer(x)["masks"].softmax(1)) for x in DataLoader(pile, BATCH, True, num_workers=given.workers)
+            )
+        return
+    logitcache.record(pile, answer, given.output / "cache", given.stored, store={"masks": "top2"}, batch_size=8)
+    replay = logitcache.Replay(pile, given.output / "cache")
     for epoch in range(given.epochs):
-        if given.learn_from == "cache":
-            replay.set_epoch(epoch)
-            yield from ((x, said["masks"]) for x, said in DataLoader(replay, BATCH, True, num_workers=given.workers))
-        else:
-            for images in DataLoader(pile, BATCH, True, num_workers=given.workers):
-                yield images, torch.no_grad()(teacher())(images.to(DEVICE)).softmax(1)
+        replay.set_epoch(epoch)
+        yield from ((x, said["masks"]) for x, said in DataLoader(replay, BATCH, True, num_workers=given.workers))
 
 
 def main(given: argparse.Namespace) -> dict[str, float]:
-    torch.manual_seed(given.seed)
+    torch.manual_seed(0)
     given.output.mkdir(parents=True, exist_ok=True)
     classes, paths = (
         len((given.data / "classes.txt").read_text().splitlines()),
@@ -189,10 +200,11 @@ def main(given: argparse.Namespace) -> dict[str, float]:
     labelled = Photos(paths[: given.masks], given.size, masks=True, augment=True)
     pile = Photos([*paths[given.masks :], *sorted(given.data.glob("unlabelled/*"))], given.size, False, augment=True)
     test = Photos(sorted(given.data.glob("test/images/*")), given.size, masks=True, augment=False)
-    teacher = functools.cache(lambda: teacher_of(given, labelled, classes))
+    teacher = teacher_of(given, labelled, classes)
     if given.learn_from == "nothing":
-        return {"mIoU": mean_iou(teacher(), test, classes, given.output / "teacher.png")}
+        return {"mIoU": mean_iou(teacher, test, classes, given.output / "teacher.png")}
 
+    torch.manual_seed(given.seed)
     started, steps = time.process_time(), given.epochs * -(-len(pile) // BATCH)
     student = Student(given.student, classes).to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
     count = MASKS_IN_A_BATCH + BATCH * (given.learn_from == "masks")
@@ -223,7 +235,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--masks", type=int, default=50, help="how many of train/ to use; the rest count as unlabelled")
     parser.add_argument("--size", type=int, nargs=2, default=[224, 160], metavar=("H", "W"))
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--stored", type=int, default=2, help="epochs in the cache")
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--workers", type=int, default=0)

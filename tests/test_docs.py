@@ -153,6 +153,15 @@ def test_readme(photos):
     assert Path("clothes.onnx").exists()
 
 
+def test_record_page(empty):
+    from datasets_to_record import HomeMade, Pictures
+
+    (block,) = re.findall(r"```python\n(.*?)```", PAGES["record.md"], re.DOTALL)
+    scope = {"dataset": Pictures(HomeMade(), 40), "big": torch.nn.Conv2d(3, 5, 1), "small": torch.nn.Conv2d(3, 5, 1)}
+    exec(block, scope)
+    assert scope["targets"]["masks"].shape == (8, 5, 24, 24) and scope["replay"].epochs == 2
+
+
 def test_commands_page(photos):
     follow(PAGES["commands.md"])
     assert Path("runs/distill-resnet10t/model/config.json").exists()

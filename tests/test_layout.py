@@ -90,7 +90,7 @@ def test_every_export_exists():
         (["distill", "--student", "resnet18", "--cache", "mistyped"], "torch"),
         (["inspect"], "torch"),
         pytest.param(["check", "--no-teacher"], "timm", marks=pytest.mark.slow),
-        pytest.param(["predict", "--model", FLOAT_FILE, "--data", "val"], "timm", marks=pytest.mark.slow),
+        (["predict", "--model", FLOAT_FILE, "--data", "val"], "torch"),
     ],
 )
 def test_a_command_imports_only_what_it_needs(project, arguments, unwanted):

@@ -2,12 +2,28 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
 
+from logitcache.data.listing import Root
+from logitcache.data.media import images
 from logitcache.models.late_timm import timm
+
+MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin one would grow without bound
+
+
+def of_sample(
+    framed: Callable[[Image.Image], np.ndarray], crop_mode: str, roots: Sequence[Root], key: str, row: np.void
+) -> np.ndarray:
+    with images.unchanged(key):
+        image = images.whole(roots, key, row)
+    if crop_mode == "center" and max(image.size) > MAX_ASPECT * min(image.size):
+        width, height = (min(side, MAX_ASPECT * min(image.size)) for side in image.size)
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        image = image.crop((left, top, left + width, top + height))
+    return np.asarray(framed(image))
 
 
 def transform(

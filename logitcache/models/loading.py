@@ -107,7 +107,7 @@ def _takes_no_arguments(name: str, arguments: dict[str, Any]) -> None:
 
 def _folder_config(path: Path) -> dict[str, Any] | None:
     """Returns the config of a model folder in timm's format, if `path` is one."""
-    config = _json(path / "config.json") if (path / "config.json").is_file() else {}
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     return config if "pretrained_cfg" in config else None
 
 
@@ -119,10 +119,10 @@ def _with_notes(model: Model, folder: Path) -> Model:
 
 
 def read_notes(folder: Path) -> ModelNotes:
-    return cast(ModelNotes, _json(folder / NOTES) if (folder / NOTES).is_file() else {})
+    return cast(ModelNotes, read_json(folder / NOTES) if (folder / NOTES).is_file() else {})
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -139,7 +139,7 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
 
     def fetch(name: str) -> dict[str, Any]:
         try:
-            return _json(Path(huggingface_hub.hf_hub_download(repository, name, revision=revision)))
+            return read_json(Path(huggingface_hub.hf_hub_download(repository, name, revision=revision)))
         except Exception as error:  # the hub client and the network each have their own
             raise LogitcacheError(
                 f"Cannot get {name} of {spec}: {first_line(error)}. Check the name and the connection."
@@ -165,7 +165,7 @@ def _from_hub(spec: str, arguments: dict[str, Any]) -> Model:
 def _from_folder(folder: Path, spec: str, arguments: dict[str, Any]) -> Model:
     if (folder / OPEN_CLIP).is_file() and not (folder / "config.json").is_file():
         raise _open_clip(spec)
-    config = _json(folder / "config.json")
+    config = read_json(folder / "config.json")
     if "architecture" not in config and "model_type" in config:
         _takes_no_arguments(spec, arguments)
         return hugging_face.load(str(folder), None, spec)

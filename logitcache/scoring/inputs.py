@@ -1,7 +1,6 @@
 """Whole samples as a model's inputs. Images are prepared exactly as timm would prepare them."""
 
 import collections
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +17,8 @@ from logitcache.data.listing import Root
 from logitcache.data.media import images
 from logitcache.data.samples import Samples
 from logitcache.data.source import NOUNS
-from logitcache.errors import CacheError, ConfigError, LogitcacheError
+from logitcache.errors import ConfigError
+from logitcache.models import framing
 from logitcache.models.model import Model
 from logitcache.replay import order
 from logitcache.replay.plan import view_bytes
@@ -30,7 +30,6 @@ from logitcache.scoring.pooling import Network
 
 KEPT_BYTES = 2 * 10**9  # for a CPU, which takes far longer over the pictures than preparing them does
 MAX_THREADS = 32
-MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin one would grow without bound
 
 Parts = Sequence[Sequence[int]]  # batches of positions
 
@@ -43,7 +42,6 @@ class Pictures:
         if modality not in model.modalities:
             raise ConfigError(f"{model.name} does not take {NOUNS[modality]}s, which {roots[0].name} holds.")
         self.samples, self.roots = samples, roots
-        self._crops = model.crop_mode == "center"
         self._model = model
         self._kept = list[Tensor]()
         self._transform = model.image_transform()
@@ -123,7 +121,7 @@ class Pictures:
 
     def _pieces_of(self, model: Model, roots: Sequence[Root], position: int) -> Iterator[np.ndarray]:
         key, row = self.samples.keys[position], self.samples.rows[position]
-        with _unchanged(key):
+        with images.unchanged(key):
             yield from clip_inputs.pieces(model, roots, key, row, clip_inputs.starts(model, row))
 
     def batches(self, parts: Parts) -> Iterator[Tensor]:
@@ -149,27 +147,14 @@ class Pictures:
         if self._model.clip:
             (middle,) = self._pieces_of(replace(self._model, scored_clips=1), roots, position)
             return middle
-        with _unchanged(key := self.samples.keys[position]):
-            image = images.whole(roots, key, self.samples.rows[position])
-        if self._crops and max(image.size) > MAX_ASPECT * min(image.size):
-            width, height = (min(side, MAX_ASPECT * min(image.size)) for side in image.size)
-            left, top = (image.width - width) // 2, (image.height - height) // 2
-            image = image.crop((left, top, left + width, top + height))
-        return np.asarray(self._transform(image))
+        key, row = self.samples.keys[position], self.samples.rows[position]
+        return framing.of_sample(self._transform, self._model.crop_mode, roots, key, row)
 
 
 def parts_of(count: int, batch_size: int, world: World) -> list[range]:
     """This rank's positions, in batches."""
     mine = range(count)[order.share(count, world.rank, world.size)]
     return [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-
-
-@contextlib.contextmanager
-def _unchanged(key: str) -> Iterator[None]:
-    try:
-        yield
-    except CacheError as error:
-        raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.") from error
 
 
 def _stacked_clips(clips: Iterator[np.ndarray]) -> Tensor:

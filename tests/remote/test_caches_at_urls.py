@@ -122,3 +122,14 @@ def test_errors_travel_between_processes():
     for error in (DamagedShard(Path("a.mdb"), "it is cut short"), DamagedList(Path("a.bin"), "it is empty")):
         sent = pickle.loads(pickle.dumps(error))
         assert (type(sent), str(sent), vars(sent)) == (type(error), str(error), vars(error))
+
+
+def test_a_recording_in_a_bucket(bucket):
+    from datasets_to_record import STORE, HomeMade, Pictures, teacher
+
+    data, cache = Pictures(HomeMade()), f"{bucket.url}/recorded"
+    assert logitcache.record(data, teacher, cache, 2, store=STORE).new_records == 20
+    assert logitcache.record(data, teacher, cache).new_records == 0 and cli("check", "--cache", cache).json["ok"]
+    cli("copy", "--cache", cache, "--output", "fetched")
+    there, here = (logitcache.Replay(data, each)[3][1]["masks"] for each in (cache, "fetched"))
+    assert there.equal(here) and there.shape == (6, 12, 12)

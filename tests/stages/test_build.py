@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import logitcache
 from logitcache.config.build import BuildConfig
 from logitcache.stages import build
 from logitcache.stages.build import students
+from logitcache.stages.build.photos import Photos
 from logitcache.stages.build.project import Project
 from logitcache.stages.build.students import Candidate
 
@@ -84,6 +86,29 @@ def test_names_and_then_labels_put_new_heads_on_the_same_embeddings(pile):
     assert ran(result)[:3] == ["probe", "targets", "student"]
     assert cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 60
     assert "blue; green; red" in Path("m-project/README.md").read_text()
+
+
+def test_a_list_and_negatives_are_joined_with_the_datas_own_labels(pile):
+    own, other = sorted(Path("sorted/red").iterdir())[:2]
+    Path("more.csv").write_text(f"path,label,note\n{own},green\n{other},,unusable\n")
+    given = {"data": "sorted", "output": "m.onnx", "labels": "more.csv", "negatives": "val", "other": "rest"}
+    photos = Photos.of(BuildConfig(**given))
+    assert Counter(photos.joined.values()) == {"blue": 40, "green": 41, "red": 38, "rest": 12}
+    assert (photos.count, photos.labelled, photos.leave_out) == (132, 131, Path("more.csv"))
+    shutil.make_archive("packed", "zip", "sorted")
+    with pytest.raises(logitcache.ConfigError, match="Unpack"):
+        Photos.of(BuildConfig(**given | {"data": "packed.zip"}))
+
+
+@pytest.mark.slow
+def test_negatives_become_the_files_catch_all(pile):
+    from text_image import make_text_image
+
+    make_text_image("towers")
+    shutil.move("sorted/red", "reds")
+    named = ["--teacher", "towers", "--class-names", "blue,green", "--other", "rest", "--set", "max_loss=100"]
+    cli(*BUILD, *named, "--data", "sorted", "--negatives", "reds")
+    assert cli("eval", "--model", "m.onnx", "--data", "val").json["false_accepts"] <= 25
 
 
 def killed_after(count):

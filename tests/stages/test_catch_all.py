@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import CLASSES, STUDENT, cli, make_images, picture
+from support import CLASSES, cli, make_images, picture
 
 import logitcache
 from logitcache.cache.manifest import Manifest
@@ -101,7 +101,9 @@ def test_a_student_rejects_foreign_and_empty_pictures_and_so_does_its_file(proje
         shutil.copy(path, "known/rest")
     cli("train", "-c", "probe", "--model", "teacher", "--data", "known", "--other", "rest", "--output", "probe")
     cli("save", "--teacher", "probe", "--data", "known", "--cache", "c", "--set", "augment=plain")
-    cli("distill", "--cache", "c", "--student", "resnet10t", *STUDENT, "--epochs", 3, "--output", "s")
+    distill = ["distill", "--cache", "c", "--student", "resnet10t", "--img-size", 32, "--epochs", 3, "--output", "s"]
+    distill += ["--set", "model_kwargs={channels: [8, 16, 32, 128], stem_width: 8}", "-b", 16]
+    cli(*distill)
     cli("export", "--model", "s", "--output", "s.onnx")
     result = cli("eval", "--model", "s.onnx", "--data", "test")
     assert result.json["false_accepts"] == 0 and result.json["images"] == 16 and result.json["top1"] > 85
@@ -110,8 +112,7 @@ def test_a_student_rejects_foreign_and_empty_pictures_and_so_does_its_file(proje
     assert compared["models"][0]["false_accepts"] == 0
 
     # The threshold is all that `other_loss` moves, so a finished run takes another.
-    strict = ["--set", "other_loss=40"]
-    again = cli("distill", "--cache", "c", "--student", "resnet10t", *STUDENT, "--epochs", 3, "--output", "s", *strict)
+    again = cli(*distill, "--set", "other_loss=40")
     assert 55 < again.json["top1"] < 75
 
 
@@ -119,9 +120,9 @@ def test_a_probe_needs_no_example_of_its_catch_all(project):
     make_images("many", 300, seed=4)
     cli("train", "-c", "probe", "--model", "teacher", "--data", "many", "--other", "rest", "--output", "probe")
     generator = np.random.default_rng(0)
-    Path("val/grey").mkdir()
+    Path("val/between").mkdir()
     for n in range(6):
-        picture(generator, 0).convert("L").save(f"val/grey/{n}.png")
+        Image.blend(picture(generator, 0), picture(generator, 1), 0.5).save(f"val/between/{n}.png")
     result = cli("eval", "--model", "probe", "--data", "val").json
     assert result["false_accepts"] < 50 and min(result["recall"][name] for name in CLASSES) >= 75
 

@@ -92,3 +92,10 @@ def test_a_module_that_gives_probabilities_is_not_squashed_twice(last):
     (prediction,) = logitcache.predict(config).predictions
     assert prediction.classes == ["blue", "red", "green"] and colours.training
     assert prediction.probabilities == pytest.approx(last(torch.tensor([[1, 0.2, 0]]))[0].tolist(), abs=1e-5)
+
+
+def test_a_file_gives_the_same_answers_with_and_without_torch(project):
+    pytest.importorskip("onnxruntime")
+    asked = ["predict", "--model", Path(__file__).parents[1] / "fixtures/models-0.2.0/float.onnx", "--data", "val"]
+    for own, other in zip(*(cli(*asked, *more).json["predictions"] for more in ([], ["--device", "cpu"])), strict=True):
+        assert own == other | {"probabilities": pytest.approx(other["probabilities"], abs=1e-5)}

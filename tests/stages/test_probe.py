@@ -178,6 +178,15 @@ def test_a_published_backbone_is_named_and_proved_and_not_copied(project, monkey
     )
     config = json.loads(Path("p/model/config.json").read_text())
     assert config["backbone"]["model"] == f"hf-hub:some/towers@{commit}" and not Path("p/model/backbone").exists()
+    for name, head in {"named": ["--class-names", "a,blue,red"], "bare": ["-c", "embeddings", "--topk", 0]}.items():
+        cli("save", "--teacher", "hf-hub:some/towers", "--unlabelled", "data", "--cache", name, "--epochs", 1, *head)
+        repository.rename("away")  # `--from` needs no backbone
+        cli("save", "--from", name, "--teacher", "p", "--cache", f"{name}-probed")
+        Path("away").rename(repository)
+        assert cli("check", "--cache", f"{name}-probed").json["error"] < 1e-3
+    make_text_image("others", seed=1)
+    cli("save", "--teacher", "others", "--unlabelled", "data", "--cache", "o", "--epochs", 1, *head)
+    assert "another backbone" in cli("save", "--from", "o", "--teacher", "p", "--cache", "no", status=3).stderr
     (repository / "refs/main").write_text("b" * 40)
     assert cli("eval", "--model", "p", "--data", "val").json["loss"] == pytest.approx(fitted.json["loss"], rel=1e-4)
     config["backbone"]["weights"] = "0" * 16

@@ -27,12 +27,15 @@ from support import (
 
 import logitcache
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe, RecipeConfig
+from logitcache.config.training import OutputConfig
 from logitcache.data import copies
 from logitcache.data.samples import ROW, Samples
 from logitcache.models import students
+from logitcache.runtime.ranks import World
 from logitcache.scoring import chance
 from logitcache.text import read_yaml
 from logitcache.training import defaults, validation_images
+from logitcache.training.output.run_folder import RunFolder
 from logitcache.training.step.optimization import Optimization
 
 TRAIN = ["train", "--data", "data", "--output", "run"]
@@ -339,3 +342,11 @@ def test_a_student_with_published_weights_is_good_by_default(empty, student):
     result = cli(*TRAIN, "--model", student, "--img-size", "64", "--epochs", "10").json
     last = log_lines("run", "validation")[-1]["top1"]
     assert result["floor"] > 62 and last > result["floor"] - 2 and result["top1"] > 72
+
+
+@pytest.mark.parametrize(("floor", "last", "kept"), [(70, 88, 3), (70, 85, 2), (88, 87.9, 2), (95, 94, 0)])
+def test_the_last_epoch_is_kept_unless_another_leads_by_more_than_luck(empty, floor, last, kept):
+    folder = RunFolder(empty, OutputConfig(), World())
+    for epoch, top1 in enumerate([floor, 80, 90, last]):
+        folder.rank_epoch(epoch, {"top1": top1}, None, images=300 * (epoch == 3))
+    assert folder.ranking[0]["epoch"] == kept

@@ -1,6 +1,7 @@
 """A sample's pixels, from bytes that are proved to be the ones that were indexed."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -9,7 +10,7 @@ from logitcache.data import discovery
 from logitcache.data.listing import Root
 from logitcache.data.media import decode
 from logitcache.data.source import NOUNS
-from logitcache.errors import CacheError
+from logitcache.errors import CacheError, LogitcacheError
 
 
 def decoded(roots: Sequence[Root], key: str, row: np.void, shape: tuple[int, int]) -> np.ndarray:
@@ -21,6 +22,15 @@ def decoded(roots: Sequence[Root], key: str, row: np.void, shape: tuple[int, int
 def whole(roots: Sequence[Root], key: str, row: np.void) -> Image.Image:
     """The upright RGB image at full size. Models are scored on these."""
     return decode.open_rgb(verified(roots, key, row), roots[row["origin"]].pixel_range, int(row["detail"]))
+
+
+@contextlib.contextmanager
+def unchanged(key: str) -> Iterator[None]:
+    """For a command that has just indexed the image itself."""
+    try:
+        yield
+    except CacheError as error:
+        raise LogitcacheError(f"The image {key} changed or went during the run. Run the command again.") from error
 
 
 def verified(roots: Sequence[Root], key: str, row: np.void) -> bytes:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from logitcache import files
 from logitcache.config.fields import parse_size
-from logitcache.errors import ConfigError, first_line
+from logitcache.errors import ConfigError
 from logitcache.models import sigmoids
 from logitcache.models.classes import catch_all
 from logitcache.models.classes.matching import Outputs
@@ -69,14 +69,8 @@ def is_exported(path: Path) -> bool:
 
 
 def read(path: Path) -> Model:
-    kind = runtimes.BY_SUFFIX[path.suffix.lower()]
-    kind.require()
-    try:
-        data = path.read_bytes()
-        runtime = kind(data, torch.get_num_threads())
-    except Exception as error:  # the runtimes' exceptions have no common base
-        raise ConfigError(f"Cannot load {path}: {first_line(error)}.") from error
-    return as_model(Network(data, runtime), str(path))
+    runtime = runtimes.read(path, torch.get_num_threads())
+    return as_model(Network(path.read_bytes(), runtime), str(path))
 
 
 def as_model(network: Network, name: str) -> Model:

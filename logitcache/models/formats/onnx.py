@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.errors import LogitcacheError, first_line, missing_extra
+from logitcache.models.formats.runtimes import onnx_session
 
 INPUT = "images"
 MAX_STREAMS = 16
@@ -50,24 +51,11 @@ def convert(network: nn.Module, size: tuple[int, int]) -> Any:
         raise LogitcacheError(f"torch cannot convert this model to ONNX: {reason}.") from error
 
 
-def session(graph: Any, threads: int, exact_sums: bool = False) -> Any:
-    """`graph` is a ModelProto or a file's bytes."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the loader needs the cores
-    if exact_sums:
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    data = graph if isinstance(graph, bytes) else graph.SerializeToString()
-    return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-
-
 def runner(graph: Any, share: int) -> Callable[[Tensor], Tensor]:
     """With few cores, each takes `share` images through the whole graph, and none waits for another at every layer."""
     threads = torch.get_num_threads()
     streams = threads if threads <= MAX_STREAMS else 1
-    opened = session(graph, threads // streams)
+    opened = onnx_session(graph, threads // streams)
 
     def run(images: Tensor) -> Tensor:
         parts = [{INPUT: part.contiguous().numpy()} for part in images.split(share * threads // streams)]

@@ -4,7 +4,9 @@ A published backbone is named in config.json, with its revision and checksum. An
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from torch import nn
@@ -18,6 +20,7 @@ from logitcache.models.model import Model
 
 ARCHITECTURE = "logitcache_probe"
 BACKBONE, HEAD = "backbone", "head.safetensors"
+KNOWN = "known"  # what `save --from` needs in place of the backbone: checksums, and the built-in picture's embedding
 
 
 def write(model: Model, folder: Path) -> None:
@@ -25,10 +28,15 @@ def write(model: Model, folder: Path) -> None:
     assert isinstance(model.module, HeadedBackbone) and model.classes
     wrapper = next(each for each in model.module.modules() if isinstance(each, hugging_face.Network))
     folder.mkdir(parents=True)
-    published = {}
+    published: dict[str, Any] = {}
     if model.name.startswith("hf-hub:"):
         name = f"hf-hub:{hugging_face.source_of(model.name)[0]}@{hugging_face.commit_of(model.name)}"
         published[BACKBONE] = {"model": name, "weights": weights.fingerprint(wrapper)}
+        published[KNOWN] = {
+            "weights": weights.fingerprint(model.module),
+            "head": weights.fingerprint(model.module.head),
+            "embedding": replace(model, module=model.module.backbone).try_on(model.example())[0].tolist(),
+        }
     else:
         wrapper.network.to("cpu")
         for tensor in wrapper.parameters():  # safetensors takes no channels-last memory
@@ -53,11 +61,15 @@ def backbone_of(folder: Path) -> tuple[str, str | None]:
     return (stated["model"], stated["weights"]) if stated else (str(folder / BACKBONE), None)
 
 
-def read(folder: Path, name: str, classes: int) -> nn.Module:
+def read_head(folder: Path, classes: int) -> CosineHead:
     state = weights_file.read(folder / HEAD).sections[""]
     if not {"linear.weight", "linear.bias"} <= state.keys():
         raise ConfigError(f"{folder / HEAD} holds no head. Run `logitcache train -c probe` again.")
-    head = CosineHead(state["linear.weight"], state["linear.bias"], state.get("projection.weight"), classes)
+    return CosineHead(state["linear.weight"], state["linear.bias"], state.get("projection.weight"), classes)
+
+
+def read(folder: Path, name: str, classes: int) -> nn.Module:
+    head = read_head(folder, classes)
     spec, checksum = backbone_of(folder)
     backbone = hugging_face.load(*hugging_face.source_of(spec), spec if checksum else name)
     if checksum and weights.fingerprint(backbone.module) != checksum:

@@ -4,14 +4,12 @@ import importlib.util
 import io
 import json
 import zipfile
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
-from logitcache.errors import missing_extra
-from logitcache.models.formats import onnx
-from logitcache.runtime.devices import int8_sums_saturate
+from logitcache.errors import ConfigError, first_line, missing_extra
 
 METADATA = "metadata"  # the method of a .pte file that returns JSON, and the stem of the JSON file within a .tflite
 
@@ -41,19 +39,33 @@ class Runtime:
         return np.concatenate([self.one(each[None]) for each in inputs])
 
 
+def onnx_session(graph: Any, threads: int, exact_sums: bool = False) -> Any:
+    """`graph` is a ModelProto or a file's bytes."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the loader needs the cores
+    if exact_sums:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    data = graph if isinstance(graph, bytes) else graph.SerializeToString()
+    return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
 class OnnxRuntime(Runtime):
     title = "ONNX Runtime"
     extra = "onnx"
     package = "onnxruntime"
 
     def __init__(self, data: bytes, threads: int) -> None:
-        self._session = onnx.session(data, threads)
+        self._session = onnx_session(data, threads)
         self._input = self._session.get_inputs()[0].name
         entries = self._session.get_modelmeta().custom_metadata_map
         self.metadata = {key: _parsed(text) for key, text in entries.items()}
-        has_large_weights = self.metadata.get("precision") == "int8" and "weight_levels" not in self.metadata
-        if has_large_weights and int8_sums_saturate():  # a file of version 0.2
-            self._session = onnx.session(data, threads, exact_sums=True)
+        if self.metadata.get("precision") == "int8" and "weight_levels" not in self.metadata:  # a file of version 0.2
+            from logitcache.runtime.devices import int8_sums_saturate
+
+            self._session = onnx_session(data, threads, exact_sums=int8_sums_saturate())
 
     def one(self, inputs: np.ndarray) -> np.ndarray:
         return self(inputs)
@@ -106,10 +118,21 @@ class ExecuTorch(Runtime):
             self.metadata = json.loads(self._program.load_method(METADATA).execute([])[0])
 
     def one(self, inputs: np.ndarray) -> np.ndarray:
+        import torch
+
         return self._forward.execute([torch.from_numpy(inputs)])[0].numpy()
 
 
 BY_SUFFIX: dict[str, type[Runtime]] = {".onnx": OnnxRuntime, ".tflite": LiteRT, ".pte": ExecuTorch}
+
+
+def read(path: Path, threads: int) -> Runtime:
+    kind = BY_SUFFIX[path.suffix.lower()]
+    kind.require()
+    try:
+        return kind(path.read_bytes(), threads)
+    except Exception as error:  # the runtimes' exceptions have no common base
+        raise ConfigError(f"Cannot load {path}: {first_line(error)}.") from error
 
 
 def _parsed(text: str) -> Any:

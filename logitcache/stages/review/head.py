@@ -84,7 +84,7 @@ class Head:
         """A label that names no class adds one. A text-image model uses the names once any class is described."""
         known = set(map(canonical, described))
         new = [name for name in natural_order(labels) if canonical(name) not in known]
-        other = self._subject.other or next((name for name in new if name == OTHER), None)
+        other = self._subject.other or (OTHER if OTHER in [*new, *described] and not described.get(OTHER) else None)
         names = catch_all.appended([*described, *new], other)
         if not (self.reads_text and any(described.values()) and len(names) > 1):
             return Classes(names, other, None)

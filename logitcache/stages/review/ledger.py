@@ -16,6 +16,7 @@ class Ledger:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._file = subject, LabelFile(subject.labels)
         self._photo_of = {file: n for n, own in enumerate(subject.files) for file in own}
+        self._own = {photo: Mark(label) for photo, label in subject.own_labels.items()}
         self._added: dict[str, Mark] = {}  # by this process, the latest last
         self._listed = self._file.read()
         self.marks = self._by_photo()
@@ -68,9 +69,8 @@ class Ledger:
         return before
 
     def _by_photo(self) -> dict[int, Mark]:
-        own = {photo: Mark(label) for photo, label in self._subject.own_labels.items()}
         stated = ((file, mark) for file, mark in self._listed.items() if mark.label or mark.note == UNUSABLE)
-        return own | {self._photo_of[file]: mark for file, mark in stated if file in self._photo_of}
+        return self._own | {self._photo_of[file]: mark for file, mark in stated if file in self._photo_of}
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -1,7 +1,9 @@
 """Keeps the head's answers up to date with the labels, in the background, and says what the page shows."""
 
+import functools
 import json
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -35,7 +37,7 @@ class Sorting:
     chances: np.ndarray
     queue: list[int]
 
-    @property
+    @functools.cached_property
     def classes(self) -> np.ndarray:
         """Each photo's, by name; empty while the head knows none."""
         return np.where(self.chances[:, 0] > 0, np.array(self.names or [""], object)[self.guesses[:, 0]], "")
@@ -84,7 +86,7 @@ class Session:
         self._tuning, self._lock, self._version = Tuning(), threading.RLock(), 0
         self._first = self._sorted(self._head.classes(self._described, ()), {}).classes
         if subject.names.is_file():
-            self._described = described_classes(name_lists.read(subject.names), str(subject.names))
+            self._described |= self._filled(described_classes(name_lists.read(subject.names), str(subject.names)))
         self._sorting = self._sorted(*self._now())
         self._moved_at, self._last_moved = np.zeros(len(subject.ids), np.int64), 0
         self._sorter, self._tuner = _Worker(self._sort), _Worker(self._tune)
@@ -112,10 +114,8 @@ class Session:
     def describe(self, given: Mapping[str, Any]) -> Described:
         """Replaces the classes. Returns what undoes it."""
         described, before = described_classes({"names": given}, "the classes"), self._described
-        if not self._head.reads_text:
-            described = {name: [] for name in described}
-        elif any(given.values()) or any(before.values()) or not self._now()[1]:
-            described = {name: own or [name] * (name != self.subject.other) for name, own in described.items()}
+        if any(described.values()) or not self._now()[1]:  # or else the labels alone make the head
+            described = self._filled(described)
         self._head.inputs(self._head.classes(described, self._labels(self._ledger.marks).values()))
         with self._lock:
             self._keep_names(described)
@@ -132,8 +132,10 @@ class Session:
         except LogitcacheError as error:
             problem = str(error)
         version, sorting, marks = self._version, self._sorting, self._ledger.marks
-        names, counts = np.unique(self._classes_of(sorting, marks).astype(str), return_counts=True)
-        sizes, listed = dict(zip(names.tolist(), counts.tolist())), dict.fromkeys([*self._described, *sorting.names])
+        sizes, listed = (
+            Counter(self._classes_of(sorting, marks).tolist()),
+            dict.fromkeys([*self._described, *sorting.names]),
+        )
         return {
             "version": version,
             "fitting": self._sorter.asked != self._sorter.done,
@@ -142,7 +144,7 @@ class Session:
             "notice": self._ledger.notice,
             "file": str(self.subject.labels),
             "photos": len(self.subject.ids),
-            "classes": [{"name": name, "photos": sizes.get(name, 0)} for name in listed],
+            "classes": [{"name": name, "photos": sizes[name]} for name in listed],
             "described": self._described,
             "views": {
                 view: len(self._view(view, sorting, marks)) for view in ("doubts", "changed", "labelled", "unusable")
@@ -197,7 +199,7 @@ class Session:
         return own[np.argsort(sorting.chances[own, 0] + is_marked[own], kind="stable")]
 
     def _classes_of(self, sorting: Sorting, marks: Mapping[int, Mark]) -> np.ndarray:
-        classes, spelt = sorting.classes, {canonical(name): name for name in sorting.names}
+        classes, spelt = sorting.classes.copy(), {canonical(name): name for name in sorting.names}
         names = {label: spelt.get(canonical(label), label) for label in {mark.label for mark in marks.values()}}
         classes[list(marks)] = [names[mark.label] for mark in marks.values()]
         return classes
@@ -224,10 +226,17 @@ class Session:
         labels = self._labels(self._ledger.marks)
         return self._head.classes(self._described, set(labels.values())), labels
 
+    def _filled(self, described: Described) -> dict[str, list[str]]:
+        """A class with no description is described by its name."""
+        other = self.subject.other or OTHER
+        return {name: (own or [name] * (name != other)) * self._head.reads_text for name, own in described.items()}
+
     def _keep_names(self, described: Described) -> None:
         real = {name: own for name, own in described.items() if own or name != (self.subject.other or OTHER)}
         if any(real.values()):
             files.write_atomic(self.subject.names, json.dumps({"names": real}, ensure_ascii=False, indent=1).encode())
+        elif any(self._described.values()):  # the first description has been undone
+            self.subject.names.unlink(missing_ok=True)
 
     def _changed(self) -> None:
         self._version += 1

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from logitcache.models.teachers.cache_teachers import (
     teacher_settings,
     teachers_of,
     teachers_to_remember,
+    verify_teachers,
 )
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.remote.url import is_location
@@ -51,16 +53,20 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
     located = open_cache.find_images(source, config.data, config.unlabelled, config)
     local = _local(config, source)
     exists = (config.cache / manifests.NAME).exists()
+    if alone := same_backbone.probe_alone(config, source):
+        compute = replace(compute, precision="fp32", choices=())
     if exists:
         manifest = Manifest.read(config.cache)
         _require_same_views(config, manifest, source)
-        teachers = teachers_of(manifest, config, config.cache, local)
+        teachers = alone or teachers_of(manifest, config, config.cache, local)
+        verify_teachers(manifest, teachers)
     else:
-        teachers = _teachers(config, source, local)
+        teachers = alone or _teachers(config, source, local)
         config = create_cache.resolve_embeddings(config, teachers, sum(source.sizes))
         manifest, teachers = _new_manifest(config, source, located, teachers, compute)
     teacher = teachers.ensemble(manifest, config.model_copy(update={"backend": "eager"}), compute, embeds=True)
-    same_backbone.prove(source, located, teacher)
+    if not alone:
+        same_backbone.prove(source, located, teacher)
     if not exists:
         create_cache.refuse_foreign_shards(config.cache, manifest)
         _copy_sample_lists(config, source, located, 1)

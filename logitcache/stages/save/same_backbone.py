@@ -1,9 +1,21 @@
-"""Proves that a teacher's backbone is the one whose embeddings a cache holds, by running it on a few stored views."""
+"""Proves that a teacher's backbone is the one whose embeddings a cache holds: by its response, or on a few views."""
+
+import os
+from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
+from logitcache.cache.manifest import Manifest
+from logitcache.config.commands import SaveConfig
+from logitcache.config.teacher import TeacherConfig
 from logitcache.data.locate import Located
 from logitcache.errors import CacheError
+from logitcache.models import loading, weights
+from logitcache.models.formats import probe_folder, timm_models
+from logitcache.models.heads import CosineHead, HeadedBackbone
+from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Views
@@ -14,6 +26,7 @@ from logitcache.targets.store import TargetStore
 from logitcache.targets.tolerances import tolerance
 
 VIEWS = 4
+SAME_RESPONSE = 1e-3  # both were computed in fp32
 
 
 def other_size(source: TargetStore, what: str, size: tuple[int, ...]) -> CacheError:
@@ -37,6 +50,50 @@ def require_width(source: TargetStore, teacher: Ensemble) -> None:
     if teacher.embedding_size != source.manifest.embedding_size:
         sizes = f"its embeddings have {teacher.embedding_size:,} numbers, not {source.manifest.embedding_size:,}"
         raise _other_backbone(source, teacher, sizes)
+
+
+class _Constant(nn.Module):
+    """Stands in for a backbone that is only ever asked about the built-in picture."""
+
+    def __init__(self, embedding: Tensor) -> None:
+        super().__init__()
+        self._embedding = embedding
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._embedding.to(images.device).expand(len(images), -1)
+
+
+def probe_alone(config: SaveConfig, source: TargetStore) -> Teachers | None:
+    """A probe's head with no backbone, if what it has noted of that gives the very response of the cache's teacher."""
+    spec, saved = config.teacher[0] if len(config.teacher) == 1 else None, source.manifest.teachers[0]
+    changes_teacher = config.model_fields_set & TeacherConfig.model_fields.keys() - {"teacher"}
+    folder = loading.split_path(os.fspath(spec))[1] if isinstance(spec, str | os.PathLike) else None
+    if changes_teacher or not folder or not (folder / probe_folder.HEAD).is_file():
+        return None
+    stated = loading.read_json(folder / "config.json")
+    if not (known := stated.get(probe_folder.KNOWN)):
+        return None
+    head, embedding = probe_folder.read_head(folder, stated["num_classes"]), torch.tensor([known["embedding"]])
+    model = timm_models.described(HeadedBackbone(_Constant(embedding), head), str(spec), stated)
+    is_same = (model.size, model.mean, model.std) == (saved.size, saved.mean, saved.std)
+    if not (is_same and weights.fingerprint(head) == known["head"] and _gives_response(embedding, source.manifest)):
+        return None
+    teachers = Teachers.of([replace(model, notes=loading.read_notes(folder))])
+    return replace(teachers, infos=[teachers.infos[0].model_copy(update={"weights": known["weights"]})])
+
+
+def _gives_response(embedding: Tensor, manifest: Manifest) -> bool:
+    saved, outputs = manifest.teachers[0], embedding[0]
+    if len(outputs) != manifest.embedding_size or (manifest.topk and not saved.prompts):
+        return False
+    if saved.prompts:
+        rows = torch.frombuffer(bytearray(saved.head), dtype=torch.float32)
+        if len(rows) % (len(outputs) + 1):  # CLIP's head sits behind a projection
+            return False
+        rows = rows.view(-1, len(outputs) + 1)
+        outputs = CosineHead(rows[:, :-1], rows[:, -1], classes=len(saved.prompts.names))(embedding)[0].detach()
+    now, then = (outputs - outputs.mean())[: len(saved.response)], torch.tensor(saved.response)
+    return now.shape == then.shape and bool((now - then).norm() <= SAME_RESPONSE * then.norm())
 
 
 def prove(source: TargetStore, located: Located, teacher: Ensemble) -> None:
