@@ -115,6 +115,8 @@ def solve(problem: Problem, penalty: float, start: Tensor | None = None) -> Tens
     """
     present, labels = problem.labels.unique(return_inverse=True)
     whole = problem.features.new_zeros(problem.prior.shape[1], problem.features.shape[1])
+    if len(present) < 2:
+        return whole
     prior, weights = problem.prior[:, present], problem.weights / problem.weights.sum().clamp(min=1e-12)
 
     def loss(rows: Tensor) -> Tensor:

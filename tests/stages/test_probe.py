@@ -165,6 +165,11 @@ def test_the_list_to_label_ranks_by_doubt_and_feeds_a_probe(project):
     assert cli(*PROBE, "--model", "teacher", "--data", "out/page.to-label.csv").json["cross_validated_images"] >= 24
 
 
+def test_one_label_changes_nothing():
+    fit = logistic.fit(logistic.Problem(torch.ones(1, 4), torch.tensor([1]), torch.ones(1), torch.ones(1, 3)), 0)
+    assert not fit.weight.any() and not fit.bias.any()
+
+
 def test_a_published_backbone_is_named_and_proved_and_not_copied(project, monkeypatch):
     pytest.importorskip("transformers")
     commit, repository = "a" * 40, Path("hub/models--some--towers").absolute()

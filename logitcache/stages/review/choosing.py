@@ -7,7 +7,7 @@ from torch import Tensor, nn
 QUEUE = 30
 RANDOM_EVERY = 6
 POOL = 1500  # of the least sure photos, and as many again of any
-REACH = 0.3  # the cosine distance at which a label tells 1/e as much about another photo
+REACH = 0.2  # the cosine distance at which a label tells 1/e as much about another photo
 SKIPPED = 0.1  # the share of the random photos that may have been passed over
 
 
@@ -24,7 +24,7 @@ def queue(features: Tensor, probabilities: Tensor, is_marked: np.ndarray) -> lis
 def herded(features: Tensor, probabilities: Tensor, is_marked: np.ndarray, count: int) -> list[int]:
     """Uncertainty herding (Bae et al., 2025): each photo is like many unsure ones that no labelled photo is like."""
     best = nn.functional.pad(probabilities, (0, 1)).topk(2).values
-    doubt, rest = 1 - (best[:, 0] - best[:, 1]), np.flatnonzero(~is_marked)
+    doubt, rest = 1 - best[:, 0] + best[:, 1], np.flatnonzero(~is_marked)
     pool = np.union1d(rest[:POOL], rest[np.argsort(-doubt.numpy()[rest], kind="stable")[:POOL]])
     centre = features[: 2 * POOL].mean(0)
     own, marked = (

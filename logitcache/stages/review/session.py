@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from logitcache.stages.review.ledger import Ledger
 from logitcache.stages.review.subject import Subject
 from logitcache.training import logistic
 
-GUESSES = 3
+GUESSES, FEWEST_TUNED = 3, 10
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,11 @@ class _Worker(threading.Thread):
                 with console.silenced():
                     self._job()
                 self.error = ""
-            except (LogitcacheError, OSError) as error:
+            except LogitcacheError as error:
                 self.error = str(error)
+            except Exception as error:  # labels are still saved, and the page must not wait for ever
+                traceback.print_exc()
+                self.error = f"The head could not be fitted: {error}"
             self.done = asked
 
 
@@ -260,7 +264,7 @@ class Session:
     def _tune(self) -> None:
         classes, labels = self._now()
         tuning, before = Tuning(), self._tuning
-        if labels:
+        if len(labels) >= FEWEST_TUNED:
             inputs, photos = self._head.inputs(classes), list(labels)
             fit = logistic.fit(inputs.problem(labels), seed=0)
             chances, places = (fit.held_out_logits / fit.temperature).softmax(1).max(1)

@@ -40,7 +40,7 @@ def resolve_embeddings(config: Config, teachers: Teachers, images: int) -> Confi
     """The settings of a new cache, with `embeddings=auto` decided."""
     if config.embeddings != "auto":
         return config
-    offered = not config.from_cache and images < LARGE_DATA and hooks.offers_embeddings(teachers.models)
+    offered = images < LARGE_DATA and hooks.offers_embeddings(teachers.models)
     return config.model_copy(update={"embeddings": "fp16" if offered else None})
 
 

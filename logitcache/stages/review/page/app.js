@@ -278,6 +278,7 @@ function drawPanel() {
   fill($("guesses"), [photo, many], () => many ? [choice("Accept each one's class", 0, "Enter", suggestion)]
     : options(photo).map(([name, chance], n) => choice(name, chance, n ? `${n + 1}` : "Enter", () => name)));
   const found = matches();
+  $("guesses").classList.toggle("passed", $("search").value !== "");
   $("search").ariaExpanded = found.length > 0;
   fill($("matches"), [found, match, $("search").value], () => found.length || !$("search").value
     ? found.map((name, n) => element("button", { role: "option", tabIndex: -1, ariaSelected: n === match, onclick: () => mark(() => name) }, name))
