@@ -161,10 +161,14 @@ def _fill(store: Recording, batches: Batches, teacher: Teach, cells: list[Cell],
             progress.done += cell.end - cell.start - len(rows)
             yield from ((cell.epoch, cell.start + row) for row in rows.tolist())
 
+    def close() -> None:
+        for writer in writers.values():
+            writer.close()
+
     keys = wanted()
     lists = iter(lambda: list(itertools.islice(keys, config.batch_size)), [])
     with progress, contextlib.ExitStack() as stack:
-        stack.callback(lambda: [writer.close() for writer in writers.values()])
+        stack.callback(close)
         for own, batch, prints in batches.load(lists, config.workers) if cells else ():
             columns = prints | _columns(store.manifest, trial.outputs_of(teacher, batch, len(own)))
             for cell, group in itertools.groupby(enumerate(own), lambda pair: store.cell(0, *pair[1])):

@@ -51,6 +51,7 @@ def seeded(generators: list[Any], *coordinates: int) -> Iterator[None]:
 
 
 def _reseed(generator: Any, seed: int) -> Undo:
+    undo: Undo
     if isinstance(generator, torch.Generator):
         undo = functools.partial(generator.set_state, generator.get_state())
         generator.manual_seed(seed)

@@ -198,6 +198,8 @@ def test_a_list_keeps_odd_names(empty):
     }
     LabelFile(empty / "l.csv").change(marks)
     assert LabelFile(empty / "l.csv").read() == marks
+    Path("l.csv").write_text("Path,Label,Note\na.jpg,,Unusable.\nb.jpg,red,unusable\n")
+    assert LabelFile(empty / "l.csv").unusable() == [str(empty / "a.jpg")]
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from logitcache import text
+from logitcache.data.tables.column_titles import plain_title
 from logitcache.errors import ConfigError
 
 TITLES = ("path", "label", "note")
@@ -85,6 +86,7 @@ class LabelFile:
 
     def _mark(self, row: list[str]) -> Mark:
         label, note = (row[self._titles.index(title)] for title in TITLES[1:])
+        note = plain_title(note.rstrip(".")) if plain_title(note.rstrip(".")) in (UNUSABLE, REVIEWED) else note
         return Mark(label, "" if label and note == UNUSABLE else note)  # a label that was typed in takes that back
 
     def _file_of(self, cell: str) -> str:

@@ -92,6 +92,10 @@ def _files(listing: Listing) -> list[str]:
 def _relabelled(listings: list[Listing], listed: dict[str, Label], config: BuildConfig) -> list[Listing]:
     """A listed label comes before the data's own. Files from outside the data are added."""
     outside, changed = dict(listed), []
+    if any(isinstance(label, tags.Tags) for each in listings for label in each.labels):
+        raise ConfigError(
+            f"{config.data} has tags, and a list of labels cannot be joined with those. Put all into one."
+        )
     for each in listings:
         paths = _files(each)
         changed.append(replace(each, labels=[outside.pop(path, own) for path, own in zip(paths, each.labels)]))

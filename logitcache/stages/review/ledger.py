@@ -16,9 +16,11 @@ class Ledger:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._file = subject, LabelFile(subject.labels)
         self._photo_of = {file: n for n, own in enumerate(subject.files) for file in own}
-        self._own = {photo: Mark(label) for photo, label in subject.own_labels.items()}
         self._added: dict[str, Mark] = {}  # by this process, the latest last
         self._listed = self._file.read()
+        # A project's cache has the list's earlier labels among its own, and those must not outlast their rows.
+        copied = {self._photo_of.get(file) for file in self._listed if subject.project}
+        self._own = {photo: Mark(label) for photo, label in subject.own_labels.items() if photo not in copied}
         self.marks = self._by_photo()
         """The list's, over the data's own labels."""
         self.notice = ""
@@ -42,7 +44,7 @@ class Ledger:
         """A spreadsheet that was opened earlier saves the list without the latest rows, so those are put back."""
         if not self._file.is_stale():
             return False
-        self._listed, lost = self._file.read(), {}
+        self._listed, lost = self._file.read(), dict[str, Mark]()
         while self._added and next(reversed(self._added)) not in self._listed:
             lost.update([self._added.popitem()])
         self._added = {file: mark for file, mark in self._added.items() if file in self._listed}
