@@ -6,7 +6,7 @@ python pipelines/tracker.py score student.pt --tracks C D
 python pipelines/tracker.py track student.pt FRAMES_OR_VIDEO X Y W H
 
 A track is a folder with img/ and groundtruth_rect.txt, which has x, y, w, h for each frame, counted from 1.
-A photo with a box is a track of one frame. Stills get random boxes. Within the code a box is (centre x, y, w, h).
+A photo with a box is a track of one frame. Stills lend cut-outs. Within the code a box is (centre x, y, w, h).
 """
 
 import argparse
@@ -63,6 +63,20 @@ def crop(frame: np.ndarray, centre: np.ndarray, zoom: Any, size: int) -> Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
+def inner_point(photo: np.ndarray) -> np.ndarray:
+    return np.array(photo.shape[1::-1]) * np.random.uniform(0.3, 0.7, 2)
+
+
+def pasted(thing: np.ndarray, centre: np.ndarray, sides: np.ndarray, ground: np.ndarray, degrees: float) -> Any:
+    """An oval of one photo, turned and put on another, and its box. Left in place, its ground could be followed."""
+    place, mask = inner_point(ground), np.zeros(ground.shape[:2], np.uint8)
+    matrix = cv2.getRotationMatrix2D(centre.tolist(), -degrees, 1)
+    matrix[:, 2] += place - centre
+    x, y, width, height = cv2.boundingRect(cv2.ellipse(mask, (place.tolist(), (sides + 2).tolist(), degrees), 1, -1))
+    frame = cv2.copyTo(cv2.warpAffine(thing, matrix, ground.shape[1::-1]), mask, ground.copy())
+    return frame, np.array([x + width / 2, y + height / 2, width, height])
+
+
 class Pairs(Dataset[Any]):
     """Every item is drawn at random: an exemplar, a search crop, each anchor's label, and its offsets to the target."""
 
@@ -79,10 +93,10 @@ class Pairs(Dataset[Any]):
             first = random.randrange(len(paths))
             second = random.choice(range(len(paths))[max(0, first - 50) : first + 50])
             return [(cv2.imread(str(paths[n]), cv2.IMREAD_COLOR_RGB), boxes[n]) for n in (first, second)]
-        photo = cv2.imread(str(random.choice(self.stills)), cv2.IMREAD_COLOR_RGB)
-        whole, stretch = np.array(photo.shape[1::-1]), np.exp(random.uniform(-0.5, 0.5) * np.array([1, -1]))
-        box = np.append(whole * np.random.uniform(0.3, 0.7, 2), whole.min() * random.uniform(0.12, 0.4) * stretch)
-        return [(photo, box)] * 2
+        thing, ground = (cv2.imread(str(random.choice(self.stills)), cv2.IMREAD_COLOR_RGB) for _ in range(2))
+        size = min(*thing.shape[:2], *ground.shape[:2]) * random.uniform(0.05, 0.2)
+        centre, sides = inner_point(thing), size * np.exp(random.uniform(-0.6, 0.6) * np.array([1, -1]))
+        return [pasted(thing, centre, sides, ground, random.gauss(0, spread)) for spread in (5, 20)]
 
     def view(self, frame: np.ndarray, box: np.ndarray, size: int, scale: float, shift: float) -> Any:
         zoom = EXEMPLAR / side_of(box) * np.random.uniform(1 - scale, 1 + scale, 2)
@@ -167,7 +181,7 @@ def train(given: argparse.Namespace) -> dict[str, int]:
     pairs: Any = Pairs(given.tracks, stills, given.pairs)
     if given.teacher:
         cache, store = given.teacher.with_suffix(".cache"), {"scores": "top2", "offsets": "fp16"}
-        logitcache.record(pairs, load(given.teacher), cache, given.epochs, store=store, workers=given.workers)
+        logitcache.record(pairs, load(given.teacher), cache, given.stored, store=store, workers=given.workers)
         pairs = logitcache.Replay(pairs, cache)
     model, skipped = SiamRPN(given.backbone, given.width, pretrained="." in given.backbone).to(DEVICE), 0
     loader = DataLoader(pairs, BATCH, shuffle=True, drop_last=True, num_workers=given.workers)
@@ -254,7 +268,7 @@ if __name__ == "__main__":
     training.add_argument("--stills", type=Path, nargs="+", default=[])
     training.add_argument("--teacher", type=Path, help="a tracker that was trained here")
     training.add_argument("--backbone", default="mobilenetv3_small_100.lamb_in1k", help="pretrained if it has a tag")
-    for name, default in {"width": 48, "epochs": 3, "pairs": 4000, "workers": 0, "seed": 0}.items():
+    for name, default in {"width": 48, "epochs": 6, "stored": 3, "pairs": 4000, "workers": 0, "seed": 0}.items():
         training.add_argument(f"--{name}", type=int, default=default)
     scoring.add_argument("--tracks", type=Path, nargs="+", required=True)
     tracking.add_argument("frames", type=Path)
