@@ -149,7 +149,7 @@ def test_tracker(empty, monkeypatch, capsys):
     video.release()
     Path("a/groundtruth_rect.txt").write_text("".join(f"{11 + 3 * n},{61 - 2 * n},16,16\n" for n in range(20)))
     tracker = functools.partial(printed, monkeypatch, capsys, "tracker.py")
-    common = ["--tracks", "a", "--backbone", "test_resnet", "--width", 16, "--pairs", 320]
+    common = ["--tracks", "a", "--backbone", "test_resnet", "--width", 16, "--pairs", 320, "--epochs", 3]
     assert tracker("train", "teacher.pt", *common) == {"steps": 60, "skipped": 0}
     tracker("train", "student.pt", *common, "--teacher", "teacher.pt")
     scores = tracker("score", "student.pt", "--tracks", "a")

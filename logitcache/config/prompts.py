@@ -54,8 +54,10 @@ class Prompts(Stored):
         for name, old, new in zip(self.names, self.descriptions, now.descriptions):
             if old != new:
                 return f"'{name}' was described as {old}, and is now {new}"
-        key = next(key for key in ("templates", "shares", "other") if getattr(self, key) != getattr(now, key))
-        return f"`{key}` was {getattr(self, key)}, and is now {getattr(now, key)}"
+        if self.other != now.other:
+            return f"the catch-all class was {self.other}, and is now {now.other}"
+        key = "templates" if self.templates != now.templates else "shares"
+        return f"the {key} were {getattr(self, key)}, and are now {getattr(now, key)}"
 
 
 def prompts_of(config: PromptConfig, saved: Prompts | None = None) -> Prompts | None:

@@ -93,7 +93,7 @@ def _ids(looks: Looks) -> np.ndarray:
 def unseen(samples: Samples, roots: Sequence[Root], learnt: Learnt | None, who: str) -> Samples:
     """The samples that a score may count. It raises if that leaves none, or none with a label."""
     if learnt and learnt.validates and learnt.is_exactly(samples):
-        console.say("These are the training images, which the run validates on, so this is a training score.")
+        console.say("The run validates on its training set, which this is, so every score is a training score.")
         return samples
     if learnt is None or not (found := learnt.holds(samples, roots)).any():
         return samples

@@ -44,7 +44,7 @@ def record(
     batch_size: int = 16,
     workers: int = 0,
     seed: int | None = None,
-    collate_fn: Callable[[list[Any]], Any] = torch.utils.data.default_collate,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
     part: tuple[int, int] = (0, 1),
 ) -> RecordResult:
     """Creates the cache or carries on with it, until it holds `epochs` views of each item.
@@ -62,7 +62,7 @@ def record(
         config.cache.require_writable()
     processes.adopt_slurm()
     with ranks.joined(torch.device("cpu")) as world, _in_eval_mode(teacher):
-        recording, batches, said = _open(config, dataset, teacher, collate_fn)
+        recording, batches, said = _open(config, dataset, teacher, collate_fn or torch.utils.data.default_collate)
         local = Local.read(config.cache)
         local = local.model_copy(update={"epochs": config.epochs or local.epochs or 1})
         local.write(config.cache)

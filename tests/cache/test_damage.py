@@ -70,7 +70,7 @@ def test_a_shard_from_another_teachers_cache_is_refused(project):
 
 
 def test_a_shard_damaged_while_open_is_noticed(project, monkeypatch):
-    monkeypatch.setattr("logitcache.cache.store.KEPT_CHUNKS", 0)
+    monkeypatch.setattr("logitcache.cache.grid.KEPT_CHUNKS", 0)
     cache = logitcache.Cache()
     cache.records(1)
     os.truncate(shard(1), 8192)

@@ -20,7 +20,9 @@ def ast():
 
 def wav2vec2():
     convolutions = {"conv_dim": (8, 8), "conv_stride": (10, 10), "conv_kernel": (20, 10)}
-    config = transformers.Wav2Vec2Config(num_conv_pos_embedding_groups=2, **convolutions, **LAYERS)
+    config = transformers.Wav2Vec2Config(
+        num_conv_pos_embedding_groups=2, initializer_range=0.3, **convolutions, **LAYERS
+    )
     return transformers.Wav2Vec2ForSequenceClassification(config), transformers.Wav2Vec2FeatureExtractor(1, 8000)
 
 

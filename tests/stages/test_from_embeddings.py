@@ -35,7 +35,7 @@ def test_new_names_give_what_the_real_teacher_would(project, family, first):
     cli(*STORE, "--teacher", "towers", *first, "--img-size", "24", "--set", "trust_teacher=true")
     names = ["--class-names", "red,green,blue,yellow", "--topk", "2"]
     assert cli(*FROM, *names).json["new_records"] == 74
-    assert_like_a_real_save("--teacher", "towers", *names, "--img-size", "24")
+    assert_like_a_real_save("--teacher", "towers", *names, "--img-size", "24", "--set", "trust_teacher=true")
     assert cli("save", "--cache", "new", "--epochs", "3").json["new_records"] == 37
 
 
