@@ -63,7 +63,7 @@ def test_items_replay_as_the_teacher_saw_them_with_any_workers(empty, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["home-made", "albumentations"])
+@pytest.mark.parametrize("name", ["torchvision", "albumentations"])
 def test_the_epoch_reaches_persistent_workers_that_were_spawned(empty, name):
     record(Pictures(TRANSFORMS[name]()), teacher, "c", 2, store=STORE)
     replay = Replay(Pictures(TRANSFORMS[name]()), "c")
