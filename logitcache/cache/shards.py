@@ -1,6 +1,8 @@
 """One finished shard: an LMDB file that is built whole, named after its own hash, and never changed."""
 
 import contextlib
+import itertools
+import mmap
 import os
 import re
 import tempfile
@@ -52,7 +54,10 @@ def cell_of(name: str) -> Cell | None:
     return Cell(*map(int, match.groups()[:4])) if match else None
 
 
-def write(folder: Location, cell: Cell, meta: dict[str, Any], chunks: list[bytes]) -> Location:
+def write(folder: Location, cell: Cell, meta: dict[str, Any], chunks: list[bytes], packed: bool) -> Location:
+    """`packed` chunks are one value, end to end. LMDB would give each of a few kilobytes whole pages of its own."""
+    if packed:
+        meta, chunks = meta | {"ends": list(itertools.accumulate(map(len, chunks), initial=0))}, [b"".join(chunks)]
     try:
         # LMDB cannot write on network file systems.
         with tempfile.TemporaryDirectory(prefix="logitcache-") as scratch:
@@ -81,6 +86,7 @@ class Shard:
         self.path, self.place = path, place
         self._verified: tuple[int, ...] | None = None
         self._meta: dict[str, Any] = {}
+        self._packed_at = 0
 
     def verify(self) -> dict[str, Any]:
         """Returns what its writers noted. LMDB trusts its input, so the file is hashed before it is mapped."""
@@ -98,15 +104,22 @@ class Shard:
                 raise DamagedShard(self.path, WRONG_HASH)
             with self._opened() as transaction:
                 self._meta = files.unseal(transaction.get(_META, b""))
+                start = bytes(transaction.get(bytes(4), b"")[:64])  # which holds a checksum, so it is unique
+            if "ends" in self._meta:
+                with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                    self._packed_at = mapped.find(start)
             if self._meta.get("place") != self.place:
                 raise DamagedShard(self.path, "it belongs to another cache, epoch or range")
             self._verified = stamp
         return self._meta
 
     def chunk(self, number: int) -> bytes:
-        self.verify()
+        if ends := self.verify().get("ends"):  # LMDB keeps a value in one piece, and mapping it costs ten such reads
+            with open(self.path, "rb", buffering=0) as file:
+                file.seek(self._packed_at + ends[number])
+                return file.read(ends[number + 1] - ends[number])
         with self._opened() as transaction:
-            return transaction.get(number.to_bytes(4, "big"), b"")
+            return bytes(transaction.get(number.to_bytes(4, "big"), b""))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -115,7 +128,11 @@ class Shard:
             if size < 8192:
                 raise ValueError("it is cut short")
             options = {"subdir": False, "readonly": True, "lock": False}
-            with _lock, lmdb.open(os.fsencode(self.path), size, **options) as opened, opened.begin() as transaction:
+            with (
+                _lock,
+                lmdb.open(os.fsencode(self.path), size, **options) as opened,
+                opened.begin(buffers=True) as transaction,
+            ):
                 if size < (opened.info()["last_pgno"] + 1) * opened.stat()["psize"]:
                     raise ValueError("it is cut short")
                 yield transaction

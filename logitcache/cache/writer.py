@@ -72,7 +72,7 @@ class ShardWriter:
             )
             for i, start in enumerate(range(0, len(self._filled), step))
         ]
-        shards.write(folder, self.cell, {"place": self._place, "writers": self._writers}, chunks)
+        shards.write(folder, self.cell, {"place": self._place, "writers": self._writers}, chunks, packed=step == 1)
         self.close()
         drop_journals(self.store, self.cell)
 

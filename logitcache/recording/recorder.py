@@ -29,8 +29,6 @@ from logitcache.remote.url import Location, Url
 from logitcache.runtime import processes, ranks
 from logitcache.runtime.process_settings import puts_back_settings
 
-RECORD_OVERHEAD = 40  # bytes of checksum, compression and LMDB
-
 
 @puts_back_settings
 @torch.no_grad()
@@ -130,8 +128,8 @@ def _announce(store: Recording, epochs: int, said: dict[str, Tensor]) -> None:
     layout = [column for column in manifest.columns if column.name in columns]
     for row in range(trial.TAUGHT_ITEMS):
         sizes.append(len(codec.encode(layout, {name: rows[row : row + 1] for name, rows in columns.items()}, "")))
-    each = np.mean(sizes) + codec.record_bytes(manifest.columns) - codec.record_bytes(layout) + RECORD_OVERHEAD
-    total = epochs * manifest.items * _in_pages(float(each))
+    each = np.mean(sizes) + codec.record_bytes(manifest.columns) - codec.record_bytes(layout)
+    total = epochs * manifest.items * float(each)
     outputs = ", ".join(f"{each.name} {list(each.shape)} as {each.store}" for each in manifest.outputs)
     console.say(
         f"{manifest.items:,} items × {counted(epochs, 'epoch')} of {outputs}. "
@@ -139,11 +137,6 @@ def _announce(store: Recording, epochs: int, said: dict[str, Tensor]) -> None:
     )
     if isinstance(store.folder, Path) and (free := shutil.disk_usage(store.folder).free) < total - store.disk_bytes():
         console.warn(f"Only {console.size_text(free)} is free there. If the disk fills up, make room and record again.")
-
-
-def _in_pages(size: float) -> float:
-    """LMDB gives a value of over half a page whole pages of its own."""
-    return size if size < 2000 else size + 2048
 
 
 def _fill(store: Recording, batches: Batches, teacher: Teach, cells: list[Cell], config: RecordConfig) -> int:
