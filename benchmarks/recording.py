@@ -18,7 +18,7 @@ import logitcache
 from logitcache.cache.recorded import Recording
 from logitcache.recording import formats
 
-ITEMS, ROUNDS = 256, 5
+ITEMS, ROUNDS = 240, 5
 
 
 class Photos(torch.utils.data.Dataset[Any]):

@@ -97,3 +97,9 @@ def test_a_command_imports_only_what_it_needs(project, arguments, unwanted):
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "logitcache", *arguments], capture_output=True)
     assert done.returncode == (2 if "mistyped" in arguments else 0)
     assert b"| logitcache.cli\n" in done.stderr and f" {unwanted}.".encode() not in done.stderr
+
+
+@pytest.mark.slow
+def test_save_imports_timm_only_for_a_model_that_needs_it():
+    code = "import sys, logitcache.stages.save; sys.exit('timm' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 
@@ -17,6 +16,7 @@ from logitcache.models import activations, clips, fronts, heads, hooks, loading,
 from logitcache.models.checkpoints import from_checkpoint
 from logitcache.models.classes import imagenet
 from logitcache.models.formats import exported, factories, hugging_face, hugging_face_clips
+from logitcache.models.late_timm import timm
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
 from logitcache.models.notes import ModelNotes

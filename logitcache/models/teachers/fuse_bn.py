@@ -17,7 +17,8 @@ def _pairs(module: nn.Module) -> list[tuple[nn.Module, str, str]]:
         (parent, first, second)
         for parent in module.modules()
         for (first, conv), (second, norm) in itertools.pairwise(parent.named_children())
-        if type(conv) in (nn.Conv2d, timm.layers.Conv2dSame)
+        if isinstance(conv, nn.Conv2d)  # first, so that a model with none needs no timm
+        and type(conv) in (nn.Conv2d, timm.layers.Conv2dSame)
         and type(norm) in (nn.BatchNorm2d, timm.layers.BatchNormAct2d)
         and norm.track_running_stats
         and norm.num_features == conv.out_channels

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from logitcache.cache.shards import Cell
 from logitcache.cache.writer import ShardWriter
 from logitcache.config.commands import SaveConfig
 from logitcache.config.runtime import LoaderConfig
+from logitcache.models.late_timm import timm
 from logitcache.models.teachers.ensemble import Ensemble, not_finite, require_backend
 from logitcache.replay import order, probes
 from logitcache.replay.batch import Batch
