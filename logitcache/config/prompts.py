@@ -41,10 +41,6 @@ class Prompts(Stored):
             for own in self.descriptions
         ]
 
-    def as_json(self) -> str:
-        """A file for --class-names."""
-        return json.dumps({"names": dict(zip(self.names, self.descriptions))}, ensure_ascii=False, indent=1)
-
     def difference(self, now: "Prompts") -> str:
         """The first thing that differs, for a message."""
         if self.names != now.names:
@@ -119,6 +115,11 @@ def _classes(given: Any, other: str | None) -> tuple[list[str], list[list[str]]]
         if (other := seen.setdefault(frozenset(text.lower() for text in own), name)) != name:
             raise ConfigError(f"'{other}' and '{name}' in {origin} read the same to the model. Describe them apart.")
     return names, descriptions
+
+
+def names_text(described: Mapping[str, list[str]]) -> str:
+    """A file for --class-names."""
+    return json.dumps({"names": described}, ensure_ascii=False, indent=1)
 
 
 def described_classes(given: Any, origin: str) -> dict[str, list[str]]:

@@ -69,8 +69,7 @@ def is_exported(path: Path) -> bool:
 
 
 def read(path: Path) -> Model:
-    runtime = runtimes.read(path, torch.get_num_threads())
-    return as_model(Network(path.read_bytes(), runtime), str(path))
+    return as_model(Network(*runtimes.read(path, torch.get_num_threads())), str(path))
 
 
 def as_model(network: Network, name: str) -> Model:

@@ -65,7 +65,8 @@ class OnnxRuntime(Runtime):
         if self.metadata.get("precision") == "int8" and "weight_levels" not in self.metadata:  # a file of version 0.2
             from logitcache.runtime.devices import int8_sums_saturate
 
-            self._session = onnx_session(data, threads, exact_sums=int8_sums_saturate())
+            if int8_sums_saturate():
+                self._session = onnx_session(data, threads, exact_sums=True)
 
     def one(self, inputs: np.ndarray) -> np.ndarray:
         return self(inputs)
@@ -126,11 +127,12 @@ class ExecuTorch(Runtime):
 BY_SUFFIX: dict[str, type[Runtime]] = {".onnx": OnnxRuntime, ".tflite": LiteRT, ".pte": ExecuTorch}
 
 
-def read(path: Path, threads: int) -> Runtime:
+def read(path: Path, threads: int) -> tuple[bytes, Runtime]:
     kind = BY_SUFFIX[path.suffix.lower()]
     kind.require()
     try:
-        return kind(path.read_bytes(), threads)
+        data = path.read_bytes()
+        return data, kind(data, threads)
     except Exception as error:  # the runtimes' exceptions have no common base
         raise ConfigError(f"Cannot load {path}: {first_line(error)}.") from error
 

@@ -10,7 +10,7 @@ import torch
 
 from logitcache import files, public
 from logitcache.config.build import BuildConfig
-from logitcache.config.prompts import Prompts, prompts_of
+from logitcache.config.prompts import Prompts, names_text, prompts_of
 from logitcache.config.teacher import PromptConfig
 from logitcache.errors import ConfigError
 from logitcache.models import loading
@@ -116,7 +116,7 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
 
 def _copy_of(prompts: Prompts, project: Project) -> str:
     """In the project, so that the project and the photos are all that it takes."""
-    text = prompts.as_json()
+    text = names_text(dict(zip(prompts.names, prompts.descriptions)))
     files.write_atomic(path := project.folder / f"names-{key_of(text)}.json", text.encode(), overwrite=False)
     return str(path)
 

@@ -27,7 +27,7 @@ def _opened(config: PredictConfig) -> runtimes.Runtime | None:
         return None
     if (path := Path(os.path.expanduser(config.model))).suffix.lower() not in runtimes.BY_SUFFIX:
         return None
-    file = runtimes.read(path, config.threads or processes.cores())
+    _, file = runtimes.read(path, config.threads or processes.cores())
     said = file.metadata
     is_plain = set(said.get("traits", ["unknown"])) <= {"single_label"} and not said.get("clip")
     return file if is_plain and len(said.get("classes", ())) > 1 else None

@@ -8,7 +8,7 @@ from logitcache.config.prompts import TEMPLATES
 from logitcache.data.tables.label_file import UNUSABLE, Mark, resolved, write_list
 from logitcache.stages.build import students
 from logitcache.stages.build.commands import Command
-from logitcache.stages.build.project import key_of
+from logitcache.stages.build.project import LABELS, key_of
 from logitcache.stages.review.head import Classes
 from logitcache.stages.review.subject import Subject
 
@@ -52,7 +52,7 @@ def commands(subject: Subject, classes: Classes, marks: Mapping[int, Mark], keep
 def _build(subject: Subject, changes: dict[str, Any]) -> Command:
     assert subject.project
     settings = subject.settings | changes
-    if subject.labels != subject.project / "labels.csv":
+    if subject.labels != subject.project / LABELS:
         settings["labels"] = subject.labels
     flags = {key: _shortest(settings.pop(key, None)) for key in _BUILD_FLAGS}
     settings.pop("project", None)

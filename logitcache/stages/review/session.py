@@ -1,7 +1,6 @@
 """Keeps the head's answers up to date with the labels, in the background, and says what the page shows."""
 
 import functools
-import json
 import threading
 import traceback
 from collections import Counter
@@ -14,7 +13,7 @@ import torch
 
 from logitcache import console, files
 from logitcache.config import name_lists
-from logitcache.config.prompts import described_classes
+from logitcache.config.prompts import described_classes, names_text
 from logitcache.data.class_names import canonical
 from logitcache.data.tables.label_file import REVIEWED, UNUSABLE, Mark
 from logitcache.errors import LogitcacheError
@@ -146,7 +145,6 @@ class Session:
             "testing": self._tuner.asked != self._tuner.done,
             "problem": problem,
             "notice": self._ledger.notice,
-            "file": str(self.subject.labels),
             "photos": len(self.subject.ids),
             "classes": [{"name": name, "photos": sizes[name]} for name in listed],
             "described": self._described,
@@ -238,7 +236,7 @@ class Session:
     def _keep_names(self, described: Described) -> None:
         real = {name: own for name, own in described.items() if own or name != (self.subject.other or OTHER)}
         if any(real.values()):
-            files.write_atomic(self.subject.names, json.dumps({"names": real}, ensure_ascii=False, indent=1).encode())
+            files.write_atomic(self.subject.names, names_text(real).encode())
         elif any(self._described.values()):  # the first description has been undone
             self.subject.names.unlink(missing_ok=True)
 

@@ -58,8 +58,9 @@ def convert(config: SaveConfig, compute: Compute, part: tuple[int, int]) -> tupl
     if exists:
         manifest = Manifest.read(config.cache)
         _require_same_views(config, manifest, source)
+        if alone:
+            verify_teachers(manifest, alone)
         teachers = alone or teachers_of(manifest, config, config.cache, local)
-        verify_teachers(manifest, teachers)
     else:
         teachers = alone or _teachers(config, source, local)
         config = create_cache.resolve_embeddings(config, teachers, sum(source.sizes))
