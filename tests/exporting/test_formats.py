@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,33 @@ def test_a_student_from_qat_is_compared_as_its_int8_file(project, suffix):
     distill("run", student="teacher", transform="qat", epochs=1, lr=1e-4)
     (found,) = cli("compare", "--model", "run", "--data", "val", "--format", suffix, *QUICK).json["models"]
     assert found["precision"] == "int8" and found["top1"] > 90
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("outputs", "classes", "last"),
+    [
+        (3, ["a", "b", "c"], nn.Identity()),
+        (3, ["a", "b", "c"], nn.Softmax(1)),
+        (3, ["a", "b", "c"], nn.Sigmoid()),
+        (1, ["no", "yes"], nn.Identity()),
+        (1, ["yes"], nn.Identity()),
+        (1, None, nn.Sigmoid()),
+    ],
+)
+def test_a_file_predicts_what_its_model_does(empty, outputs, classes, last):
+    torch.manual_seed(0)
+    make_images("data", 6)
+    layers = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, outputs), last
+    model = replace(as_teacher(nn.Sequential(*layers)), classes=classes)
+    export(model)
+    expected, found = (
+        logitcache.predict(logitcache.PredictConfig(model=each, data="data")).predictions
+        for each in (model, "model.onnx")
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.classes, ours.tags) == (theirs.classes, theirs.tags)
+        assert ours.probabilities == pytest.approx(theirs.probabilities, abs=1e-5)
 
 
 class Bessel(nn.Module):

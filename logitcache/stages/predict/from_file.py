@@ -53,6 +53,7 @@ def answers(config: PredictConfig) -> Answers | None:
                 logits = file(np.stack(list(threads.map(framed, keys, rows))).copy("C"))
                 if not np.isfinite(logits).all():
                     raise LogitcacheError(f"{config.model} gave outputs that are not finite. Its weights are broken.")
+                logits = np.pad(logits, ((0, 0), (int(logits.shape[1] == 1), 0)))  # a lone logit is a no and a yes
                 shares = np.exp(logits - logits.max(1, keepdims=True))
                 yield shares / shares.sum(1, keepdims=True)
                 progress.advance(len(keys))
