@@ -41,6 +41,7 @@ LAYERS += [
     "remote",
     "console",
     "errors",
+    "late",
     "__version__",
 ]
 
@@ -89,7 +90,7 @@ def test_every_export_exists():
         (["save", "--teacher", "teacher", "--data", "mistyped"], "torch"),
         (["distill", "--student", "resnet18", "--cache", "mistyped"], "torch"),
         (["inspect"], "torch"),
-        pytest.param(["check", "--no-teacher"], "timm", marks=pytest.mark.slow),
+        (["check", "--no-teacher"], "torch"),
         (["predict", "--model", FLOAT_FILE, "--data", "val"], "torch"),
     ],
 )

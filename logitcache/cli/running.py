@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import gc
 import importlib
 import json
 import math
@@ -11,6 +12,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any, TextIO
 
 import click
@@ -34,7 +36,7 @@ def run(
             config = build(command, presets or (), overrides or (), **given)
             early.refuse_wrong_paths(command, config)
             with contextlib.redirect_stdout(sys.stderr):  # libraries and the user's own code may print
-                result = getattr(importlib.import_module(f"logitcache.stages.{name}"), name)(config)
+                result = getattr(_imported(f"logitcache.stages.{name}"), name)(config)
     except (Exception, KeyboardInterrupt) as error:
         status, message = _explain(error)
         _echo(f"error: {message}", sys.stderr)
@@ -42,6 +44,19 @@ def run(
         sys.exit(status)
     _print(json.dumps(_finite(dataclasses.asdict(result))) if as_json else getattr(summaries, name)(result))
     sys.exit(0 if getattr(result, "ok", True) else getattr(result, "failure_status", CacheError.status))
+
+
+def _imported(name: str) -> ModuleType:
+    """Its objects stay for good. Searching them for garbage, meanwhile and at exit, would take a fifth of the time."""
+    if name not in sys.modules:
+        gc.collect()
+        gc.disable()
+        try:
+            importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return sys.modules[name]
 
 
 @contextlib.contextmanager

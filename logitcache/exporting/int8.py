@@ -6,9 +6,10 @@ point. What lies between layers is left in float, for the runtime to fuse where 
 
 import copy
 import itertools
+import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Int8Graph:
         """`example` is a batch of two or more."""
         self._network = network
         self._graph = int8_layers.trace(network, example)
-        self._layers = int8_layers.find(self._graph, network)
+        self._layers = int8_layers.find(self._graph.graph, network)
         self.names = list(dict.fromkeys(layer.name for layer in self._layers))
         nodes = {node for layer in self._layers for node in _constants(layer)}
         values = _Watch(self._graph, nodes, lambda value: value).on(example)
@@ -57,9 +58,24 @@ class Int8Graph:
 
         Without `rounds_weights` the weights stay float, and the graph says how to round them.
         """
+        graph, constants = self._rewritten(ranges, activations, rounds_weights)
+        return fx.GraphModule(constants, graph).eval()
+
+    def simulation(self, ranges: Ranges) -> Callable[[Tensor], Tensor]:
+        """Computes what that network does. It is made in a fraction of the time."""
+        graph, constants = self._rewritten(ranges, torch.int8, True)
+        values = {node: constants[str(node.target)] for node in graph.find_nodes(op="get_attr")}
+        return lambda inputs: fx.Interpreter(self._graph, graph=graph).run(inputs, initial_env=dict(values))
+
+    def _rewritten(
+        self, ranges: Ranges, activations: torch.dtype, rounds_weights: bool
+    ) -> tuple[fx.Graph, dict[str, Any]]:
+        """A new graph, and the constants that it names."""
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11's, about its own code
-            result = fx.GraphModule(self._graph, copy.deepcopy(self._graph.graph)).eval()
-        found = int8_layers.find(result, self._network)
+            graph = copy.deepcopy(self._graph.graph)
+        names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+        constants = {name: operator.attrgetter(name)(self._graph) for name in names}
+        found = int8_layers.find(graph, self._network)
         chosen = [(layer, weight) for layer, (weight, _) in zip(found, self._weights) if layer.name in ranges]
         sites = _sites(chosen, ranges)
         sides = [(sites.get(layer.input), sites.get(layer.output)) for layer in found]
@@ -69,12 +85,12 @@ class Int8Graph:
             if layer.name in ranges:
                 assert given and made
                 steps = _weight_steps(weight, layer.levels, bias, _step(given), _step(made))
-                _set_weights(result, layer, f"layer{number}", weight, bias, steps, rounds_weights)
+                _set_weights(constants, layer, f"layer{number}", weight, bias, steps, rounds_weights)
             else:
                 _keep_in_float(layer.node)
-        _keep_in_float(result.graph.output_node())
-        result.graph.eliminate_dead_code()
-        return fx.GraphModule(result, result.graph).eval()  # which leaves out the float weights
+        _keep_in_float(graph.output_node())
+        graph.eliminate_dead_code()  # which leaves out the float weights
+        return graph, constants
 
 
 class _Watch(fx.Interpreter):
@@ -169,12 +185,12 @@ def _weight_steps(weight: Tensor, levels: int, bias: Tensor, input_step: float, 
 
 
 def _set_weights(
-    module: fx.GraphModule, layer: Layer, name: str, weight: Tensor, bias: Tensor, steps: Tensor, rounds: bool
+    constants: dict[str, Any], layer: Layer, name: str, weight: Tensor, bias: Tensor, steps: Tensor, rounds: bool
 ) -> None:
-    graph, numbers = module.graph, itertools.count()
+    graph, numbers = layer.node.graph, itertools.count()
 
     def constant(tensor: Tensor) -> fx.Node:
-        module.register_buffer(key := f"{name}_{next(numbers)}", tensor)
+        constants[key := f"{name}_{next(numbers)}"] = tensor
         return graph.get_attr(key)
 
     zeros, limits = torch.zeros(len(steps), dtype=torch.int8), (0, -LEVELS, LEVELS, torch.int8)

@@ -1,12 +1,12 @@
 """Makes an int8 file that is nearly as accurate as the float model, keeping some layers in float if it must."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from logitcache import console
 from logitcache.config.shipping import ExportConfig
@@ -24,7 +24,7 @@ BATCH = 32
 PROOF_IMAGES = 8  # on which the file is compared with torch
 SENSING = 16  # images by which the layers are ranked
 SIMULATED = 8  # images at a time
-HOPELESS = 2
+HOPELESS = 2  # times `max_loss`
 
 
 class TooLossy(LogitcacheError):
@@ -70,10 +70,8 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
         rest = {name: each for name, each in ranges.items() if name not in float_layers}
         names = [name.removeprefix("model.") for name in float_layers]
         which = f"With {counted(len(names), 'layer')} in float ({some(names, 3)})" if names else "In int8"
-        # Converting takes far longer than a simulation in torch, which shows the hopeless attempts.
-        guess = model.output.estimated_loss(_outputs(portable.graph.module(rest), inputs), expected)
-        if guess > HOPELESS * (config.max_loss + 0.5) and len(names) < most:
-            console.say(f"{which} it would lose about {guess:.0f} points, and max_loss is {config.max_loss:g}.")
+        if len(names) < most and (fault := _foreseen(portable, rest, inputs, expected, judge, config.max_loss)):
+            console.say(f"{which} {fault}, and max_loss is {config.max_loss:g}.")
             continue
         file, error = portable.convert(kind, rest, inputs[:PROOF_IMAGES])
         if not (verdict := judge(file)).faults:
@@ -86,6 +84,20 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
         f"{model.name} loses more than max_loss={config.max_loss:g} points in int8, even with up to half of its layers "
         f"in float: at best {least}. No file was written. {remedy}, or accept the loss with --set max_loss=POINTS."
     )
+
+
+def _foreseen(
+    portable: Portable, ranges: Ranges, inputs: Tensor, expected: Tensor, judge: Judge, max_loss: float
+) -> str | None:
+    """Why this attempt will fail. Converting takes far longer than a simulation in torch."""
+    simulation = portable.graph.simulation(ranges)
+    for count, caution in ((BATCH, 2), (len(inputs), 1)):
+        guess = portable.model.output.estimated_loss(_outputs(simulation, inputs[:count]), expected[:count])
+        if guess > caution * HOPELESS * (max_loss + 0.5):
+            return f"it would lose about {guess:.0f} points"
+    if guess > max_loss and (verdict := judge(portable.simulated(ranges))).faults:
+        return str(verdict)
+    return None
 
 
 def _beyond(training: Images, held_out: Images | None) -> list[Images]:
@@ -108,7 +120,7 @@ def _calibration(model: Model, answers: Answers, count: int) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _outputs(network: nn.Module, inputs: Tensor) -> Tensor:
+def _outputs(network: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     return two_or_more(torch.cat([network(part) for part in inputs.split(SIMULATED)]))
 
 
@@ -127,6 +139,6 @@ def _by_sensitivity(portable: Portable, ranges: Ranges, inputs: Tensor) -> list[
     expected, moved = portable.network(inputs), {}
     with console.Progress("trying each layer", len(ranges) * len(inputs)) as progress:
         for name in ranges:
-            moved[name] = float((portable.graph.module({name: ranges[name]})(inputs) - expected).square().mean())
+            moved[name] = float((portable.graph.simulation({name: ranges[name]})(inputs) - expected).square().mean())
             progress.advance(len(inputs))
     return sorted(moved, key=moved.__getitem__, reverse=True)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from logitcache import console
 from logitcache.errors import ConfigError
-from logitcache.models import hooks, int8_linear
+from logitcache.models import hooks, int8_kernels
 from logitcache.models.model import Model
 from logitcache.models.output_kinds import ClassScores, OutputKind
+from logitcache.models.teachers import fuse_bn
 from logitcache.runtime.devices import Compute
 from logitcache.targets.kind import TeacherOutput
 
@@ -20,8 +21,9 @@ from logitcache.targets.kind import TeacherOutput
 # it writes, as ResNets and transformers do, and not in networks of depthwise convolutions.
 DENSE_MACS_PER_OUTPUT = 100
 FEWEST_MACS = 50e6  # a view's; below that, converting costs more than it saves
-# int8 rounds and restores every number that a linear layer reads and writes, which only wide layers make up for.
+# int8 rounds and restores every number that a layer reads and writes, which only wide layers make up for.
 WIDE_MACS_PER_OUTPUT, WIDE_BESIDE_BF16 = 300, 600
+INT8_SHARE = 0.75  # of the MACs
 DEAR_MACS = 1e9  # for one view; several times what a small student's training step costs
 # How far rounding may move the answers: a share of the probability, and of an embedding's length.
 MAX_MOVED, MAX_TURNED = 0.05, 0.1
@@ -45,7 +47,7 @@ def work_of(models: Sequence[Model]) -> Work:
 
     for model in models:
         kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-        suited = set(filter(int8_linear.suits, model.module.modules()))
+        suited = int8_kernels.suited(model)
         handles = [layer.register_forward_hook(count) for layer in model.module.modules() if isinstance(layer, kinds)]
         try:
             model.output_count()
@@ -57,21 +59,23 @@ def work_of(models: Sequence[Model]) -> Work:
 
 def fastest(models: Sequence[Model], compute: Compute) -> Compute:
     """Settles `precision=auto` for training on a CPU."""
-    return next(each for each in candidates(models, compute) if each.precision != "int8")
+    if not compute.choices:
+        return compute
+    return next(each for each in candidates(work_of(models), compute) if each.precision != "int8")
 
 
-def candidates(models: Sequence[Model], compute: Compute) -> list[Compute]:
+def candidates(work: Work, compute: Compute) -> list[Compute]:
     """What `precision=auto` may take for frozen models, the fastest first and the plain one last.
 
     It goes by the models' shapes, since a timing would differ from run to run.
     """
     if not compute.choices:
         return [compute]
-    macs, outputs, int8_macs = work_of(models)
+    macs, outputs, int8_macs = work
     wide = WIDE_BESIDE_BF16 if "bf16" in compute.choices else WIDE_MACS_PER_OUTPUT
     has_amx = torch.cpu.get_capabilities().get("amx_bf16")  # where the work between the products sets the pace
     pays = {
-        "int8": int8_macs >= max(DEAR_MACS, wide * outputs, 0.8 * macs) and not has_amx,
+        "int8": int8_macs >= max(DEAR_MACS, INT8_SHARE * macs) and macs >= wide * outputs and not has_amx,
         "bf16": macs >= max(FEWEST_MACS, DENSE_MACS_PER_OUTPUT * outputs),
     }
     return [compute.preferring(name) for name in (*(n for n in pays if pays[n] and n in compute.choices), "fp32")]
@@ -103,16 +107,19 @@ def converted(model: Model, compute: Compute) -> Model | None:
 
 def _in_int8(model: Model) -> Model:
     """Its classifier stays in fp32. The copy shares the weights."""
+    model = replace(model, module=fuse_bn.folded(model))
     heads = [] if model.headless else [model.module.get_submodule(name) for name in hooks.classifiers(model.module)]
-    kept, rounder = {layer for head in heads for layer in head.modules()}, int8_linear.Rounder()
+    kept = {layer for head in heads for layer in head.modules()}
+    if not (makers := {layer: make for layer, make in int8_kernels.suited(model).items() if layer not in kept}):
+        raise ConfigError(
+            f"precision=int8 is for wide linear layers and convolutions, and {model.name} has none. Use precision=auto."
+        )
     replaced: dict[int, Any] = {id(tensor): tensor for tensor in model.module.parameters()}
     for layer in model.module.modules():
-        if int8_linear.suits(layer) and layer not in kept:
-            replaced[id(layer)] = int8_linear.Int8Linear(layer, rounder)
+        if layer in makers:
+            replaced[id(layer)] = makers[layer]()
         elif "gelutanh" in type(layer).__name__.lower():  # torch's exact one is faster, and int8 hides the difference
             replaced[id(layer)] = nn.GELU()
-    if not any(isinstance(each, int8_linear.Int8Linear) for each in replaced.values()):
-        raise ConfigError(f"precision=int8 is for wide linear layers, and {model.name} has none. Use precision=auto.")
     return replace(model, module=copy.deepcopy(model.module, replaced))
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from logitcache.data.listing import Root
 from logitcache.data.media import images
-from logitcache.models.late_timm import timm
+from logitcache.late import timm
 
 MAX_ASPECT = 16  # longer images are cropped before they are resized, or a thin one would grow without bound
 

@@ -57,14 +57,18 @@ def features(seen: Seen, names: list[str]) -> Tensor:
 
 
 def feature_size(model: Model) -> int:
-    if model.headless:
-        return model.output_count()
+    return model.output_count() if model.headless else _examined(model)[0]
+
+
+def _examined(model: Model) -> tuple[int, Tensor]:
+    """The size of a classifier's features, and its outputs for its example."""
     names = classifiers(model.module)
-    seen = sample(model, names)
+    with watching(model.module, names) as seen:
+        outputs = model.try_on(model.example())
     rows = 1 if model.clip and model.clip.whole else model.frames
     if not names or len(seen) < len(names) or any(x.numel() != rows * x.shape[1] for x, _ in seen.values()):
         raise _hidden(model)
-    return features(seen, names).shape[1]
+    return features(seen, names).shape[1], outputs
 
 
 def with_features(model: Model, *, shares_weights: bool = False) -> Model:
@@ -72,16 +76,13 @@ def with_features(model: Model, *, shares_weights: bool = False) -> Model:
 
     One that `shares_weights` must stay on the model's device.
     """
-    shared = {id(each): each for each in model.module.parameters()} if shares_weights else {}
-    size, module = (
-        feature_size(model),
-        copy.deepcopy(model.module, shared),
-    )
+    size, expected = _examined(model)
+    module = copy.deepcopy(model.module, {id(each): each for each in model.module.parameters() if shares_weights})
     for name in classifiers(module):
         module.get_submodule(name).register_forward_hook(lambda _, x, logits: torch.cat([logits, x[0]], 1))
-    widened, example = replace(model, module=module), model.example()
+    widened = replace(model, module=module)
     try:
-        got, expected = widened.try_on(example)[:, :-size], model.try_on(example)
+        got = widened.try_on(model.example())[:, :-size]
     except ConfigError as error:
         raise _hidden(model) from error
     if got.shape != expected.shape or not torch.allclose(got, expected, rtol=1e-4, atol=1e-5):
@@ -94,7 +95,7 @@ def offers_embeddings(teachers: Sequence[Model]) -> bool:
     if len(teachers) > 1 or teachers[0].headless:
         return False
     try:
-        with_features(teachers[0])
+        with_features(teachers[0], shares_weights=True)
     except (ConfigError, TypeError, RuntimeError):  # the last two are from a module that cannot be copied
         return False
     return True

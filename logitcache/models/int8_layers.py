@@ -64,11 +64,11 @@ def module_of(node: fx.Node) -> str:
     return list(node.meta["nn_module_stack"].values())[-1][0]
 
 
-def find(graph: fx.GraphModule, network: nn.Module) -> list[Layer]:
+def find(graph: fx.Graph, network: nn.Module) -> list[Layer]:
     """Returns the layers in the order in which they run. One that runs twice is there twice."""
     weighted = {name for name, module in network.named_modules() if isinstance(module, WEIGHTED)}
     found = []
-    for node in graph.graph.nodes:
+    for node in graph.nodes:
         operator = getattr(node.target, "overloadpacket", None)
         if operator not in (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear) or module_of(node) not in weighted:
             continue

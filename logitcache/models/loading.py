@@ -10,12 +10,12 @@ from torch import nn
 
 from logitcache import console
 from logitcache.errors import ConfigError, LogitcacheError, first_line, some
+from logitcache.late import timm
 from logitcache.models import weights
 from logitcache.models.checkpoints import from_checkpoint, weights_file
 from logitcache.models.checkpoints.weight_search import Search
 from logitcache.models.formats import exported, factories, hugging_face, probe_folder, timm_models
 from logitcache.models.formats.timm_models import create as create
-from logitcache.models.late_timm import timm
 from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
 from logitcache.models.notes import NOTES, ModelNotes

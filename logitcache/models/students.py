@@ -12,11 +12,11 @@ from logitcache.config.recipe import SMALL_IMAGE_SIDE, DataFacts
 from logitcache.config.training import TrainerConfig
 from logitcache.data.class_names import canonical
 from logitcache.errors import ConfigError, LogitcacheError
+from logitcache.late import timm
 from logitcache.models import activations, clips, fronts, heads, hooks, loading, macs
 from logitcache.models.checkpoints import from_checkpoint
 from logitcache.models.classes import imagenet
 from logitcache.models.formats import exported, factories, hugging_face, hugging_face_clips
-from logitcache.models.late_timm import timm
 from logitcache.models.model import Model
 from logitcache.models.narrowing import pruned
 from logitcache.models.notes import ModelNotes

@@ -59,7 +59,7 @@ def record(
     if isinstance(config.cache, Url):
         config.cache.require_writable()
     processes.adopt_slurm()
-    with ranks.joined(torch.device("cpu")) as world, _in_eval_mode(teacher):
+    with ranks.joined() as world, _in_eval_mode(teacher):
         recording, batches, said = _open(config, dataset, teacher, collate_fn or torch.utils.data.default_collate)
         local = Local.read(config.cache)
         local = local.model_copy(update={"epochs": config.epochs or local.epochs or 1})

@@ -4,10 +4,9 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from logitcache.cache.store import Store
 from logitcache.config.clips import DEFAULT_FRAMES, ClipInput
@@ -18,7 +17,6 @@ from logitcache.data.samples import Samples, several_hot
 from logitcache.errors import ConfigError
 from logitcache.remote.url import Url
 from logitcache.replay import choices, modalities, workers
-from logitcache.replay.batch import Batch
 from logitcache.replay.decoded import DecodedImages, ImageReader, ImageRefs, stop_opencv_threads
 from logitcache.replay.order import require_shareable
 from logitcache.replay.pairing import GROUP, Drawn, Pairing, Views
@@ -28,9 +26,19 @@ from logitcache.runtime import processes
 from logitcache.runtime.processes import WorkerOptions
 from logitcache.targets import Targets
 
+if TYPE_CHECKING:
+    from logitcache.replay.batch import Batch
+
 TASK_BYTES = 1 << 22  # of output: enough to pay for a task's set-up, and little enough to stay in the CPU's cache
 SMALL_DECODED_BYTES = 4 * 10**9
 DISTANT_WORKERS = 2  # for each one asked for: one waits for the server while the other decodes
+
+
+class Rendered(NamedTuple):
+    window: Window
+    views: Views
+    pixels: list[np.ndarray]  # for each of the window's specs
+    facts: dict[str, np.ndarray]
 
 
 @dataclass
@@ -186,8 +194,19 @@ class ViewLoader:
 
     def batches(
         self, windows: Iterable[Window], options: WorkerOptions, largest: Window | None = None
-    ) -> Generator[Batch, None, None]:
+    ) -> Generator["Batch", None, None]:
         """Rendered on the CPU. No window may be larger than `largest`, which by default is the first."""
+        from logitcache.replay.batch import Batch
+
+        with contextlib.closing(self.arrays(windows, options, largest)) as rendered:
+            for window, views, pixels, facts in rendered:
+                for batch in Batch.of_arrays(pixels, facts, views, self.targets).split(map(len, window.batches)):
+                    yield batch.copied(options.pinned) if options.workers or options.pinned else batch
+
+    def arrays(
+        self, windows: Iterable[Window], options: WorkerOptions, largest: Window | None = None
+    ) -> Generator[Rendered, None, None]:
+        """The same by window, and without torch. The pixels are valid until the next one is asked for."""
         windows = iter(windows)
         if (first := next(windows, None)) is None:
             return
@@ -204,10 +223,7 @@ class ViewLoader:
             rendered = workers.render_here(renderer, jobs)
         with contextlib.closing(rendered):
             for (window, views, mixed), pixels in rendered:
-                images = [colours_first(array) for array in pixels]
-                facts = {name: torch.from_numpy(values) for name, values in self.facts(views, mixed).items()}
-                for batch in Batch.of(images, facts, views, self.targets).split(map(len, window.batches)):
-                    yield _copied(batch, options.pinned) if options.workers or options.pinned else batch
+                yield Rendered(window, views, pixels, self.facts(views, mixed))
 
     def _job(self, window: Window, worker_count: int, reader: ImageReader) -> workers.Job[tuple[Window, Views, Mixed]]:
         views = Views.join(window.batches)
@@ -221,17 +237,3 @@ class ViewLoader:
             plan = Plan.of(mixed, slots)
             tasks.append(RenderTask(plan, self.refs(plan.positions, reader), slots))
         return workers.Job(tasks, window.specs, len(views), (window, views, mixed))
-
-
-def colours_first(views: np.ndarray) -> torch.Tensor:
-    """Rendered views as torch orders their axes, in the same memory."""
-    tensor = torch.from_numpy(views)
-    return tensor.movedim(-1, -3) if views.dtype == np.uint8 else tensor
-
-
-def _copied(batch: Batch, pinned: bool) -> Batch:
-    """The batch in memory of its own, since the workers' buffer is about to be used again."""
-    if pinned:
-        return batch.map(lambda tensor: torch.empty_like(tensor, pin_memory=True).copy_(tensor))
-    # numpy copies on this thread; torch would wake its pool, which then spins on the workers' cores.
-    return batch.map(lambda tensor: torch.from_numpy(tensor.numpy().copy("K")))

@@ -14,8 +14,6 @@ from logitcache.errors import ConfigError
 from logitcache.runtime import processes
 from logitcache.runtime.processes import WorkerOptions
 
-MAX_CPU_WORKERS = 16
-MAX_ACCELERATOR_WORKERS = 32  # a worker decodes some 500 photos a second, and a GPU can take tens of thousands
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -37,7 +35,7 @@ class Compute:
             torch.backends.cudnn.benchmark = True
             if precision == "auto":
                 precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        workers, threads = split_cores(processes.cores(), device.type, runtime.workers)
+        workers, threads = processes.split_cores(processes.cores(), device.type, runtime.workers)
         if "LOCAL_WORLD_SIZE" not in os.environ:  # torchrun's OMP_NUM_THREADS=1 is not the user's wish
             threads = min(threads, torch.get_num_threads())
         torch.set_num_threads(runtime.threads or threads)
@@ -121,15 +119,6 @@ def restore_strides(module: nn.Module) -> None:
 
 def _subsampled(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0][..., :: stride[0], :: stride[1]]
-
-
-def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int, int]:
-    """(loader workers, torch threads)"""
-    if device_type != "cpu":
-        return min(max(cores - 1, 1), MAX_ACCELERATOR_WORKERS) if workers is None else workers, min(cores, 4)
-    # On a CPU the model costs far more than the views. A worker pays only where it need not take a large share.
-    workers = min(cores // 8, MAX_CPU_WORKERS) if workers is None else workers
-    return workers, cores if cores < 8 else max(cores - workers, cores // 2)
 
 
 def free_memory(device: torch.device) -> int:

@@ -18,6 +18,8 @@ from typing import Any
 from logitcache.errors import LogitcacheError
 
 GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MAX_CPU_WORKERS = 16
+MAX_ACCELERATOR_WORKERS = 32  # a worker decodes some 500 photos a second, and a GPU can take tens of thousands
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,15 @@ def cores() -> int:
         count = min(count, -(-quota // period))
     bound_by_srun = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
     return max(1, min(count, int(os.environ["SLURM_CPUS_PER_TASK"])) if bound_by_srun else count // local_ranks())
+
+
+def split_cores(cores: int, device_type: str, workers: int | None) -> tuple[int, int]:
+    """(loader workers, torch threads)"""
+    if device_type != "cpu":
+        return min(max(cores - 1, 1), MAX_ACCELERATOR_WORKERS) if workers is None else workers, min(cores, 4)
+    # On a CPU the model costs far more than the views. A worker pays only where it need not take a large share.
+    workers = min(cores // 8, MAX_CPU_WORKERS) if workers is None else workers
+    return workers, cores if cores < 8 else max(cores - workers, cores // 2)
 
 
 def spare_memory() -> int:

@@ -1,5 +1,7 @@
 """The ranks of a job, as torchrun or SLURM started them. A plain run is a world of one."""
 
+from __future__ import annotations
+
 import contextlib
 import datetime
 import json
@@ -11,10 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from logitcache.errors import LogitcacheError
+from logitcache.late import torch
 
 # Ranks wait for each other through days of saving. One that dies closes its sockets, which the others notice at once.
 PATIENCE = datetime.timedelta(days=20)
@@ -35,7 +36,7 @@ class World:
     def sum(self, values: Any) -> np.ndarray:
         total = torch.tensor(np.asarray(values, np.float64))
         if self.size > 1:
-            dist.all_reduce(total, group=self.group)
+            torch.distributed.all_reduce(total, group=self.group)
         return total.numpy()
 
     def any(self, *flags: bool) -> list[bool]:
@@ -45,49 +46,54 @@ class World:
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
+            torch.distributed.all_gather_object(values, value, group=self.group)
         return values
 
     def broadcast(self, value: Any) -> Any:
         """Returns rank 0's value on every rank."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, group=self.group, src=0)
+            torch.distributed.broadcast_object_list(values, group=self.group, src=0)
         return values[0]
 
     def wait(self) -> None:
         self.sum([0])
 
-    def fresh_store(self) -> dist.Store:
+    def fresh_store(self) -> torch.distributed.Store:
         """Returns an empty store that all ranks share. They must ask for it together."""
-        return dist.PrefixStore(self.broadcast(uuid.uuid4().hex), self.group.get_group_store())
+        return torch.distributed.PrefixStore(self.broadcast(uuid.uuid4().hex), self.group.get_group_store())
 
 
 @contextlib.contextmanager
-def joined(device: torch.device) -> Iterator[World]:
+def joined(device: torch.device | None = None) -> Iterator[World]:
+    """`device` is where the ranks' tensors are, if not on the CPU."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield World()
         return
-    ours = not dist.is_initialized()
+    ours = not torch.distributed.is_initialized()
     if ours:
-        store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-        store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
-        backend, timeout = ("nccl", NCCL_PATIENCE) if device.type == "cuda" else ("gloo", PATIENCE)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        store, rank, size = next(torch.distributed.rendezvous("env://", timeout=PATIENCE))
+        store = torch.distributed.PrefixStore(_fresh_prefix(store, rank, size), store)
+        backend, timeout = ("nccl", NCCL_PATIENCE) if device and device.type == "cuda" else ("gloo", PATIENCE)
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     try:
-        yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+        yield World(
+            torch.distributed.get_rank(),
+            torch.distributed.get_world_size(),
+            torch.distributed.new_group(backend="gloo", timeout=PATIENCE),
+        )
     except RuntimeError as error:
         again = "Run the same command again to resume."
-        if "gloo" in str(error).lower() or isinstance(error, dist.DistNetworkError):
+        if "gloo" in str(error).lower() or isinstance(error, torch.distributed.DistNetworkError):
             raise LogitcacheError(f"Another rank has failed or gone. {again}") from error
-        if isinstance(error, dist.DistError):
+        if isinstance(error, torch.distributed.DistError):
             raise LogitcacheError(f"The ranks could not exchange data: {str(error).strip()}\n{again}") from error
         raise
     if ours:
-        dist.destroy_process_group()
+        torch.distributed.destroy_process_group()
 
 
-def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+def _fresh_prefix(store: torch.distributed.Store, rank: int, size: int) -> str:
     """A name that the living ranks agree on, and that no earlier group has used.
 
     torchrun's store outlives a restart, and still holds the addresses of dead ranks. Its count of restarts is no such

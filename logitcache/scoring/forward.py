@@ -44,14 +44,15 @@ def frozen(model: Model, compute: Compute) -> Callable[[Tensor], Tensor]:
 
 def fastest(model: Model, samples: Samples, roots: Sequence[Root], compute: Compute) -> Compute:
     """Settles `precision=auto` for one pass over these samples. It is fp32 unless the pass is long enough to matter."""
-    if not compute.choices or len(samples) < MANY_IMAGES or arithmetic.work_of([model]).macs < arithmetic.DEAR_MACS:
+    is_open = compute.choices and len(samples) >= MANY_IMAGES
+    if not is_open or (work := arithmetic.work_of([model])).macs < arithmetic.DEAR_MACS:
         return compute.preferring("fp32")
     few = samples.take(np.arange(arithmetic.TRIAL_IMAGES))
 
     def answers(option: Compute) -> TeacherOutput:
         return model.output.as_teacher(outputs_on(model, few, roots, RuntimeConfig(), option, "trying"))
 
-    chosen = arithmetic.first_faithful(arithmetic.candidates([model], compute), model.output, answers)
+    chosen = arithmetic.first_faithful(arithmetic.candidates(work, compute), model.output, answers)
     if chosen.precision != "fp32":
         console.say(f"{model.name} runs in {chosen.precision}, which is faster here. --set precision=fp32 is exact.")
     return chosen

@@ -21,8 +21,6 @@ from logitcache.models.teachers.cache_teachers import load_teachers
 from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.stages.save import create_cache, pilot, sample_lists, views
-from logitcache.training import assemble
-from logitcache.training.step import cpu_forward
 
 _FLAGS = ("teacher", "data", "unlabelled", "cache", "epochs", "topk", "seed", "val_fraction", "classes", "class_map")
 
@@ -78,6 +76,8 @@ def plan(config: PlanConfig) -> PlanResult:
 
     saving, epoch, speedup, break_even = with_loader(trial.teacher_seconds), None, None, None
     if config.student is not None:
+        from logitcache.training import assemble  # which needs timm
+
         settings = TrainConfig(
             model=config.student, data=".", model_kwargs=config.model_kwargs, modality=config.modality, pretrained=False
         )
@@ -106,6 +106,8 @@ def plan(config: PlanConfig) -> PlanResult:
 
 def student_seconds(student: Model, batch_size: int, compute: Compute) -> float:
     """Per view of training."""
+    from logitcache.training.step import cpu_forward
+
     module = compute.place(copy.deepcopy(student.module)).train()
     count = max(batch_size // student.frames, 2)
     images = torch.randn(student.front()(student.blank(count)).shape, device=compute.device)

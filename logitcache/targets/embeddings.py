@@ -1,13 +1,16 @@
 """The teacher's pooled embedding, in fp16 or int8 with a scale for each view."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 from logitcache.cache.codec import Column
+from logitcache.late import torch
 from logitcache.targets.kind import Distance, Records, TargetKind, TargetSpec, TeacherOutput
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """What a teacher says, and the contract of each way to store it."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
 from logitcache.cache.codec import Column, Columns
 
-Records = dict[str, Tensor]  # by column: [views, width]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Records = dict[str, "Tensor"]  # by column: [views, width]
 
 
 class TeacherOutput(NamedTuple):
@@ -39,6 +43,10 @@ class TargetSpec:
     embedding_size: int = 0
     head: np.ndarray | None = None  # the teacher's centred classifier rows, which shape the tail
     multi_label: bool = False  # each class has a sigmoid of its own
+
+    def known(self) -> np.ndarray:
+        """A mask of the classes that are not `absent`."""
+        return ~np.isin(np.arange(self.classes), self.absent)
 
 
 class Distance(NamedTuple):

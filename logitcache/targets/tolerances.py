@@ -1,9 +1,11 @@
 """How far a teacher's answers may lie from its stored ones, given the arithmetic on both sides."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from logitcache.cache.store import Store
-from logitcache.runtime.devices import Compute
+
+if TYPE_CHECKING:
+    from logitcache.runtime.devices import Compute
 
 # Each kind of target gives a view's distance: 0 if it is equal, near 1 for another picture.
 # These are the limits on (its mean, its largest value), by the coarsest arithmetic on either side.
@@ -22,7 +24,7 @@ def writers_of(store: Store) -> list[dict[str, Any]]:
     return [writer for shards in store.shards.values() for writer in shards[0].verify()["writers"]]
 
 
-def tolerance(store: Store, compute: Compute, kernels: str, pixels: str | None) -> tuple[float, float]:
+def tolerance(store: Store, compute: "Compute", kernels: str, pixels: str | None) -> tuple[float, float]:
     """Arithmetic that is the very same on both sides adds no difference, however coarse it is."""
     now = {"precision": compute.precision, "device": compute.device.type, "pixels": pixels}
     writers = writers_of(store)

@@ -1,14 +1,18 @@
 """Of classes that each stand alone: the k likeliest with their log-odds, and the mean probability of the others."""
 
-from typing import Any, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from logitcache.cache.codec import Column, Columns
+from logitcache.late import torch
 from logitcache.targets.kind import Distance, Records, TargetKind, TargetSpec, TeacherOutput
 from logitcache.targets.topk_softmax import IMPOSSIBLE, index_column
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FP16_ROUNDING = 2.0**-11  # relative
 
@@ -22,8 +26,7 @@ class TopKSigmoid(TargetKind):
         self.topk = spec.topk
         self.classes = spec.classes
         self._others = spec.classes - len(spec.absent) - spec.topk
-        self._known = torch.ones(spec.classes, dtype=torch.bool)
-        self._known[list(spec.absent)] = False
+        self._known = spec.known()
         self._placed: dict[torch.device, Tensor] = {}
 
     @classmethod
@@ -54,7 +57,7 @@ class TopKSigmoid(TargetKind):
         """float32 [B, C]. Each class outside the top k gets the mean probability of those classes."""
         indices = records["indices"].long()
         if indices.device not in self._placed:
-            self._placed[indices.device] = self._known.to(indices.device)
+            self._placed[indices.device] = torch.tensor(self._known).to(indices.device)
         dense = torch.where(self._placed[indices.device], records["rest_log_odds"].float(), IMPOSSIBLE)
         return dense.scatter(1, indices, records["log_odds"].float())
 
@@ -100,14 +103,14 @@ def _half(log_odds: Tensor) -> Tensor:
 def mean_log_odds(log_odds: Tensor, dim: int) -> Tensor:
     """The log-odds of the mean probability along `dim`. Entries of -inf do not count, and alone they give -inf."""
     absent = log_odds == -torch.inf
-    yes = nn.functional.logsigmoid(log_odds).masked_fill(absent, -torch.inf).logsumexp(dim)
-    no = nn.functional.logsigmoid(-log_odds).masked_fill(absent, -torch.inf).logsumexp(dim)
+    yes = torch.nn.functional.logsigmoid(log_odds).masked_fill(absent, -torch.inf).logsumexp(dim)
+    no = torch.nn.functional.logsigmoid(-log_odds).masked_fill(absent, -torch.inf).logsumexp(dim)
     return (yes - no).masked_fill(absent.all(dim), -torch.inf)
 
 
 def two_outcome_kl(teacher: Tensor, student: Tensor) -> Tensor:
     """KL(teacher, student) for each class, from finite log-odds."""
-    logsigmoid = nn.functional.logsigmoid
+    logsigmoid = torch.nn.functional.logsigmoid
     yes = teacher.sigmoid() * (logsigmoid(teacher) - logsigmoid(student))
     no = (-teacher).sigmoid() * (logsigmoid(-teacher) - logsigmoid(-student))
     return yes + no

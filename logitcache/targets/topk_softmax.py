@@ -1,13 +1,17 @@
 """The k likeliest classes with their probabilities, and the log of the mass that they leave out."""
 
-from typing import Any, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from logitcache.cache.codec import Column, Columns
+from logitcache.late import torch
 from logitcache.targets.kind import Distance, Records, TargetKind, TargetSpec, TeacherOutput
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 IMPOSSIBLE = -3e4  # a log-probability that is zero at any temperature, yet safe to multiply by zero, also in fp16
 RIDGE = 0.01  # relative to the mean squared length of the head's rows
@@ -21,9 +25,8 @@ class TopKSoftmax(TargetKind):
     def __init__(self, spec: TargetSpec) -> None:
         self.topk = spec.topk
         self.classes = spec.classes
-        self._known = torch.ones(spec.classes, dtype=torch.bool)
-        self._known[list(spec.absent)] = False
-        self._head = None if spec.head is None else torch.tensor(spec.head)
+        self._known = spec.known()
+        self._head = spec.head
         self._placed: dict[torch.device, tuple[Tensor, Tensor | None]] = {}
 
     @classmethod
@@ -98,8 +101,8 @@ class TopKSoftmax(TargetKind):
 
     def _on(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
         if device not in self._placed:
-            head = None if self._head is None else self._head.to(device, torch.float32)
-            self._placed[device] = self._known.to(device), head
+            head = None if self._head is None else torch.tensor(self._head).to(device, torch.float32)
+            self._placed[device] = torch.tensor(self._known).to(device), head
         return self._placed[device]
 
 

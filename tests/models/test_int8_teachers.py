@@ -1,4 +1,4 @@
-"""Frozen transformers in int8 on the CPU."""
+"""Frozen models in int8 on the CPU."""
 
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from torch import nn
 
 import logitcache
 from logitcache.cache.manifest import Manifest
-from logitcache.models import arithmetic
-from logitcache.models.int8_linear import Int8Linear, Rounder
+from logitcache.models import arithmetic, loading
+from logitcache.models.int8_kernels import Int8Conv, Int8Linear, Rounder
 from logitcache.runtime import devices
 from logitcache.scoring import forward
 
@@ -43,6 +43,26 @@ def test_a_huge_channel_costs_little_and_a_changed_tensor_is_rounded_again():
     torch.testing.assert_close(rounded(torch.zeros(1, 256))[0], layer.bias.data)
 
 
+@pytest.mark.parametrize(("kernel", "stride", "bias"), [(1, 1, True), (1, 2, False), (3, 2, True), (3, 1, False)])
+def test_only_a_convolution_after_a_relu_is_rounded_and_each_picture_by_itself(kernel, stride, bias):
+    torch.manual_seed(0)
+    last = nn.Conv2d(128, 128, kernel, stride, kernel // 2, bias=bias)
+    layers = nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 1), nn.ReLU(), last, nn.Flatten()
+    model = loading.load(logitcache.Teacher(nn.Sequential(*layers), 16, headless=True))
+    rounded = arithmetic.converted(model, devices.Compute(torch.device("cpu"), "int8", None))
+    assert [isinstance(layer, Int8Conv) for layer in rounded.module] == [False, False, False, True, False]
+    exact, found = model.try_on(model.examples()), rounded.try_on(model.examples())
+    assert 0 < (found - exact).norm() < 0.012 * exact.norm()
+    inputs = torch.rand(2, 128, 5, 5) * torch.tensor([1000, 1]).view(2, 1, 1, 1)
+    assert torch.equal(rounded.module[3](inputs)[1:], rounded.module[3](inputs[1:]))
+
+
+def test_a_convolutions_bias_makes_up_for_its_rounded_weights():
+    layer, inputs = nn.Conv2d(128, 128, 1, bias=False), torch.ones(1, 128, 2, 2)
+    layer.weight.data.fill_(0.001)[:, 0] = 1  # all but one round to 0
+    torch.testing.assert_close(Int8Conv(layer, torch.ones(128))(inputs), layer(inputs))
+
+
 def test_auto_takes_int8_and_check_is_as_sharp_as_in_fp32(wide, monkeypatch):
     cli(*SAVE, "fast")
     cli(*SAVE, "plain", "--set", "precision=fp32")
@@ -58,7 +78,7 @@ def test_auto_takes_int8_and_check_is_as_sharp_as_in_fp32(wide, monkeypatch):
 
 
 def test_a_teacher_that_int8_changes_stays_in_float(wide, monkeypatch):
-    monkeypatch.setattr("logitcache.models.int8_linear.weight_steps", lambda weight, _: weight.abs().amax(1, True))
+    monkeypatch.setattr("logitcache.models.int8_kernels.weight_steps", lambda weight, _: weight.abs().amax(1, True))
     assert "int8 changes" in cli(*SAVE, "new").stderr and Manifest.read(Path("new")).precision == "fp32"
 
 

@@ -12,7 +12,7 @@ from support import CLASSES, STUDENT, TINY, assert_same_weights, cli, distill, l
 import logitcache
 from logitcache.config.recipe import DataFacts
 from logitcache.models import students
-from logitcache.runtime import devices
+from logitcache.runtime import processes
 from logitcache.targets.kind import TeacherOutput
 from logitcache.training import methods
 from logitcache.training.methods.parts.contract import LossInput
@@ -238,13 +238,13 @@ def test_a_starving_model_says_what_would_help(project, monkeypatch, capsys):
 
 
 def test_workers_and_threads_suit_the_machine():
-    assert [devices.split_cores(cores, "cpu", None) for cores in (1, 2, 16, 128)] == [
+    assert [processes.split_cores(cores, "cpu", None) for cores in (1, 2, 16, 128)] == [
         (0, 1),
         (0, 2),
         (2, 14),
         (16, 112),
     ]
-    assert [devices.split_cores(cores, "cuda", None)[0] for cores in (1, 2, 16, 128)] == [1, 1, 15, 32]
+    assert [processes.split_cores(cores, "cuda", None)[0] for cores in (1, 2, 16, 128)] == [1, 1, 15, 32]
 
 
 class Unusual(torch.nn.Module):

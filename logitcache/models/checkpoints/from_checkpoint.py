@@ -9,12 +9,12 @@ from torch import nn
 
 from logitcache import console
 from logitcache.errors import ConfigError, some
+from logitcache.late import timm
 from logitcache.models import hooks, output_kinds, weights
 from logitcache.models.checkpoints import stated_settings, weights_file
 from logitcache.models.checkpoints.weight_search import Found, Search
 from logitcache.models.checkpoints.weights_file import Checkpoint
 from logitcache.models.formats import factories, timm_models
-from logitcache.models.late_timm import timm
 from logitcache.models.model import Model, Teacher
 from logitcache.models.narrowing import pruned
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from logitcache import console
 from logitcache.config.fields import MAX_VIEW_SIDE
 from logitcache.errors import some
+from logitcache.late import timm
 from logitcache.models.checkpoints import unpickling
 from logitcache.models.checkpoints.weights_file import Checkpoint
-from logitcache.models.late_timm import timm
 
 # "mean", "IMG_MEAN" or a buffer "normalize.mean", but neither "running_mean" nor "loss_mean".
 _MEAN = re.compile(

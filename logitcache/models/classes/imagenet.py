@@ -3,7 +3,7 @@
 import functools
 import re
 
-from logitcache.models.late_timm import timm
+from logitcache.late import timm
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 _info = functools.cache(lambda subset: timm.data.ImageNetInfo(subset))

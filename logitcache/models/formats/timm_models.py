@@ -13,8 +13,8 @@ from torch import nn
 from logitcache.config.clips import ClipInput
 from logitcache.config.fields import parse_size
 from logitcache.errors import ConfigError, LogitcacheError, first_line, suggestion
+from logitcache.late import timm
 from logitcache.models.checkpoints import weights_file
-from logitcache.models.late_timm import timm
 from logitcache.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
 from logitcache.models.narrowing import pruned
 from logitcache.models.output_kinds import FEATURES, SOFTMAX

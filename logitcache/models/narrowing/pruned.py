@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from logitcache.errors import ConfigError
+from logitcache.late import timm
 from logitcache.models import hooks
-from logitcache.models.late_timm import timm
 from logitcache.models.narrowing.tracing import named_tensors
 
 KEY = "pruned_shapes"

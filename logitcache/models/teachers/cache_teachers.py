@@ -1,5 +1,6 @@
 """Loads the teachers that a command was given or a cache remembers, and proves that they are the cache's."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -56,13 +57,17 @@ class Teachers:
         """Their catch-all class."""
         return next((model.notes["other"] for model in self.models if "other" in model.notes), None)
 
+    @functools.cached_property
+    def work(self) -> arithmetic.Work:
+        return arithmetic.work_of(self.models)
+
     def head(self, projections: list[list[int] | None], classes: int) -> np.ndarray | None:
         return ensemble.linear_head(self.models[0], projections[0], classes) if len(self.models) == 1 else None
 
     def candidates(self, config: TeacherConfig, compute: Compute) -> list[Compute]:
         if config.backend == "onnx":
             return [compute.preferring("fp32")]
-        options = arithmetic.candidates(self.models, compute)
+        options = arithmetic.candidates(self.work, compute)
         return [each for each in options if each.precision != "int8" or config.backend == "eager" or each is compute]
 
     def ensemble(

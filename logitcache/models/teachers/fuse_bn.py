@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from logitcache.errors import ConfigError
-from logitcache.models.late_timm import timm
+from logitcache.late import timm
 from logitcache.models.model import Model
 
 
@@ -17,7 +17,7 @@ def _pairs(module: nn.Module) -> list[tuple[nn.Module, str, str]]:
         (parent, first, second)
         for parent in module.modules()
         for (first, conv), (second, norm) in itertools.pairwise(parent.named_children())
-        if isinstance(conv, nn.Conv2d)  # first, so that a model with none needs no timm
+        if isinstance(norm, nn.BatchNorm2d)  # first, so that a model with none needs no timm
         and type(conv) in (nn.Conv2d, timm.layers.Conv2dSame)
         and type(norm) in (nn.BatchNorm2d, timm.layers.BatchNormAct2d)
         and norm.track_running_stats

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from logitcache import console
 from logitcache.cache import inventory, recorded
@@ -16,17 +16,17 @@ from logitcache.cache.segments import DamagedList
 from logitcache.cache.store import HEAD
 from logitcache.config.commands import CheckConfig
 from logitcache.errors import CacheError, LogitcacheError, some
-from logitcache.models.teachers.borrowing import leaves_untouched
-from logitcache.models.teachers.cache_teachers import teachers_of
 from logitcache.remote.url import Location, Url
 from logitcache.replay import open_cache, probes
 from logitcache.replay.pairing import Pairing
-from logitcache.runtime import ranks
-from logitcache.runtime.devices import Compute
+from logitcache.runtime import processes, ranks
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.check import verify
 from logitcache.targets.store import TargetStore
+
+if TYPE_CHECKING:
+    from logitcache.stages.check.teacher import Rerun
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,20 @@ class _Findings:
 
 
 @puts_back_settings
-@leaves_untouched("teacher")
 def check(config: CheckConfig) -> CheckResult:
     """Problems with the cache are returned, not raised."""
     if config.repair and isinstance(config.cache, Url):
         config.cache.require_writable()
-    compute = Compute.set_up(config)
-    with ranks.joined(compute.device) as world:
+    if config.no_teacher:
+        processes.adopt_slurm()
+        return _on_all_ranks(config, None)
+    from logitcache.stages.check.teacher import with_rerun
+
+    return with_rerun(config, _on_all_ranks)
+
+
+def _on_all_ranks(config: CheckConfig, rerun: "Rerun | None") -> CheckResult:
+    with ranks.joined(rerun.compute.device if rerun else None) as world:
         findings = _Findings(config.repair)
         try:
             store = recorded.open_either(config.cache, TargetStore)
@@ -96,7 +103,7 @@ def check(config: CheckConfig) -> CheckResult:
             manifest = config.cache / manifests.NAME if error.kind == "manifest" else None
             findings.add(error, (error.path if isinstance(error, DamagedList) else manifest) if world.leads else None)
             return findings.result
-        _check(config, store, findings, compute, world)
+        _check(config, store, findings, rerun, world)
         results = world.gather(findings.result)
     result = results[0]
     result.problems = list(dict.fromkeys(problem for each in results for problem in each.problems))
@@ -107,7 +114,7 @@ def check(config: CheckConfig) -> CheckResult:
 
 
 def _check(
-    config: CheckConfig, store: TargetStore | Recording, findings: _Findings, compute: Compute, world: World
+    config: CheckConfig, store: TargetStore | Recording, findings: _Findings, rerun: "Rerun | None", world: World
 ) -> None:
     result, local, located = findings.result, Local(), None
     with findings.noting(store.folder / locals_.NAME if world.leads else None):
@@ -139,29 +146,32 @@ def _check(
             )
         for problem in open_cache.image_problems(located):
             findings.add(problem)
-    teacher = None
-    if not config.no_teacher:
-        try:
-            teachers = teachers_of(store.manifest, config, store.folder, local)
-            teacher = teachers.ensemble(store.manifest, config, compute)
-            result.unverified += verify.other_kernels(store, teacher)
-        except CacheError as error:
-            findings.add(error)
-        except LogitcacheError as error:
-            if result.ok:
-                raise
-            console.warn(f"The teacher was not run. {error}")  # what has been found must still be told
-    comparison = verify.Comparison()
+    try:
+        result.unverified += rerun.load(store, local) if rerun else []
+    except CacheError as error:
+        findings.add(error)
+    except LogitcacheError as error:
+        if result.ok:
+            raise
+        console.warn(f"The teacher was not run. {error}")  # what has been found must still be told
+    replayer = None
     if located:
         with findings.noting():
-            verify.rerun(config, store, located, teacher, result.pixels, compute, part, comparison)
-    comparison = verify.Comparison.merged(world.gather(comparison))
-    result.views = comparison.views
-    result.error = comparison.figure("error")
-    result.diff_rate = comparison.figure("diff_rate")
-    result.embedding_error = comparison.figure("embedding_error")
-    if problem_found := comparison.problem():
-        findings.add(problem_found)
+            workers = processes.split_cores(processes.cores(), "cpu", config.workers)[0]
+            options = rerun.compute.worker_options if rerun else processes.WorkerOptions(workers, config.start_method)
+            replayer = verify.Replayer(config, store, located, options, part)
+            if rerun and rerun.teacher:
+                rerun.compare(store, replayer, result.pixels)
+            else:
+                replayer.render()
+    result.views = sum(world.gather(replayer.views if replayer else 0))
+    if rerun:
+        comparison = rerun.comparison.merged(world.gather(rerun.comparison))
+        result.error = comparison.figure("error")
+        result.diff_rate = comparison.figure("diff_rate")
+        result.embedding_error = comparison.figure("embedding_error")
+        if problem_found := comparison.problem():
+            findings.add(problem_found)
 
 
 def _completeness(store: Grid, local: Local, findings: _Findings) -> None:

@@ -1,12 +1,11 @@
-"""Replays stored views, runs the teacher on them again, and judges the difference."""
+"""Reads shards whole, and replays stored views. None of it needs torch."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import torch
 
 from logitcache import console
 from logitcache.cache.grid import AnyShard, Grid
@@ -15,69 +14,18 @@ from logitcache.cache.shards import Cell, DamagedShard
 from logitcache.cache.store import gap_seeds
 from logitcache.config.commands import CheckConfig
 from logitcache.data.locate import Located
-from logitcache.errors import CacheError
-from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import draws, open_cache
-from logitcache.replay.batch import Batch
 from logitcache.replay.pairing import Pairing, Views
-from logitcache.replay.plan import Window
+from logitcache.replay.plan import ViewSpec, Window
 from logitcache.replay.train_data import TrainData
-from logitcache.runtime.devices import Compute
-from logitcache.targets import Targets
-from logitcache.targets.kind import TeacherOutput
+from logitcache.replay.view_loader import Rendered
+from logitcache.runtime.processes import WorkerOptions
 from logitcache.targets.store import TargetStore
-from logitcache.targets.tolerances import TOLERANCES, tolerance, writers_of
 
+if TYPE_CHECKING:
+    from logitcache.replay.batch import Batch
 
-@dataclass
-class Comparison:
-    views: int = 0
-    compared: int = 0  # views that the teacher saw
-    distance: float = 0.0
-    worst: tuple[float, str] = (0.0, "")
-    tolerance: tuple[float, float] = TOLERANCES["fp32"]
-    sums: dict[str, np.ndarray] = field(default_factory=dict)  # by figure: its sum and its count
-
-    def figure(self, name: str) -> float | None:
-        return float(np.divide(*self.sums[name])) if name in self.sums else None
-
-    def add(self, batch: Batch, targets: Targets, output: TeacherOutput, keys: Sequence[str]) -> None:
-        distances = torch.zeros(len(batch))
-        for kind in targets.kinds:
-            views, figures = kind.distance(batch.records, output)
-            distances = distances.maximum(views)
-            self._count(figures)
-        self.compared += len(batch)
-        self.distance += float(distances.sum())
-        n = int(distances.argmax())
-        view = f"{keys[int(batch.samples[n])]} in epoch {batch.views.epochs[n]}"
-        self.worst = max(self.worst, (float(distances[n]), view))
-
-    def _count(self, figures: Mapping[str, Any]) -> None:
-        for name, pair in figures.items():
-            self.sums[name] = self.sums.get(name, 0) + np.asarray(pair)
-
-    @classmethod
-    def merged(cls, parts: Sequence[Self]) -> Self:
-        whole = cls(worst=max(part.worst for part in parts), tolerance=max(part.tolerance for part in parts))
-        for part in parts:
-            whole.views += part.views
-            whole.compared += part.compared
-            whole.distance += part.distance
-            whole._count(part.sums)
-        return whole
-
-    def problem(self) -> CacheError | None:
-        mean = self.distance / max(self.compared, 1)
-        if mean <= self.tolerance[0] and self.worst[0] <= self.tolerance[1]:
-            return None
-        return CacheError(
-            f"The teacher no longer gives the stored targets: their relative distance is {mean:.3f} on average "
-            f"(allowed: {self.tolerance[0]}) and {self.worst[0]:.3f} for {self.worst[1]} "
-            f"(allowed: {self.tolerance[1]}). "
-            "Its code or the image libraries have changed, or it is not deterministic. Save a new cache.",
-            "different_targets",
-        )
+Item = TypeVar("Item", "Batch", Rendered)
 
 
 def read_whole(store: Grid, pairing: Pairing | None, cell: Cell, shard: AnyShard) -> None:
@@ -110,44 +58,45 @@ def _chosen(store: TargetStore, count: int | None) -> Iterator[Views]:
     yield Views(np.array([cell.epoch for cell in cells])[which], last_rows[which] + picks - ends[which])
 
 
-def other_kernels(store: TargetStore, teacher: Ensemble) -> list[str]:
-    """Says so if the limits would be tighter on the machine that saved the cache."""
-    saved = {writer.get("kernels", "") for writer in writers_of(store)}
-    if saved <= {""} or saved == {teacher.kernels}:
-        return []
-    if len(saved) > 1:
-        return ["Differences within rounding, since parts of the cache were saved in different arithmetic."]
-    return [f"Differences within rounding. To rule them out, check in the cache's own arithmetic: {saved.pop()}."]
+class Replayer:
+    """Renders this part's share of the views to check, which verifies their images."""
 
+    def __init__(
+        self, config: CheckConfig, store: TargetStore, located: Located, options: WorkerOptions, part: tuple[int, int]
+    ) -> None:
+        self._config, self._store, self._options, self._part = config, store, options, part
+        self.loader = replace(open_cache.view_loader(store, located, records=False), store=store)
+        lost = np.isin(np.arange(len(self.loader.samples)), located.lost)
+        self._data = TrainData(self.loader, (), store.manifest.chunk_rows, lost)
+        self.views = 0  # so far
 
-def rerun(
-    config: CheckConfig, store: TargetStore, located: Located, teacher: Ensemble | None, pixels: str | None,
-    compute: Compute, part: tuple[int, int], comparison: Comparison,
-) -> None:  # fmt: skip
-    """With no teacher the views are only rendered, which verifies their images."""
-    loader = replace(open_cache.view_loader(store, located, records=False), store=store)
-    data = TrainData(loader, (), store.manifest.chunk_rows, np.isin(np.arange(len(loader.samples)), located.lost))
-    specs, size = teacher.specs if teacher else (loader.spec(),), config.batch_size or 32
-    if teacher:
-        comparison.tolerance = tolerance(store, teacher.compute, teacher.kernels, pixels)
-    count = None if config.all and teacher else config.views
+    def render(self) -> None:
+        for _ in self.through(self.loader.arrays, (self.loader.spec(),), False):
+            pass
 
-    def windows() -> Iterator[Window]:
-        for views in _chosen(store, count):
-            usable = views[data.usable(views)]
-            for start in range(part[0] * size, len(usable), part[1] * size):
-                yield Window([usable[start : start + size]], specs)
+    def through(
+        self, render: Callable[..., Generator[Item, None, None]], specs: tuple[ViewSpec, ...], all_views: bool
+    ) -> Generator[Item, None, None]:
+        """`render` is one of the loader's two ways."""
+        store, (own, parts) = self._store, self._part
+        count, size = None if all_views else self._config.views, self._config.batch_size or 32
 
-    if count is None and len(store.started_epochs()) > 1:
-        loader.keep_decoded(None)
-    largest = Window([Views.of(0, np.zeros(size, np.int64))], specs)
-    total = min(count or store.record_count(), store.record_count()) // part[1]
-    with (
-        console.Progress("replaying", total) as progress,
-        contextlib.closing(loader.batches(windows(), compute.worker_options, largest)) as batches,
-    ):
-        for batch in batches:
-            comparison.views += len(batch)
-            if teacher:
-                comparison.add(batch, store.layout, teacher([batch.images, *batch.other_images]), loader.samples.keys)
-            progress.advance(len(batch))
+        def windows() -> Iterator[Window]:
+            for views in _chosen(store, count):
+                usable = views[self._data.usable(views)]
+                for start in range(own * size, len(usable), parts * size):
+                    yield Window([usable[start : start + size]], specs)
+
+        if count is None and len(store.started_epochs()) > 1:
+            self.loader.keep_decoded(None)
+        largest = Window([Views.of(0, np.zeros(size, np.int64))], specs)
+        with (
+            console.Progress(
+                "replaying", min(count or store.record_count(), store.record_count()) // parts
+            ) as progress,
+            contextlib.closing(render(windows(), self._options, largest)) as items,
+        ):
+            for item in items:
+                self.views += len(item.views)
+                yield item
+                progress.advance(len(item.views))

@@ -32,6 +32,7 @@ from logitcache.targets.topk_softmax import IMPOSSIBLE
 
 VIEWS, BATCH = 256, 32
 DEAR_VIEWS, DEAR_BATCH = 32, 8  # for a teacher that takes seconds over each batch
+TIMED_VIEWS = 16  # of such a teacher, if k is not in question
 CANDIDATES = (1, 3, 5, 10, 20, 50, 100)
 GOOD_KL = 0.05  # nats from the dense teacher, at temperature 1
 FEW_CLASSES = 20  # up to here, all classes cost so little that all are kept
@@ -68,7 +69,8 @@ def run(config: SaveConfig, listings: list[Listing], teachers: Teachers, plan: C
     classes = len(plan.classes)
     pairing = Pairing(config.seed, [len(samples)], recipe.block_epochs)
     loader = ViewLoader(samples, discovery.roots_of(listings), recipe, pairing, size, {})
-    count, step = (DEAR_VIEWS, DEAR_BATCH) if is_dear(teachers, compute) else (VIEWS, BATCH)
+    dear_views = DEAR_VIEWS if _has_many_classes(plan) else TIMED_VIEWS
+    count, step = (dear_views, DEAR_BATCH) if is_dear(teachers, compute) else (VIEWS, BATCH)
     settings = config.model_copy(update={"micro_batch": step}) if step < BATCH else config  # or it would fill them up
     teacher = ensemble.Ensemble(
         teachers.models, plan.projections, classes, bool(config.embeddings), settings, compute, plan.output
@@ -121,8 +123,12 @@ def options(
     return choices
 
 
+def _has_many_classes(plan: ClassPlan) -> bool:
+    return len(plan.classes) - len(plan.absent) > FEW_CLASSES
+
+
 def recommend(choices: list[Option], plan: ClassPlan) -> int:
-    many = len(plan.classes) - len(plan.absent) > FEW_CLASSES
+    many = _has_many_classes(plan)
     return min((each.topk for each in choices if many and (each.kl or 0) <= GOOD_KL), default=choices[-1].topk)
 
 

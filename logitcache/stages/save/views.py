@@ -46,7 +46,7 @@ def recipe_for(config: SaveConfig, trial: Trial, data: DataFacts, compute: Compu
 
 def is_dear(teachers: Teachers, compute: Compute) -> bool:
     files = [exported.runtime_of(model) for model in teachers.models if isinstance(model.module, exported.Network)]
-    macs = arithmetic.work_of(teachers.models).macs + sum(file.metadata.get("macs") or 0 for file in files)
+    macs = teachers.work.macs + sum(file.metadata.get("macs") or 0 for file in files)
     return compute.device.type != "cuda" and macs >= arithmetic.DEAR_MACS
 
 

@@ -20,7 +20,7 @@ from logitcache.cache.shards import Cell
 from logitcache.cache.writer import ShardWriter
 from logitcache.config.commands import SaveConfig
 from logitcache.config.runtime import LoaderConfig
-from logitcache.models.late_timm import timm
+from logitcache.late import timm
 from logitcache.models.teachers.ensemble import Ensemble, not_finite, require_backend
 from logitcache.replay import order, probes
 from logitcache.replay.batch import Batch

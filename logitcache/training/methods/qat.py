@@ -91,7 +91,7 @@ class QuantisationAware(Transform):
             )
         module = copy.deepcopy(model.module)
         graph = int8_layers.trace(module, model.front()(model.blank(2)))
-        found = {layer.name: layer for layer in int8_layers.find(graph, module)}
+        found = {layer.name: layer for layer in int8_layers.find(graph.graph, module)}
         if not found:
             raise ConfigError(f"{model.name} has no convolution or linear layer that could run in int8.")
         for layer in found.values():
