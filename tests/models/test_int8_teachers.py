@@ -77,6 +77,21 @@ def test_auto_takes_int8_and_check_is_as_sharp_as_in_fp32(wide, monkeypatch):
     cli("check", "--cache", "fast", status=3)
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.Identity])
+def test_convolutions_give_the_same_bits_in_check_whatever_their_memory_format(wide, norm):
+    def teacher(memory_format):
+        torch.manual_seed(0)
+        sizes = [(3, 3), (128, 1), (128, 3), (128, 1)]
+        layers = [each for given, side in sizes for each in (nn.Conv2d(given, 128, side, 2), norm(128), nn.ReLU())]
+        module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 3))
+        return logitcache.Teacher(module.to(memory_format=memory_format), 48)
+
+    given = {"unlabelled": "data", "cache": "new", "epochs": 1, "precision": "int8"}
+    logitcache.save(logitcache.SaveConfig(teacher=teacher(torch.contiguous_format), **given))
+    found = logitcache.check(logitcache.CheckConfig(teacher=teacher(torch.channels_last), cache="new", batch_size=5))
+    assert found.ok and not found.unverified and found.embedding_error < 3e-4
+
+
 def test_a_teacher_that_int8_changes_stays_in_float(wide, monkeypatch):
     monkeypatch.setattr("logitcache.models.int8_kernels.weight_steps", lambda weight, _: weight.abs().amax(1, True))
     assert "int8 changes" in cli(*SAVE, "new").stderr and Manifest.read(Path("new")).precision == "fp32"

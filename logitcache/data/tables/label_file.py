@@ -42,6 +42,8 @@ class LabelFile:
         self._stamp: object = None
         self._titles = list(TITLES)
         self._rows: dict[str, list[str]] = {}
+        self.marks: dict[str, Mark] = {}
+        """As they were last read or written."""
 
     def is_stale(self) -> bool:
         return self._stamp != self._stamp_now()
@@ -63,14 +65,15 @@ class LabelFile:
             if rows.setdefault(file, row)[label] != row[label]:
                 raise ConfigError(f"{self.path} gives {row[path]} a second label on line {number}. Keep one.")
         self._stamp, self._titles, self._rows = stamp, titles, rows
-        return {file: self._mark(row) for file, row in rows.items()}
+        self.marks = {file: self._mark(row) for file, row in rows.items()}
+        return self.marks
 
     def change(self, marks: Mapping[str, Mark | None]) -> dict[str, Mark | None]:
         """None takes a file's row out. Returns what each had before, once the change is on disk."""
         if self.is_stale():
             self.read()
         rows, (path, label, note) = dict(self._rows), map(self._titles.index, TITLES)
-        before = {file: self._mark(rows[file]) if file in rows else None for file in marks}
+        before = {file: self.marks.get(file) for file in marks}
         for file, mark in marks.items():
             row = rows[file] = list(rows.get(file, [""] * len(self._titles)))
             row[path] = row[path] or os.path.relpath(file, self.path.parent)
@@ -79,10 +82,13 @@ class LabelFile:
                 del rows[file]
         text.write_rows(self.path, self._titles, rows.values())
         self._stamp, self._rows = self._stamp_now(), rows
+        kept = {file: mark for file, mark in self.marks.items() if file in rows}
+        self.marks = kept | {file: self._mark(rows[file]) for file in marks if file in rows}
         return before
 
     def unusable(self) -> list[str]:
-        return sorted(file for file, mark in self.read().items() if mark.note == UNUSABLE)
+        marks = self.read() if self.is_stale() else self.marks
+        return sorted(file for file, mark in marks.items() if mark.note == UNUSABLE)
 
     def _mark(self, row: list[str]) -> Mark:
         label, note = (row[self._titles.index(title)] for title in TITLES[1:])

@@ -47,11 +47,18 @@ class ZeroShot(HeadedBackbone):
         return saved.prompts == self.prompts and saved.weights == self.fingerprint
 
     def restore_head(self, saved: TeacherInfo) -> None:
-        count, rest = divmod(len(saved.head), 4 * (self.head.linear.in_features + 1))
-        if rest or count < self.head.classes:
+        rows = stored_rows(saved, self.head.linear.in_features)
+        if rows is None or len(rows[0]) < self.head.classes:
             raise ConfigError(f"The head that the cache holds does not fit {saved.name}.")
-        rows = torch.from_numpy(np.frombuffer(saved.head, "<f4").astype(np.float32)).view(count, -1)
-        self.head = self.head.with_rows(rows[:, :-1], rows[:, -1]).to(self.head.linear.weight.device)
+        self.head = self.head.with_rows(*rows).to(self.head.linear.weight.device)
+
+
+def stored_rows(saved: TeacherInfo, width: int) -> tuple[Tensor, Tensor] | None:
+    """The weights and biases of a cache's zero-shot head. None unless they can be this wide."""
+    if len(saved.head) % (4 * (width + 1)):
+        return None
+    rows = torch.from_numpy(np.frombuffer(saved.head, "<f4").astype(np.float32)).view(-1, width + 1)
+    return rows[:, :-1], rows[:, -1]
 
 
 def reads_text(model: Model) -> bool:

@@ -17,9 +17,9 @@ class Ledger:
         self._subject, self._file = subject, LabelFile(subject.labels)
         self._photo_of = {file: n for n, own in enumerate(subject.files) for file in own}
         self._added: dict[str, Mark] = {}  # by this process, the latest last
-        self._listed = self._file.read()
+        listed = self._file.read()
         # A project's cache has the list's earlier labels among its own, and those must not outlast their rows.
-        copied = {self._photo_of.get(file) for file in self._listed if subject.project}
+        copied = {self._photo_of.get(file) for file in listed if subject.project}
         self._own = {photo: Mark(label) for photo, label in subject.own_labels.items() if photo not in copied}
         self.marks = self._by_photo()
         """The list's, over the data's own labels."""
@@ -44,10 +44,10 @@ class Ledger:
         """A spreadsheet that was opened earlier saves the list without the latest rows, so those are put back."""
         if not self._file.is_stale():
             return False
-        self._listed, lost = self._file.read(), dict[str, Mark]()
-        while self._added and next(reversed(self._added)) not in self._listed:
+        listed, lost = self._file.read(), dict[str, Mark]()
+        while self._added and next(reversed(self._added)) not in listed:
             lost.update([self._added.popitem()])
-        self._added = {file: mark for file, mark in self._added.items() if file in self._listed}
+        self._added = {file: mark for file, mark in self._added.items() if file in listed}
         self.marks = self._by_photo()
         if lost:
             self._write(dict(reversed(lost.items())))
@@ -61,17 +61,14 @@ class Ledger:
         before = self._file.change(marks)
         for file, mark in marks.items():
             if not mark:
-                self._listed.pop(file, None)
                 self._added.pop(file, None)
-                continue
-            if file in self._added or not before[file]:
+            elif file in self._added or not before[file]:
                 self._added[file] = mark
-            self._listed[file] = mark
         self.marks = self._by_photo()
         return before
 
     def _by_photo(self) -> dict[int, Mark]:
-        stated = ((file, mark) for file, mark in self._listed.items() if mark.label or mark.note == UNUSABLE)
+        stated = ((file, mark) for file, mark in self._file.marks.items() if mark.label or mark.note == UNUSABLE)
         return self._own | {self._photo_of[file]: mark for file, mark in stated if file in self._photo_of}
 
     @contextlib.contextmanager

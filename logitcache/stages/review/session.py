@@ -1,11 +1,9 @@
-"""Keeps the head's answers up to date with the labels, in the background, and says what the page shows."""
+"""Keeps the head's answers up to date with the labels, in the background."""
 
-import functools
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -14,42 +12,17 @@ import torch
 from logitcache import console, files
 from logitcache.config import name_lists
 from logitcache.config.prompts import described_classes, names_text
-from logitcache.data.class_names import canonical
-from logitcache.data.tables.label_file import REVIEWED, UNUSABLE, Mark
+from logitcache.data.tables.label_file import Mark
 from logitcache.errors import LogitcacheError
-from logitcache.report.mistakes.intervals import wilson
 from logitcache.stages.build.project import OTHER
 from logitcache.stages.review import carrying_on, choosing
 from logitcache.stages.review.head import Classes, Described, Head
 from logitcache.stages.review.ledger import Ledger
+from logitcache.stages.review.standing import GUESSES, Sorting, Standing, Tuning, mask_of
 from logitcache.stages.review.subject import Subject
 from logitcache.training import logistic
 
-GUESSES, FEWEST_TUNED = 3, 10
-
-
-@dataclass(frozen=True)
-class Sorting:
-    """What one head says about all the photos."""
-
-    names: list[str]
-    guesses: np.ndarray  # [N, GUESSES]: places in `names`
-    chances: np.ndarray
-    queue: list[int]
-
-    @functools.cached_property
-    def classes(self) -> np.ndarray:
-        """Each photo's, by name; empty while the head knows none."""
-        return np.where(self.chances[:, 0] > 0, np.array(self.names or [""], object)[self.guesses[:, 0]], "")
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What cross-validation has found."""
-
-    penalty: float = logistic.UNTESTED_PENALTY
-    temperature: float = 1.0
-    answers: dict[int, tuple[str, float]] = field(default_factory=dict)  # by a head that had not seen the photo's label
+FEWEST_TUNED = 10
 
 
 class _Worker(threading.Thread):
@@ -134,11 +107,8 @@ class Session:
                     self._changed()
         except LogitcacheError as error:
             problem = str(error)
-        version, sorting, marks = self._version, self._sorting, self._ledger.marks
-        sizes, listed = (
-            Counter(self._classes_of(sorting, marks).tolist()),
-            dict.fromkeys([*self._described, *sorting.names]),
-        )
+        version, standing = self._version, self._standing()
+        sizes, listed = Counter(standing.classes().tolist()), dict.fromkeys([*self._described, *standing.sorting.names])
         return {
             "version": version,
             "fitting": self._sorter.asked != self._sorter.done,
@@ -148,30 +118,21 @@ class Session:
             "photos": len(self.subject.ids),
             "classes": [{"name": name, "photos": sizes[name]} for name in listed],
             "described": self._described,
-            "views": {
-                view: len(self._view(view, sorting, marks)) for view in ("doubts", "changed", "labelled", "unusable")
-            },
+            "views": {view: len(standing.listed(view)) for view in ("doubts", "changed", "labelled", "unusable")},
             "other": self.subject.other or OTHER,
             "reads_text": self._head.reads_text,
             "moved": self._last_moved,
-            "estimate": self._estimate(marks),
+            "estimate": standing.estimate(),
         }
 
     def photos(self, view: str, start: int, count: int) -> dict[str, Any]:
-        sorting, marks = self._sorting, self._ledger.marks
-        chosen = self._view(view, sorting, marks)
-
-        def about(photo: int) -> dict[str, Any]:
-            guesses = [
-                (sorting.names[n], p) for n, p in zip(sorting.guesses[photo], sorting.chances[photo].tolist()) if p
-            ]
-            if view == "doubts" and (doubt := self._tuning.answers.get(photo)):
-                guesses = [doubt]
-            mark, key = marks.get(photo, Mark("")), self.subject.samples.keys[photo]
-            was = self._first[photo] if guesses and self._first[photo] != guesses[0][0] else ""
-            return {"id": self.subject.ids[photo], "key": key, **mark._asdict(), "guesses": guesses, "was": was}
-
-        return {"total": len(chosen), "photos": [about(int(photo)) for photo in chosen[start : start + count]]}
+        standing, subject = self._standing(), self.subject
+        chosen = standing.listed(view)
+        photos = [
+            {"id": subject.ids[photo], "key": subject.samples.keys[photo], **standing.about(photo, view)}
+            for photo in map(int, chosen[start : start + count])
+        ]
+        return {"total": len(chosen), "photos": photos}
 
     def outcome(self) -> dict[str, Any]:
         with self._lock:
@@ -183,42 +144,8 @@ class Session:
         counts = {"labelled": len(labels), "unusable": len(marks) - len(labels)}
         return {"labels": str(self.subject.labels), **counts, "commands": commands}
 
-    def _view(self, view: str, sorting: Sorting, marks: Mapping[int, Mark]) -> Any:
-        if view == "queue":
-            return [photo for photo in sorting.queue if photo not in marks]
-        if view in ("labelled", "unusable"):
-            return [photo for photo, mark in reversed(list(marks.items())) if bool(mark.label) == (view == "labelled")]
-        if view == "doubts":
-            answers = self._tuning.answers
-            open_ = (photo for photo in answers if photo in marks and marks[photo].note not in (REVIEWED, UNUSABLE))
-            doubted = [photo for photo in open_ if canonical(answers[photo][0]) != canonical(marks[photo].label)]
-            return sorted(doubted, key=lambda photo: -answers[photo][1])
-        is_marked = self._mask(marks)
-        if view == "changed":
-            changed = np.flatnonzero((sorting.classes != self._first) & (self._first != "") & ~is_marked)
-            return changed[np.argsort(-self._moved_at[changed], kind="stable")]
-        own = np.flatnonzero(self._classes_of(sorting, marks) == view.removeprefix("class:"))
-        return own[np.argsort(sorting.chances[own, 0] + is_marked[own], kind="stable")]
-
-    def _classes_of(self, sorting: Sorting, marks: Mapping[int, Mark]) -> np.ndarray:
-        classes, spelt = sorting.classes.copy(), {canonical(name): name for name in sorting.names}
-        names = {label: spelt.get(canonical(label), label) for label in {mark.label for mark in marks.values()}}
-        classes[list(marks)] = [names[mark.label] for mark in marks.values()]
-        return classes
-
-    def _estimate(self, marks: Mapping[int, Mark]) -> dict[str, float] | None:
-        """Of the head's accuracy on all the photos."""
-        answers = self._tuning.answers
-        sample = [n for n in choosing.fair_sample(self._mask(marks)).tolist() if n in answers and marks[n].label]
-        if not sample:
-            return None
-        hits = sum(canonical(answers[n][0]) == canonical(marks[n].label) for n in sample)
-        return dict(zip(("low", "high"), wilson(hits, len(sample))), hits=hits, photos=len(sample))
-
-    def _mask(self, marks: Mapping[int, Mark]) -> np.ndarray:
-        mask = np.zeros(len(self.subject.ids), bool)
-        mask[list(marks)] = True
-        return mask
+    def _standing(self) -> Standing:
+        return Standing(self._sorting, self._tuning, self._ledger.marks, self._first, self._moved_at)
 
     @staticmethod
     def _labels(marks: Mapping[int, Mark]) -> dict[int, str]:
@@ -249,13 +176,13 @@ class Session:
         inputs, tuning = self._head.inputs(classes), self._tuning if labels else Tuning()
         probabilities = inputs.probabilities(labels, tuning.penalty, tuning.temperature)
         chances, guesses = probabilities.topk(min(GUESSES, probabilities.shape[1]))
-        queue = choosing.queue(inputs.features, probabilities, self._mask(self._ledger.marks))
+        queue = choosing.queue(inputs.features, probabilities, mask_of(self._ledger.marks, len(probabilities)))
         return Sorting(classes.names, guesses.numpy(), chances.numpy(), queue)
 
     def _sort(self) -> None:
         sorting = self._sorted(*self._now())
         with self._lock:
-            moved = (sorting.classes != self._sorting.classes) & ~self._mask(self._ledger.marks)
+            moved = (sorting.classes != self._sorting.classes) & ~mask_of(self._ledger.marks, len(self._first))
             self._sorting, self._version = sorting, self._version + 1
             self._moved_at[moved], self._last_moved = self._version, int(moved.sum())
 

@@ -15,6 +15,7 @@ from logitcache.errors import CacheError
 from logitcache.models import loading, weights
 from logitcache.models.formats import probe_folder, timm_models
 from logitcache.models.heads import CosineHead, HeadedBackbone
+from logitcache.models.teachers import zero_shot
 from logitcache.models.teachers.cache_teachers import Teachers
 from logitcache.models.teachers.ensemble import Ensemble
 from logitcache.replay import open_cache, probes
@@ -87,11 +88,9 @@ def _gives_response(embedding: Tensor, manifest: Manifest) -> bool:
     if len(outputs) != manifest.embedding_size or (manifest.topk and not saved.prompts):
         return False
     if saved.prompts:
-        rows = torch.frombuffer(bytearray(saved.head), dtype=torch.float32)
-        if len(rows) % (len(outputs) + 1):  # CLIP's head sits behind a projection
+        if not (rows := zero_shot.stored_rows(saved, len(outputs))):  # CLIP's head sits behind a projection
             return False
-        rows = rows.view(-1, len(outputs) + 1)
-        outputs = CosineHead(rows[:, :-1], rows[:, -1], classes=len(saved.prompts.names))(embedding)[0].detach()
+        outputs = CosineHead(*rows, classes=len(saved.prompts.names))(embedding)[0].detach()
     now, then = (outputs - outputs.mean())[: len(saved.response)], torch.tensor(saved.response)
     return now.shape == then.shape and bool((now - then).norm() <= SAME_RESPONSE * then.norm())
 
