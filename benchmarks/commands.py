@@ -63,6 +63,7 @@ def commands(data: Path, work: Path, before: Path | None = None) -> Iterator[Row
     cache = ["--cache", "cache*"]
     yield row("a mistyped path", "save", "--teacher", "resnet50", "--data", "mistyped", status=2)
     yield row(f"`plan`, SigLIP2 on {PHOTOS} photos", "plan", *teacher)
+    yield row("`plan` again, with the prompts embedded", "plan", *teacher)
     yield row("`save` of the same", "save", *teacher, "--epochs", 1, "-c", "embeddings", *cache)
     yield row("`check`", "check", *cache, compared=False)
     yield row("`check --no-teacher`", "check", "--no-teacher", *cache)

@@ -159,10 +159,15 @@ def mean_iou(model: nn.Module, test: Photos, classes: int, examples: Path) -> fl
     return 100 * float((counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag())).nanmean())
 
 
+def photos_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in Image.registered_extensions())
+
+
 def teacher_of(given: argparse.Namespace, labelled: Photos, classes: int) -> nn.Module:
     if not transformers.AutoConfig.from_pretrained(given.teacher).model_type.startswith("dinov2"):
         return Published(given.teacher).to(DEVICE).eval()
-    probe, path = Probe(given.teacher, classes).to(DEVICE), given.output / "probe.pt"
+    path = given.output / "probe-{}-{}-{}x{}.pt".format(Path(given.teacher).name, given.masks, *given.size)
+    probe = Probe(given.teacher, classes).to(DEVICE)
     if not path.exists():
         probe.fit(labelled)
         torch.save(probe.head.state_dict(), path)
@@ -195,11 +200,11 @@ def main(given: argparse.Namespace) -> dict[str, float]:
     given.output.mkdir(parents=True, exist_ok=True)
     classes, paths = (
         len((given.data / "classes.txt").read_text().splitlines()),
-        sorted(given.data.glob("train/images/*")),
+        photos_in(given.data / "train/images"),
     )
     labelled = Photos(paths[: given.masks], given.size, masks=True, augment=True)
-    pile = Photos([*paths[given.masks :], *sorted(given.data.glob("unlabelled/*"))], given.size, False, augment=True)
-    test = Photos(sorted(given.data.glob("test/images/*")), given.size, masks=True, augment=False)
+    pile = Photos([*paths[given.masks :], *photos_in(given.data / "unlabelled")], given.size, False, augment=True)
+    test = Photos(photos_in(given.data / "test/images"), given.size, masks=True, augment=False)
     teacher = teacher_of(given, labelled, classes)
     if given.learn_from == "nothing":
         return {"mIoU": mean_iou(teacher, test, classes, given.output / "teacher.png")}

@@ -37,7 +37,13 @@ WINDOW = np.tile(np.outer(*2 * [np.hanning(CELLS + 2)[1:-1]]).ravel(), len(RATIO
 
 def read_track(folder: Path) -> tuple[list[Path], np.ndarray]:
     boxes = np.loadtxt((folder / "groundtruth_rect.txt").read_text().replace(",", " ").splitlines(), ndmin=2)
-    return sorted((folder / "img").iterdir()), centred(boxes)
+    if len(paths := pictures_in(folder / "img")) != len(boxes):
+        raise SystemExit(f"{folder} has {len(paths):,} frames and {len(boxes):,} boxes. Each frame needs one.")
+    return paths, centred(boxes)
+
+
+def pictures_in(folder: Path) -> list[Path]:
+    return [each for each in sorted(folder.iterdir()) if cv2.haveImageReader(str(each))]
 
 
 def centred(corners: np.ndarray) -> np.ndarray:
@@ -227,8 +233,7 @@ def follow(model: SiamRPN, frames: Iterable[np.ndarray], box: np.ndarray) -> Ite
 
 def frames_of(path: Path) -> Iterator[np.ndarray]:
     if path.is_dir():
-        paths = (str(each) for each in sorted(path.iterdir()) if cv2.haveImageReader(str(each)))
-        return (cv2.imread(each, cv2.IMREAD_COLOR_RGB) for each in paths)
+        return (cv2.imread(str(each), cv2.IMREAD_COLOR_RGB) for each in pictures_in(path))
     video = cv2.VideoCapture(str(path))
     if not video.isOpened():
         raise SystemExit(f"{path} is neither a folder of frames nor a video.")

@@ -120,6 +120,7 @@ def test_segmenter(empty, monkeypatch, capsys, family):
         }.items():
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             picture.save(path)
+    Path("train/images/.DS_Store").write_text("no photo")
     Path("classes.txt").write_text("ground\nsquare\n")
     if family == "dinov2":
         make_backbone("teacher")
@@ -147,6 +148,7 @@ def test_tracker(empty, monkeypatch, capsys):
         image.save(f"a/img/{n:02}.png")
         video.write(np.array(image)[..., ::-1].copy())
     video.release()
+    Path("a/img/.DS_Store").write_text("no frame")
     Path("a/groundtruth_rect.txt").write_text("".join(f"{11 + 3 * n},{61 - 2 * n},16,16\n" for n in range(20)))
     tracker = functools.partial(printed, monkeypatch, capsys, "tracker.py")
     common = ["--tracks", "a", "--backbone", "test_resnet", "--width", 16, "--pairs", 320, "--epochs", 3]

@@ -72,6 +72,7 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
         which = f"With {counted(len(names), 'layer')} in float ({some(names, 3)})" if names else "In int8"
         if len(names) < most and (fault := _foreseen(portable, rest, inputs, expected, judge, config.max_loss)):
             console.say(f"{which} {fault}, and max_loss is {config.max_loss:g}.")
+            tried += [fault] if isinstance(fault, Verdict) else []
             continue
         file, error = portable.convert(kind, rest, inputs[:PROOF_IMAGES])
         if not (verdict := judge(file)).faults:
@@ -88,7 +89,7 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
 
 def _foreseen(
     portable: Portable, ranges: Ranges, inputs: Tensor, expected: Tensor, judge: Judge, max_loss: float
-) -> str | None:
+) -> Verdict | str | None:
     """Why this attempt will fail. Converting takes far longer than a simulation in torch."""
     simulation = portable.graph.simulation(ranges)
     for count, caution in ((BATCH, 2), (len(inputs), 1)):
@@ -96,7 +97,7 @@ def _foreseen(
         if guess > caution * HOPELESS * (max_loss + 0.5):
             return f"it would lose about {guess:.0f} points"
     if guess > max_loss and (verdict := judge(portable.simulated(ranges))).faults:
-        return str(verdict)
+        return verdict
     return None
 
 

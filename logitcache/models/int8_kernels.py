@@ -96,12 +96,21 @@ class Rounder:
         return rounded
 
 
-class Int8Linear(nn.Module):
+class _StandIn(nn.Module):
+    """It has the layer's settings and weights, for code that reads them. That goes on in float."""
+
+    bias: Tensor | None
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        for name in ("weight", "bias", *layer.__constants__):
+            setattr(self, name, getattr(layer, name))
+
+
+class Int8Linear(_StandIn):
     @torch.no_grad()
     def __init__(self, layer: Any, rounder: Rounder) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias  # for code that reads them, and so goes on in float
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        super().__init__(layer)
         self._rounder = rounder
         weight = _turned(layer.weight)
         steps = weight_steps(weight, _weight_levels())
@@ -118,13 +127,12 @@ class Int8Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], -1)
 
 
-class Int8Conv(nn.Module):
+class Int8Conv(_StandIn):
     """For inputs that are never negative. Each pixel has its own step if the kernel is 1×1, and else each picture."""
 
     @torch.no_grad()
     def __init__(self, layer: Any, mean_input: Tensor) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        super().__init__(layer)
         self._stride = layer.stride
         self._by_pixel = (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
         self._geometry = (1, 1) if self._by_pixel else layer.stride, layer.padding, layer.dilation, 1

@@ -3,7 +3,6 @@
 import operator
 import os
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,10 +14,8 @@ from logitcache.errors import CacheError
 from logitcache.recording import fingerprints, formats
 from logitcache.recording.seeding import Seeded
 
-Served = tuple[Any, dict[str, Tensor]]
 
-
-class Replay(torch.utils.data.Dataset[Served]):
+class Replay(torch.utils.data.Dataset[tuple[Any, dict[str, Tensor]]]):
     """Item n is `dataset[n]` in the current epoch, and a dict of the teacher's outputs for it in float32."""
 
     def __init__(self, dataset: Any, cache: str | os.PathLike[str] = "cache") -> None:
@@ -44,29 +41,15 @@ class Replay(torch.utils.data.Dataset[Served]):
     def __len__(self) -> int:
         return self._store.manifest.items
 
-    def __getitem__(self, index: int) -> Served:
-        return self._served([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Served]:
-        """A DataLoader's batch. A subclass may have its own `__getitem__`, which must not be passed over."""
-        return self._served(indices) if type(self).__getitem__ is Replay.__getitem__ else [self[n] for n in indices]
-
-    def _served(self, asked: Sequence[int]) -> list[Served]:
-        """Each step is done for all the items, since loading one drives the others' code out of the CPU's cache."""
-        state, indices = self._state.numpy(), [range(len(self))[index] for index in asked]
-        epoch, state[1] = int(state[0]), state[1] + len(indices)
+    def __getitem__(self, index: int) -> tuple[Any, dict[str, Tensor]]:
+        state, index = self._state.numpy(), range(len(self))[index]
+        epoch, state[1] = int(state[0]), state[1] + 1
         if state[1] > 1.5 * len(self) + 64 and self.epochs > 1:
-            warnings.warn(f"Replay repeats epoch {epoch}. Call set_epoch(epoch) before each one.", stacklevel=3)
-        records, items = [self._store.chunk(epoch, index) for index in indices], []
-        with self._items.kept():
-            for index, record in zip(indices, records):
-                items.append(self._items.drawn(epoch, index))
-                if not fingerprints.matches(items[-1], record):
-                    raise changed_item(self._store, epoch, index)
-        return [
-            (item, {each.name: formats.decode(each, [record[n] for n in names]) for each, names in self._outputs})
-            for item, record in zip(items, records)
-        ]
+            warnings.warn(f"Replay repeats epoch {epoch}. Call set_epoch(epoch) before each one.", stacklevel=2)
+        record, item = self._store.chunk(epoch, index), self._items[epoch, index]
+        if not fingerprints.matches(item, record):
+            raise changed_item(self._store, epoch, index)
+        return item, {each.name: formats.decode(each, [record[n] for n in names]) for each, names in self._outputs}
 
 
 def require_length(store: Recording, dataset: Any) -> None:

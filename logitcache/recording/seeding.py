@@ -5,7 +5,7 @@ import functools
 import random
 import struct
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ import xxhash
 MOST_ITEMS = 256  # a longer list or dict holds samples, not transforms
 MOST_DEPTH = 24
 _SKIPPED = (str, bytes, int, float, type, types.ModuleType, np.ndarray, torch.Tensor)
+
+Undo = Callable[[], Any]
 
 
 class Seeded(torch.utils.data.Dataset[Any]):
@@ -32,45 +34,38 @@ class Seeded(torch.utils.data.Dataset[Any]):
         return [random, np.random, torch.default_generator, *generators_in(self.dataset, set(), MOST_DEPTH)]
 
     def __getitem__(self, key: tuple[int, int]) -> Any:
-        with self.kept():
-            return self.drawn(*key)
-
-    def kept(self) -> contextlib.AbstractContextManager[Any]:
-        return kept(self._generators)
-
-    def drawn(self, epoch: int, index: int) -> Any:
-        """It leaves the generators changed, so it belongs within `kept`."""
-        reseed(self._generators, self.seed, epoch, index)
-        return self.dataset[index]
+        with seeded(self._generators, self.seed, *key):
+            return self.dataset[key[1]]
 
 
 @contextlib.contextmanager
-def kept(generators: list[Any]) -> Iterator[None]:
-    """Afterwards each generator is as it was."""
-    with contextlib.ExitStack() as undo:
-        for each in generators:
-            if isinstance(each, torch.Generator):
-                undo.callback(each.set_state, each.get_state())
-            elif isinstance(each, np.random.Generator):
-                undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
-            elif each is np.random or isinstance(each, np.random.RandomState):
-                undo.callback(each.set_state, each.get_state(legacy=False))
-            else:
-                undo.callback(each.setstate, each.getstate())
-        yield
-
-
-def reseed(generators: list[Any], *coordinates: int) -> None:
-    """Each generator gets a seed of its own. Caches depend on these exact seeds."""
+def seeded(generators: list[Any], *coordinates: int) -> Iterator[None]:
+    """Each generator gets a seed of its own, and afterwards is as it was. Caches depend on these exact seeds."""
     place = struct.pack(f"<{len(coordinates)}Q", *coordinates)
-    for number, each in enumerate(generators):
-        seed = xxhash.xxh3_64_intdigest(place, number)
-        if isinstance(each, torch.Generator):
-            each.manual_seed(seed)
-        elif isinstance(each, np.random.Generator):
-            each.bit_generator.state = type(each.bit_generator)(seed).state
-        else:
-            each.seed(seed >> 32 if each is np.random or isinstance(each, np.random.RandomState) else seed)
+    undo = [_reseed(each, xxhash.xxh3_64_intdigest(place, number)) for number, each in enumerate(generators)]
+    try:
+        yield
+    finally:
+        for step in reversed(undo):
+            step()
+
+
+def _reseed(generator: Any, seed: int) -> Undo:
+    undo: Undo
+    if isinstance(generator, torch.Generator):
+        undo = functools.partial(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        undo = functools.partial(setattr, bits, "state", bits.state)
+        bits.state = type(bits)(seed).state
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        undo = functools.partial(generator.set_state, generator.get_state(legacy=False))
+        generator.seed(seed >> 32)
+    else:
+        undo = functools.partial(generator.setstate, generator.getstate())
+        generator.seed(seed)
+    return undo
 
 
 def generators_in(value: Any, seen: set[int], depth: int) -> Iterator[Any]:

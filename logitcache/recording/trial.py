@@ -16,7 +16,7 @@ from logitcache.cache.recorded import STORES, Output, RecordedManifest, Recordin
 from logitcache.errors import CacheError, ConfigError, some
 from logitcache.recording import fingerprints
 from logitcache.recording.dataset import changed_item
-from logitcache.recording.seeding import Seeded, kept, reseed
+from logitcache.recording.seeding import Seeded, seeded
 
 TRIED_ITEMS, TAUGHT_ITEMS = 32, 3
 RESPONSE = 512  # numbers of each output
@@ -83,8 +83,7 @@ def ask(teacher: Teach, batches: Batches) -> dict[str, Tensor]:
     """Its outputs for the first few items. It must give them twice."""
     keys, answers = _keys(len(batches.items.dataset))[:TAUGHT_ITEMS], []
     for turn in range(2):
-        with kept(generators := [random, np.random, torch.default_generator]):
-            reseed(generators, turn)
+        with seeded([random, np.random, torch.default_generator], turn):
             answers.append(outputs_of(teacher, batches[keys][1], len(keys)))
     for name, values in answers[0].items():
         if _differ(_response(values), _response(answers[1][name])):

@@ -1,6 +1,7 @@
 """Scoring hears and sees all of a long file."""
 
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +32,14 @@ def recording(seconds, events, seed=0):
 def test_a_short_event_anywhere_gives_its_tag(empty, seconds, start):
     write_sound("a.wav", recording(seconds, {"green": start}))
     assert predict(tagging(hearing(), 13), "a.wav", task="multilabel")["a.wav"].tags == ["green"]
+
+
+def test_an_exported_image_classifier_takes_a_lone_video(empty):
+    write_video("a.mp4", [np.full((32, 32, 3), COLOURS["red"], np.uint8)] * 20)
+    config = logitcache.PredictConfig(
+        model=Path(__file__).parents[1] / "fixtures/models-0.2.0/float.onnx", data="a.mp4"
+    )
+    assert logitcache.predict(config) == logitcache.predict(config.model_copy(update={"device": "cpu"}))
 
 
 def test_one_frame_of_a_video_gives_its_tag(empty):

@@ -1,5 +1,6 @@
 """Frozen models in int8 on the CPU."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -77,19 +78,35 @@ def test_auto_takes_int8_and_check_is_as_sharp_as_in_fp32(wide, monkeypatch):
     cli("check", "--cache", "fast", status=3)
 
 
-@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.Identity])
-def test_convolutions_give_the_same_bits_in_check_whatever_their_memory_format(wide, norm):
-    def teacher(memory_format):
-        torch.manual_seed(0)
-        sizes = [(3, 3), (128, 1), (128, 3), (128, 1)]
-        layers = [each for given, side in sizes for each in (nn.Conv2d(given, 128, side, 2), norm(128), nn.ReLU())]
-        module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 3))
-        return logitcache.Teacher(module.to(memory_format=memory_format), 48)
+class Plain(nn.Sequential):
+    """It has no BatchNorm, and reads a convolution's settings."""
 
-    given = {"unlabelled": "data", "cache": "new", "epochs": 1, "precision": "int8"}
-    logitcache.save(logitcache.SaveConfig(teacher=teacher(torch.contiguous_format), **given))
-    found = logitcache.check(logitcache.CheckConfig(teacher=teacher(torch.channels_last), cache="new", batch_size=5))
-    assert found.ok and not found.unverified and found.embedding_error < 3e-4
+    def __init__(self):
+        torch.manual_seed(0)
+        sizes = [(3, 3), (128, 1), (128, 3), (128, 3)]
+        layers = [each for given, side in sizes for each in (nn.Conv2d(given, 128, side), nn.ReLU())]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 3))
+
+    def forward(self, images):
+        return super().forward(images) * self[2].stride[0]
+
+
+def test_int8_gives_the_same_bits_whatever_the_memory_format():
+    compute, outputs = devices.Compute(torch.device("cpu"), "int8", None), []
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        model = loading.load(logitcache.Teacher(Plain().to(memory_format=memory_format), 12))
+        outputs.append(forward.frozen(model, compute)(model.examples()))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize(("held", "precision"), [(None, "int8"), (threading.Lock(), "fp32")])
+def test_auto_rounds_convolutions_unless_the_module_cannot_be_copied(wide, held, precision):
+    teacher = logitcache.Teacher(Plain(), 16)
+    teacher.module.held = held
+    logitcache.save(logitcache.SaveConfig(teacher=teacher, unlabelled="data", cache="new", epochs=1))
+    assert Manifest.read(Path("new")).precision == precision
+    found = logitcache.check(logitcache.CheckConfig(teacher=teacher, cache="new", batch_size=5))
+    assert found.ok and not found.unverified
 
 
 def test_a_teacher_that_int8_changes_stays_in_float(wide, monkeypatch):

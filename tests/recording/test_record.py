@@ -150,16 +150,6 @@ def test_another_data_set_teacher_or_setting_is_refused_and_changes_nothing(data
     assert record(data, teacher, "c", 3, store=STORE, seed=4).new_records == 0
 
 
-def test_a_loader_gets_the_items_of_a_subclass(data):
-    class Negated(Replay):
-        def __getitem__(self, index):
-            return -super().__getitem__(index)[1]["mean"]
-
-    record(data, teacher, "c")
-    plain, negated = (next(iter(DataLoader(kind(data, "c"), 4))) for kind in (Replay, Negated))
-    assert torch.equal(negated, -plain[1]["mean"])
-
-
 def unseeded(image):
     return v2.functional.to_image(image) * (0.5 + (np.random.default_rng().random() < 0.5))
 

@@ -13,7 +13,7 @@ from logitcache.errors import ConfigError
 from logitcache.models.classes import imagenet
 from logitcache.outputs import replacing, require_free
 from logitcache.stages.predict import from_file
-from logitcache.stages.predict.answers import Answers
+from logitcache.stages.predict.answers import Answers, find
 from logitcache.text import write_rows
 
 KEPT_BESIDE_A_FILE = 10_000  # predictions
@@ -47,11 +47,14 @@ def predict(config: PredictConfig) -> PredictResult:
     if config.output and config.output.suffix.lower() != ".csv":
         raise ConfigError(f"--output is a file that ends in .csv, unlike {config.output}. For JSON, add --json.")
     require_free(config, "output")
-    if answers := from_file.answers(config):
-        return _ranked(config, answers)
+    images = None
+    if file := from_file.opened(config):
+        images = find(config, file.metadata.get("pixel_range"))
+        if not images.samples.is_tagged:
+            return _ranked(config, from_file.answers(config, file, images))
     from logitcache.stages.predict import from_network
 
-    return from_network.answered(config, functools.partial(_ranked, config))
+    return from_network.answered(config, images, functools.partial(_ranked, config))
 
 
 def _ranked(config: PredictConfig, answers: Answers) -> PredictResult:

@@ -12,17 +12,22 @@ from logitcache import console
 from logitcache.config.commands import PredictConfig
 from logitcache.config.fields import parse_size
 from logitcache.data import discovery
+from logitcache.data.source import modality_of
 from logitcache.errors import LogitcacheError
 from logitcache.models import framing
 from logitcache.models.formats import runtimes
+from logitcache.remote.url import is_location
 from logitcache.runtime import processes
-from logitcache.stages.predict.answers import Answers, find
+from logitcache.stages.predict.answers import Answers, Images
 
 BATCH = 16
 _PLAIN_KEYS = {"model", "data", "topk", "output", "batch_size", "workers", "threads"}
 
 
-def _opened(config: PredictConfig) -> runtimes.Runtime | None:
+def opened(config: PredictConfig) -> runtimes.Runtime | None:
+    """None unless the model is a file that picks one of its named classes, and is asked for just that."""
+    if is_location(config.data) and modality_of(config.data.name) not in (None, "image"):
+        return None
     if not isinstance(config.model, str | os.PathLike) or not config.model_fields_set <= _PLAIN_KEYS:
         return None
     if (path := Path(os.path.expanduser(config.model))).suffix.lower() not in runtimes.BY_SUFFIX:
@@ -33,14 +38,8 @@ def _opened(config: PredictConfig) -> runtimes.Runtime | None:
     return file if is_plain and len(said.get("classes", ())) > 1 else None
 
 
-def answers(config: PredictConfig) -> Answers | None:
-    """None unless the model is a file that picks one of its named classes, and is asked for just that."""
-    if not (file := _opened(config)):
-        return None
+def answers(config: PredictConfig, file: runtimes.Runtime, images: Images) -> Answers:
     said = file.metadata
-    images = find(config, said.get("pixel_range"))
-    if images.samples.is_tagged:
-        return None
     transform = framing.transform(parse_size(said["size"]), said["interpolation"], said["crop_pct"], said["crop_mode"])
     samples, size = images.samples, config.batch_size or BATCH
 

@@ -24,7 +24,7 @@ from logitcache.runtime.devices import Compute
 from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.scoring import audible, class_shares, forward, voters
 from logitcache.scoring.top1 import image_hashes
-from logitcache.stages.predict.answers import Answers, find
+from logitcache.stages.predict.answers import Answers, Images, find
 
 # From the model's outputs for some images, and those images' content hashes, to probabilities.
 Classify = Callable[[Tensor, Tensor], Tensor]
@@ -33,12 +33,12 @@ Result = TypeVar("Result")
 
 @puts_back_settings
 @leaves_untouched("model")
-def answered(config: PredictConfig, use: Callable[[Answers], Result]) -> Result:
-    """The model runs only while `use` does."""
+def answered(config: PredictConfig, images: Images | None, use: Callable[[Answers], Result]) -> Result:
+    """The model runs only while `use` does. `images` are given if they have been found already."""
     compute = Compute.for_scoring(config)
     model, config = clips.for_data(with_known_inputs(loading.load(config.model)), config)
     model = zero_shot.classifier(model, prompts_of(config), compute.device)
-    images = find(config, model.notes.get("pixel_range"), model.hears)
+    images = images or find(config, model.notes.get("pixel_range"), model.hears)
     samples, roots = images.samples, images.roots
     shuffled = samples.take(np.argsort(samples.rows["hash"], kind="stable"))  # so that its first are a fair sample
     audible.require(model, shuffled, roots, config)
