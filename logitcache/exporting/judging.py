@@ -20,7 +20,8 @@ from logitcache.scoring.image_finder import Images
 
 FEWEST_IMAGES = 20
 ENOUGH_LABELS = 200  # with fewer, the loss must also be within the limit on all the images, with no labels
-SEARCHED, JUDGED = 20_000, 1024  # images: the float model sees the first, and each file the second, by turns of class
+JUDGED = 1024  # images, and as many again by turns of class
+SEARCHED, PER_CLASS = 20_000, 40  # the float model sees up to so many images, until it has found each class so often
 CLASS_LOSS = 10  # a class may lose this many times `max_loss` of its images
 LUCK = 0.05
 COLLAPSE = 0.25  # a fall in the mean probability of a class on its own images that no near-tie explains
@@ -54,20 +55,28 @@ class Answers:
 
     def __init__(self, model: Model, parts: list[Images], compute: Compute) -> None:
         self._compute = compute
-        self.parts = [part.first(SEARCHED) for part in parts]
-        self.outputs = self.of(model)
-        self.classes = [] if model.headless else model.classes or list(map(str, range(self.outputs.shape[1])))
         self.kind, self.other = model.output, model.notes.get("other")
+        found = [self._on(model, part.first(JUDGED)) for part in parts]
+        self.classes = [] if model.headless else model.classes or list(map(str, range(found[0].shape[1])))
         stated = sigmoids.thresholds(model, self.classes)
         self._thresholds = 0.5 if stated is None else stated
+        for number, part in enumerate(parts):
+            while (done := len(found[number])) < min(len(part), SEARCHED) and self._lacks_a_class(found[: number + 1]):
+                more = part.samples.take(np.arange(done, min(len(part), SEARCHED, 2 * done)))
+                found[number] = torch.cat([found[number], self._on(model, replace(part, samples=more))])
+        self.parts, self.outputs = [part.first(len(own)) for part, own in zip(parts, found)], torch.cat(found)
 
-    def of(self, model: Model, chosen: np.ndarray | None = None) -> Tensor:
-        """For all the images, or for those at these sorted positions."""
-        parts = self.parts if chosen is None else self.take(chosen)
-        outputs = torch.cat(
-            [forward.outputs_on(model, p.samples, p.roots, RuntimeConfig(), self._compute, "judging") for p in parts]
+    def _lacks_a_class(self, found: list[Tensor]) -> bool:
+        return bool(self.classes) and int(self.given(torch.cat(found))[0].sum(0).min()) < PER_CLASS
+
+    def _on(self, model: Model, part: Images) -> Tensor:
+        return two_or_more(
+            forward.outputs_on(model, part.samples, part.roots, RuntimeConfig(), self._compute, "judging")
         )
-        return two_or_more(outputs)
+
+    def of(self, model: Model, chosen: np.ndarray) -> Tensor:
+        """For the images at these sorted positions."""
+        return torch.cat([self._on(model, part) for part in self.take(chosen)])
 
     def take(self, chosen: np.ndarray) -> list[Images]:
         starts = np.cumsum([0, *map(len, self.parts)])

@@ -1,11 +1,8 @@
 """A model on its way into a file, and the proof that the file computes what torch does."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-import numpy as np
 import torch
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
@@ -15,7 +12,7 @@ from logitcache.exporting.classifier import Classifier
 from logitcache.exporting.formats import Format, Job
 from logitcache.exporting.int8 import Int8Graph
 from logitcache.models import fronts, macs
-from logitcache.models.formats import exported, hugging_face_clips, onnx, runtimes
+from logitcache.models.formats import exported, hugging_face_clips, onnx
 from logitcache.models.int8_layers import PAIRED_LEVELS, Ranges
 from logitcache.models.model import Model
 from logitcache.models.teachers import ensemble
@@ -36,15 +33,6 @@ class Network(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.model(self.prepare(inputs))
         return fronts.pooled(outputs, inputs.shape[0]) if self.pools else outputs
-
-
-class _Simulation(runtimes.Runtime):
-    def __init__(self, network: Callable[[Tensor], Tensor], metadata: dict[str, Any]) -> None:
-        self._network, self.metadata = network, metadata
-
-    @torch.no_grad()
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return self._network(torch.from_numpy(inputs)).numpy()
 
 
 class Portable:
@@ -78,11 +66,6 @@ class Portable:
         """Those of a model that was trained with `-c qat`, by the names that its layers have in `network`."""
         stored = self.model.notes.get("int8_ranges")
         return {f"model.{name}": ranges for name, ranges in stored.items()} if stored else None
-
-    def simulated(self, ranges: Ranges) -> Model:
-        """What its int8 file would be, in torch."""
-        runtime = _Simulation(self.graph.simulation(ranges), self._metadata)
-        return exported.as_model(exported.Network(b"", runtime), self.model.name)
 
     def convert(self, kind: Format, ranges: Ranges | None = None, inputs: Tensor | None = None) -> tuple[Model, float]:
         """Returns the file as a model, and how far its outputs for `inputs` are from torch's.

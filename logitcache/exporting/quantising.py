@@ -24,7 +24,7 @@ BATCH = 32
 PROOF_IMAGES = 8  # on which the file is compared with torch
 SENSING = 16  # images by which the layers are ranked
 SIMULATED = 8  # images at a time
-HOPELESS = 2  # times `max_loss`
+HOPELESS = 2
 
 
 class TooLossy(LogitcacheError):
@@ -70,9 +70,8 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
         rest = {name: each for name, each in ranges.items() if name not in float_layers}
         names = [name.removeprefix("model.") for name in float_layers]
         which = f"With {counted(len(names), 'layer')} in float ({some(names, 3)})" if names else "In int8"
-        if len(names) < most and (fault := _foreseen(portable, rest, inputs, expected, judge, config.max_loss)):
-            console.say(f"{which} {fault}, and max_loss is {config.max_loss:g}.")
-            tried += [fault] if isinstance(fault, Verdict) else []
+        if len(names) < most and (guess := _hopeless(portable, rest, inputs, expected, config.max_loss)):
+            console.say(f"{which} it would lose about {guess:.0f} points, and max_loss is {config.max_loss:g}.")
             continue
         file, error = portable.convert(kind, rest, inputs[:PROOF_IMAGES])
         if not (verdict := judge(file)).faults:
@@ -87,17 +86,13 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
     )
 
 
-def _foreseen(
-    portable: Portable, ranges: Ranges, inputs: Tensor, expected: Tensor, judge: Judge, max_loss: float
-) -> Verdict | str | None:
-    """Why this attempt will fail. Converting takes far longer than a simulation in torch."""
+def _hopeless(portable: Portable, ranges: Ranges, inputs: Tensor, expected: Tensor, max_loss: float) -> float | None:
+    """The loss in torch's simulation, if it is far too large. Converting would take much longer."""
     simulation = portable.graph.simulation(ranges)
     for count, caution in ((BATCH, 2), (len(inputs), 1)):
         guess = portable.model.output.estimated_loss(_outputs(simulation, inputs[:count]), expected[:count])
         if guess > caution * HOPELESS * (max_loss + 0.5):
-            return f"it would lose about {guess:.0f} points"
-    if guess > max_loss and (verdict := judge(portable.simulated(ranges))).faults:
-        return verdict
+            return guess
     return None
 
 

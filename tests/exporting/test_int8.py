@@ -8,15 +8,19 @@ import numpy as np
 import pytest
 import torch
 from shipping_support import as_teacher, colour_net, drowned_net, export
-from support import cli, everything_in, plain_timm, views
+from support import cli, everything_in, make_images, plain_timm, views
 from torch import nn
 
 import logitcache
+from logitcache.exporting import judging
 from logitcache.exporting.formats import BY_SUFFIX, Job
 from logitcache.exporting.int8 import Int8Graph
 from logitcache.exporting.judging import Answers, Judge, by_turns
 from logitcache.models import loading
 from logitcache.models.output_kinds import SOFTMAX
+from logitcache.runtime.devices import Compute
+from logitcache.runtime.processes import WorkerOptions
+from logitcache.scoring.image_finder import ImageFinder
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -118,6 +122,18 @@ def test_a_file_that_cannot_be_judged_is_not_written(project):
         export(colour_net(), int8=True, data="data")
     assert not Path("model.onnx").exists()
     assert export(colour_net(), int8=True, data="data", allow_unjudged=True).top1 == 100
+
+
+@pytest.mark.parametrize(("per_class", "seen"), [(1, [8]), (5, [16, 32]), (1000, [48])])
+def test_the_float_model_sees_more_images_only_while_a_class_is_rare(empty, monkeypatch, per_class, seen):
+    make_images("data", 48)
+    monkeypatch.setattr(judging, "JUDGED", 8)
+    monkeypatch.setattr(judging, "PER_CLASS", per_class)
+    model, config = loading.load(colour_net()), logitcache.ExportConfig(model="m", output="m.onnx", data="data")
+    images = ImageFinder(config, ["m"], [model]).training()
+    answers = Answers(model, [images], Compute(torch.device("cpu"), "fp32", WorkerOptions()))
+    assert len(answers.outputs) == len(answers.parts[0]) and len(answers.outputs) in seen
+    torch.testing.assert_close(answers.outputs, answers.of(model, np.arange(len(answers.outputs))))
 
 
 def test_a_rare_class_takes_its_turn_in_every_batch():
