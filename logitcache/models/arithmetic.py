@@ -47,7 +47,7 @@ def work_of(models: Sequence[Model]) -> Work:
 
     for model in models:
         kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-        suited = {} if _copy_of(model.module, {}) is None else int8_kernels.suited(model)
+        suited = set() if _copy_of(model.module, {}) is None else int8_kernels.suited(model)
         handles = [layer.register_forward_hook(count) for layer in model.module.modules() if isinstance(layer, kinds)]
         try:
             model.output_count()
@@ -101,24 +101,24 @@ def first_faithful(options: list[Compute], kind: OutputKind, answers: Callable[[
 def converted(model: Model, compute: Compute) -> Model | None:
     """A frozen copy that computes in this arithmetic by itself. None if the model is to run under autocast."""
     if compute.precision == "int8":
-        return _in_int8(model, compute)
+        return _in_int8(model)
     return _in_bf16(model) if (compute.device.type, compute.precision) == ("cpu", "bf16") else None
 
 
-def _in_int8(model: Model, compute: Compute) -> Model:
+def _in_int8(model: Model) -> Model:
     """Its classifier stays in fp32. The copy shares the weights."""
-    # Placed first: the biases come from a pass in float, whose last bits depend on the memory format.
-    model = replace(model, module=compute.place(fuse_bn.folded(model)))
+    model = replace(model, module=fuse_bn.folded(model))
     heads = [] if model.headless else [model.module.get_submodule(name) for name in hooks.classifiers(model.module)]
-    kept = {layer for head in heads for layer in head.modules()}
-    if not (makers := {layer: make for layer, make in int8_kernels.suited(model).items() if layer not in kept}):
+    if not (rounded := int8_kernels.suited(model) - {layer for head in heads for layer in head.modules()}):
         raise ConfigError(
             f"precision=int8 is for wide linear layers and convolutions, and {model.name} has none. Use precision=auto."
         )
     replaced: dict[int, Any] = {}
+    rounder = int8_kernels.Rounder()
     for layer in model.module.modules():
-        if layer in makers:
-            replaced[id(layer)] = makers[layer]()
+        if layer in rounded:
+            is_linear = isinstance(layer, nn.Linear)
+            replaced[id(layer)] = int8_kernels.Int8Linear(layer, rounder) if is_linear else int8_kernels.Int8Conv(layer)
         elif "gelutanh" in type(layer).__name__.lower():  # torch's exact one is faster, and int8 hides the difference
             replaced[id(layer)] = nn.GELU()
     if (module := _copy_of(model.module, replaced)) is None:

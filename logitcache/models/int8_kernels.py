@@ -4,16 +4,14 @@ In a linear layer, each token and each output channel has its own step. Transfor
 would take all of a token's levels. So inputs and weights are first turned by the same orthogonal matrix, which spreads
 those channels out and leaves the product as it was (Ashkboos et al., 2024).
 
-A convolution qualifies if it follows a ReLU, since its inputs can then have all 255 levels. As they have one sign,
-the weights' rounding errors add up, and the bias takes away what they come to on a built-in picture
-(Nagel et al., 2019).
+A convolution qualifies if it follows a ReLU, since its inputs can then have all 255 levels. As they have one sign, the
+weights' rounding errors add up. So the bias makes up for them at each picture's mean input (after Nagel et al., 2019).
 """
 
 import contextlib
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,27 +26,16 @@ FEWEST_FEATURES = 128  # narrower layers gain little, and suffer most
 ZERO = 128
 
 
-def suited(model: Model) -> dict[nn.Module, Callable[[], nn.Module]]:
-    """The layers that have a kernel here, each with what makes its int8 form."""
+def suited(model: Model) -> set[nn.Module]:
+    """The layers that have a kernel here."""
     layers = [each for each in model.module.modules() if not (each._forward_hooks or each._forward_pre_hooks)]
-    rounder, calls = Rounder(), defaultdict(list)
-
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        calls[layer].append((inputs[0].min() == 0, inputs[0].mean((0, 2, 3))))
-
+    lowest = defaultdict(set)
     if convolutions := list(filter(_is_wide_convolution, layers)):
         with contextlib.ExitStack() as handles:
-            for layer in convolutions:
-                handles.enter_context(layer.register_forward_pre_hook(note))
+            for each in convolutions:
+                handles.enter_context(each.register_forward_pre_hook(lambda m, x: lowest[m].add(float(x[0].min()))))
             model.try_on(model.example())
-    makers: dict[nn.Module, Callable[[], nn.Module]] = {
-        layer: functools.partial(Int8Linear, layer, rounder) for layer in filter(_is_wide_linear, layers)
-    }
-    for layer, own in calls.items():
-        rectified, means = zip(*own)
-        if all(rectified):
-            makers[layer] = functools.partial(Int8Conv, layer, torch.stack(means).mean(0))
-    return makers
+    return {*filter(_is_wide_linear, layers), *(each for each in convolutions if lowest[each] == {0})}
 
 
 def _is_wide_linear(layer: Any) -> bool:
@@ -131,15 +118,14 @@ class Int8Conv(_StandIn):
     """For inputs that are never negative. Each pixel has its own step if the kernel is 1×1, and else each picture."""
 
     @torch.no_grad()
-    def __init__(self, layer: Any, mean_input: Tensor) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__(layer)
         self._stride = layer.stride
         self._by_pixel = (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
         self._geometry = (1, 1) if self._by_pixel else layer.stride, layer.padding, layer.dilation, 1
         steps = weight_steps(layer.weight, _weight_levels())
         weight = (layer.weight / steps).round_().to(torch.int8).contiguous()
-        lost = (layer.weight - weight * steps).sum((2, 3)) @ mean_input
-        self._bias = (lost if layer.bias is None else lost + layer.bias)[:, None, None]
+        self._lost = (layer.weight.contiguous() - weight * steps).sum((2, 3))
         packed = torch.ops.onednn.qconv_prepack(weight, steps.flatten(), 1.0, 0, *self._geometry, None)
         self._weights = packed, steps.flatten(), torch.zeros(len(steps), dtype=torch.int64)
 
@@ -152,4 +138,5 @@ class Int8Conv(_StandIn):
         sums = torch.ops.onednn.qconv_pointwise(
             rounded, 1.0, 0, *self._weights, None, *self._geometry, 1.0, 0, torch.float32, "none", [], ""
         )
-        return torch.addcmul(self._bias, sums, steps.permute(0, 3, 1, 2), out=sums)
+        bias = nn.functional.linear(pixels.mean((1, 2)), self._lost, self.bias)[..., None, None]
+        return torch.addcmul(bias, sums, steps.permute(0, 3, 1, 2), out=sums)

@@ -55,13 +55,13 @@ def test_only_a_convolution_after_a_relu_is_rounded_and_each_picture_by_itself(k
     exact, found = model.try_on(model.examples()), rounded.try_on(model.examples())
     assert 0 < (found - exact).norm() < 0.012 * exact.norm()
     inputs = torch.rand(2, 128, 5, 5) * torch.tensor([1000, 1]).view(2, 1, 1, 1)
-    assert torch.equal(rounded.module[3](inputs)[1:], rounded.module[3](inputs[1:]))
+    assert torch.equal(rounded.module[3](inputs)[1], rounded.module[3](inputs[[1, 1]])[0])
 
 
 def test_a_convolutions_bias_makes_up_for_its_rounded_weights():
     layer, inputs = nn.Conv2d(128, 128, 1, bias=False), torch.ones(1, 128, 2, 2)
     layer.weight.data.fill_(0.001)[:, 0] = 1  # all but one round to 0
-    torch.testing.assert_close(Int8Conv(layer, torch.ones(128))(inputs), layer(inputs))
+    torch.testing.assert_close(Int8Conv(layer)(inputs), layer(inputs))
 
 
 def test_auto_takes_int8_and_check_is_as_sharp_as_in_fp32(wide, monkeypatch):
