@@ -45,13 +45,6 @@ class Batch:
         own = {name: records.pop(name) for name in ("samples", "labels", "partners", "partner_labels", "mix_ratio")}
         return cls(images[0], **own, other_images=images[1:], records=records, views=views, targets=targets)
 
-    @classmethod
-    def of_arrays(
-        cls, pixels: list[np.ndarray], facts: dict[str, np.ndarray], views: Views, targets: Targets | None
-    ) -> "Batch":
-        tensors = {name: torch.from_numpy(values) for name, values in facts.items()}
-        return cls.of(list(map(colours_first, pixels)), tensors, views, targets)
-
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -130,15 +123,16 @@ class Batch:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return self.with_tensors([change(tensor) for tensor in self.tensors()])
 
-    def copied(self, pinned: bool) -> "Batch":
-        """In memory of its own, since the workers' buffer is about to be used again."""
-        if pinned:
-            return self.map(lambda tensor: torch.empty_like(tensor, pin_memory=True).copy_(tensor))
-        # numpy copies on this thread; torch would wake its pool, which then spins on the workers' cores.
-        return self.map(lambda tensor: torch.from_numpy(tensor.numpy().copy("K")))
+
+def from_arrays(pixels: list[np.ndarray], facts: dict[str, np.ndarray], views: Views, targets: Targets | None) -> Batch:
+    """In the same memory, with the axes as torch orders them."""
+    images = [torch.from_numpy(each).movedim(-1, -3 if each.dtype == np.uint8 else -1) for each in pixels]
+    return Batch.of(images, {name: torch.from_numpy(values) for name, values in facts.items()}, views, targets)
 
 
-def colours_first(views: np.ndarray) -> Tensor:
-    """Rendered views as torch orders their axes, in the same memory."""
-    tensor = torch.from_numpy(views)
-    return tensor.movedim(-1, -3) if views.dtype == np.uint8 else tensor
+def copied(batch: Batch, pinned: bool) -> Batch:
+    """The batch in memory of its own, since the workers' buffer is about to be used again."""
+    if pinned:
+        return batch.map(lambda tensor: torch.empty_like(tensor, pin_memory=True).copy_(tensor))
+    # numpy copies on this thread; torch would wake its pool, which then spins on the workers' cores.
+    return batch.map(lambda tensor: torch.from_numpy(tensor.numpy().copy("K")))

@@ -196,12 +196,12 @@ class ViewLoader:
         self, windows: Iterable[Window], options: WorkerOptions, largest: Window | None = None
     ) -> Generator["Batch", None, None]:
         """Rendered on the CPU. No window may be larger than `largest`, which by default is the first."""
-        from logitcache.replay.batch import Batch
+        from logitcache.replay.batch import copied, from_arrays
 
         with contextlib.closing(self.arrays(windows, options, largest)) as rendered:
             for window, views, pixels, facts in rendered:
-                for batch in Batch.of_arrays(pixels, facts, views, self.targets).split(map(len, window.batches)):
-                    yield batch.copied(options.pinned) if options.workers or options.pinned else batch
+                for batch in from_arrays(pixels, facts, views, self.targets).split(map(len, window.batches)):
+                    yield copied(batch, options.pinned) if options.workers or options.pinned else batch
 
     def arrays(
         self, windows: Iterable[Window], options: WorkerOptions, largest: Window | None = None
