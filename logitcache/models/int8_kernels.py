@@ -117,10 +117,11 @@ class Int8Linear(_StandIn):
 class Int8Conv(_StandIn):
     """For inputs that are never negative. Each pixel has its own step if the kernel is 1×1, and else each picture."""
 
+    stride: tuple[int, int]
+
     @torch.no_grad()
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self._stride = layer.stride
         self._by_pixel = (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
         self._geometry = (1, 1) if self._by_pixel else layer.stride, layer.padding, layer.dilation, 1
         steps = weight_steps(layer.weight, _weight_levels())
@@ -132,7 +133,7 @@ class Int8Conv(_StandIn):
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> Tensor:
         pixels = inputs.permute(0, 2, 3, 1)
-        pixels = (pixels[:, :: self._stride[0], :: self._stride[1]] if self._by_pixel else pixels).contiguous()
+        pixels = (pixels[:, :: self.stride[0], :: self.stride[1]] if self._by_pixel else pixels).contiguous()
         steps = pixels.amax(3 if self._by_pixel else (1, 2, 3), keepdim=True).clamp_(min=1e-20) / 255
         rounded = torch.addcmul(torch.tensor(0.5), pixels, 1 / steps).to(torch.uint8).permute(0, 3, 1, 2)
         sums = torch.ops.onednn.qconv_pointwise(

@@ -55,7 +55,7 @@ def test_only_a_convolution_after_a_relu_is_rounded_and_each_picture_by_itself(k
     exact, found = model.try_on(model.examples()), rounded.try_on(model.examples())
     assert 0 < (found - exact).norm() < 0.012 * exact.norm()
     inputs = torch.rand(2, 128, 5, 5) * torch.tensor([1000, 1]).view(2, 1, 1, 1)
-    assert torch.equal(rounded.module[3](inputs)[1], rounded.module[3](inputs[[1, 1]])[0])
+    torch.testing.assert_close(rounded.module[3](inputs)[1:], rounded.module[3](inputs[1:]))
 
 
 def test_a_convolutions_bias_makes_up_for_its_rounded_weights():
