@@ -157,8 +157,7 @@ def _check(
     replayer = None
     if located:
         with findings.noting():
-            workers = processes.split_cores(processes.cores(), "cpu", config.workers)[0]
-            options = rerun.compute.worker_options if rerun else processes.WorkerOptions(workers, config.start_method)
+            options = rerun.compute.worker_options if rerun else _cpu_workers(config)
             replayer = verify.Replayer(config, store, located, options, part)
             if rerun and rerun.teacher:
                 rerun.compare(store, replayer, result.pixels)
@@ -172,6 +171,11 @@ def _check(
         result.embedding_error = comparison.figure("embedding_error")
         if problem_found := comparison.problem():
             findings.add(problem_found)
+
+
+def _cpu_workers(config: CheckConfig) -> processes.WorkerOptions:
+    workers, _ = processes.split_cores(processes.cores(), "cpu", config.workers)
+    return processes.WorkerOptions(workers, config.start_method)
 
 
 def _completeness(store: Grid, local: Local, findings: _Findings) -> None:
