@@ -16,6 +16,8 @@ from urllib.parse import quote, unquote
 
 from support import free_port
 
+from logitcache.cache import remote_shards
+
 FAULTS = ("503", "cut", "500", "drop", "429")
 
 
@@ -26,6 +28,13 @@ class Request(NamedTuple):
     fault: str | None
     query: str
     time: float
+
+
+def finish_fetching_ahead():
+    """Until then the spool's entries come and go, and the server's log grows."""
+    for thread in threading.enumerate():
+        if thread.name == remote_shards.THREAD_NAME:
+            thread.join()
 
 
 class WebServer(http.server.ThreadingHTTPServer):
@@ -52,6 +61,7 @@ class WebServer(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
+        finish_fetching_ahead()  # or it would go on into the next test's spool
         self.shutdown()
         self.server_close()
 

@@ -17,6 +17,7 @@ from logitcache.remote.url import Url
 AHEAD_SHARE = 0.25  # of the spool, which is what whole archives of images leave
 EPOCHS_AHEAD = 4  # as many as one decode usually serves
 FETCHES_AT_ONCE = 4
+THREAD_NAME = "fetching ahead"
 _TRIES = 3  # for a shard that arrives with the wrong hash
 
 Result = TypeVar("Result")
@@ -114,7 +115,7 @@ class Prefetcher:
         self._wanted = collections.deque(shard for shard in chosen if not shard.is_spooled())
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         for _ in range(min(FETCHES_AT_ONCE - len(self._threads), len(self._wanted))):
-            self._threads.append(threading.Thread(target=self._work, daemon=True))
+            self._threads.append(threading.Thread(target=self._work, name=THREAD_NAME, daemon=True))
             self._threads[-1].start()
 
     def _work(self) -> None:

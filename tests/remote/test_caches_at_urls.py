@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from servers import finish_fetching_ahead
 from support import STUDENT, Command, assert_same_cache, assert_same_weights, at, cli, kinds, make_images
 
 import logitcache
@@ -51,6 +52,7 @@ def test_a_killed_save_resumes_and_makes_a_half_uploaded_shard_again(bucket):
     resumed = cli(*given)
     assert resumed.json["new_records"] == 4 * 37 - 16 and "cut short" in resumed.stderr
     assert_same_cache("cache", f"{bucket.url}/c")
+    finish_fetching_ahead()
     bucket.front.log.clear()
     make_images("data", 6, seed=5)
     assert cli("save", "--cache", f"{bucket.url}/c", "--append").json["new_records"] == 5 * 6

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from servers import finish_fetching_ahead
 from support import STUDENT, assert_same_weights, cli, everything_in, free_port, log_lines, start_ranks
 
 import logitcache
@@ -48,6 +49,7 @@ def after(count, ending, fault):
 
 
 def assert_no_secret(*texts):
+    finish_fetching_ahead()
     assert not any(SECRET in text for text in texts)
     for path, data in everything_in("..").items():
         assert SECRET not in str(path) and SECRET.encode() not in (data or b""), path
@@ -62,6 +64,7 @@ def test_one_request_in_twenty_fails_and_the_weights_are_the_same(web, given, sp
     result = cli(*DISTILL, *given, *loader, "--output", "there")
     assert_same_weights("here", "there")
     assert sum(request.fault is not None for request in web.log) >= 5
+    finish_fetching_ahead()
     assert sum(path.stat().st_size for path in spool.rglob("*") if path.is_file()) <= 50_000
     assert read_yaml(Path("there/config.yaml"))["distill"]["cache"] == f"{web.url}/site"
     assert_no_secret(result.output)

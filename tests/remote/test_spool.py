@@ -3,12 +3,12 @@
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from servers import finish_fetching_ahead
 from support import assert_same_cache, flip_bit
 
 import logitcache
@@ -49,6 +49,7 @@ def test_what_a_killed_download_has_left_gives_its_room_back(web, shard_bytes, m
     left = spool.folder() / f"data-{'0' * 16}-{shard_bytes}.scratch"
     left.mkdir(parents=True)
     assert_same_cache("cache", f"{web.url}/site", pixels=False, atol=0)
+    finish_fetching_ahead()
     assert not left.exists() and held() <= 1.5 * shard_bytes
 
 
@@ -56,11 +57,8 @@ def test_later_epochs_are_fetched_ahead(web, shard_bytes):
     cache = logitcache.Cache(f"{web.url}/site")
     assert not web.asked(".mdb")
     cache.records(0)
-    deadline = time.monotonic() + 60
-    # A folder with a suffix is still being filled.
-    while sum(not path.suffix for path in spool.folder().glob("shard-*")) < 5 or len(web.asked(".mdb")) < 5:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    finish_fetching_ahead()
+    assert len(web.asked(".mdb")) == 5
     cache.records(4)
     assert len(web.asked(".mdb")) == 5
 
@@ -69,6 +67,7 @@ def test_a_damaged_or_evicted_copy_is_fetched_again(web, shard_bytes):
     expected = logitcache.Cache().records(0).probs
     logitcache.Cache(f"{web.url}/site").records(0)
     for mishap in (flip_bit, lambda path: shutil.rmtree(path.parent)):
+        finish_fetching_ahead()
         mishap(next(spool.folder().glob("*/*-e00000-*.mdb")))
         np.testing.assert_array_equal(logitcache.Cache(f"{web.url}/site").records(0).probs, expected)
 
