@@ -21,6 +21,7 @@ from logitcache.console import printable
 from logitcache.errors import CacheError, LogitcacheError
 
 INTERRUPTED = 130
+FULL_COLLECTION_EVERY = 100  # middle ones. At Python's 10, models' own imports and tracing lose a second to them.
 
 
 def run(
@@ -54,6 +55,7 @@ def _imported(name: str) -> ModuleType:
         try:
             importlib.import_module(name)
             gc.freeze()
+            gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
         finally:
             gc.enable()
     return sys.modules[name]

@@ -35,10 +35,10 @@ class Work(NamedTuple):
 
     macs: int
     outputs: int
-    int8_macs: int  # those of the layers that have int8 kernels
+    int8_macs: int  # those of the frozen layers that have int8 kernels
 
 
-def work_of(models: Sequence[Model]) -> Work:
+def work_of(models: Sequence[Model], is_frozen: bool = True) -> Work:
     counts = [(0, 0, 0)]
 
     def count(layer: Any, _: Any, output: Tensor) -> None:
@@ -47,7 +47,7 @@ def work_of(models: Sequence[Model]) -> Work:
 
     for model in models:
         kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-        suited = set() if _copy_of(model.module, {}) is None else int8_kernels.suited(model)
+        suited = int8_kernels.suited(model) if is_frozen and hooks.can_be_copied(model.module) else set()
         handles = [layer.register_forward_hook(count) for layer in model.module.modules() if isinstance(layer, kinds)]
         try:
             model.output_count()
@@ -61,7 +61,7 @@ def fastest(models: Sequence[Model], compute: Compute) -> Compute:
     """Settles `precision=auto` for training on a CPU."""
     if not compute.choices:
         return compute
-    return next(each for each in candidates(work_of(models), compute) if each.precision != "int8")
+    return candidates(work_of(models, is_frozen=False), compute)[0]
 
 
 def candidates(work: Work, compute: Compute) -> list[Compute]:
@@ -121,17 +121,9 @@ def _in_int8(model: Model) -> Model:
             replaced[id(layer)] = int8_kernels.Int8Linear(layer, rounder) if is_linear else int8_kernels.Int8Conv(layer)
         elif "gelutanh" in type(layer).__name__.lower():  # torch's exact one is faster, and int8 hides the difference
             replaced[id(layer)] = nn.GELU()
-    if (module := _copy_of(model.module, replaced)) is None:
+    if not hooks.can_be_copied(model.module):
         raise ConfigError(f"precision=int8 needs a copy of {model.name}, which cannot be made. Use precision=auto.")
-    return replace(model, module=module)
-
-
-def _copy_of(module: nn.Module, replaced: dict[int, Any]) -> nn.Module | None:
-    """It shares the weights, and has other layers in place of those with these ids."""
-    try:
-        return copy.deepcopy(module, {id(tensor): tensor for tensor in module.parameters()} | replaced)
-    except (TypeError, RuntimeError):
-        return None
+    return replace(model, module=hooks.sharing_copy(model.module, replaced))
 
 
 def _in_bf16(model: Model) -> Model | None:

@@ -71,13 +71,26 @@ def _examined(model: Model) -> tuple[int, Tensor]:
     return features(seen, names).shape[1], outputs
 
 
+def sharing_copy(module: nn.Module, replaced: dict[int, Any]) -> nn.Module:
+    """It shares the weights, and has other layers in place of those with these ids."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in module.parameters()} | replaced)
+
+
+def can_be_copied(module: nn.Module) -> bool:
+    try:
+        sharing_copy(module, {})
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def with_features(model: Model, *, shares_weights: bool = False) -> Model:
     """A copy whose outputs are the logits and then the features. The hook is pure, so it compiles and exports.
 
     One that `shares_weights` must stay on the model's device.
     """
     size, expected = _examined(model)
-    module = copy.deepcopy(model.module, {id(each): each for each in model.module.parameters() if shares_weights})
+    module = sharing_copy(model.module, {}) if shares_weights else copy.deepcopy(model.module)
     for name in classifiers(module):
         module.get_submodule(name).register_forward_hook(lambda _, x, logits: torch.cat([logits, x[0]], 1))
     widened = replace(model, module=module)
@@ -92,11 +105,11 @@ def with_features(model: Model, *, shares_weights: bool = False) -> Model:
 
 def offers_embeddings(teachers: Sequence[Model]) -> bool:
     """Whether these are one classifier, whose features can be had beside its logits."""
-    if len(teachers) > 1 or teachers[0].headless:
+    if len(teachers) > 1 or teachers[0].headless or not can_be_copied(teachers[0].module):
         return False
     try:
         with_features(teachers[0], shares_weights=True)
-    except (ConfigError, TypeError, RuntimeError):  # the last two are from a module that cannot be copied
+    except ConfigError:
         return False
     return True
 

@@ -117,14 +117,22 @@ def killed_after(count):
 
 
 @pytest.mark.slow
-def test_it_resumes_from_a_kill_at_the_end_of_each_step(pile):
-    command = [*BUILD, "--teacher", "teacher"]
-    for _ in range(12):
+@pytest.mark.parametrize("route", ["teacher", "probe"])
+def test_it_resumes_from_a_kill_at_the_end_of_each_step(pile, route):
+    from text_image import make_text_image
+
+    command, steps = [*BUILD, "--teacher", "teacher"], {"timing", "teacher", "student", "export", "shipped"}
+    if route == "probe":
+        make_text_image("towers")
+        command = [*BUILD, "--teacher", "towers", "--class-names", "blue,green,red", "--data", "sorted"]
+        steps |= {"probe", "targets"}
+    endings = []
+    while 0 not in endings:
         killed = Command(*command, prepare=functools.partial(killed_after, 2))
         killed.process.join(120)
-        if killed.process.exitcode == 0:
-            break
-    assert {"timing", "teacher", "student", "shipped"} <= json.loads(Path("m-project/build.json").read_text()).keys()
+        endings.append(killed.process.exitcode)
+        assert endings[-1] in (0, -signal.SIGKILL) and len(endings) < 20
+    assert len(endings) > len(steps) and steps <= json.loads(Path("m-project/build.json").read_text()).keys()
     assert not ran(cli(*command).json) and cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 80
 
 
