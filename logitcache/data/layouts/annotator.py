@@ -1,7 +1,5 @@
 """Labels and splits from tables that lie among the images: metadata.csv, val_annotations.txt, train.txt, ..."""
 
-import functools
-import itertools
 import posixpath
 from collections.abc import Collection, Sequence
 
@@ -9,13 +7,12 @@ from logitcache.config.data import DataConfig
 from logitcache.data import decisions, splits, tags
 from logitcache.data.class_names import canonical
 from logitcache.data.doubts import Doubt
-from logitcache.data.layouts import folder_tree
+from logitcache.data.layouts.annotations import Annotations
 from logitcache.data.layouts.label_files import LabelFile, Unused
 from logitcache.data.listing import Root
 from logitcache.data.source import Contents, Notes, is_sample
 from logitcache.data.tables import label_columns, table_files
 from logitcache.data.tables.column_titles import LABEL_TITLES, is_about_guess, is_guess, plain_title
-from logitcache.data.tables.row_matching import Finder, loose_name
 from logitcache.data.tables.table_files import Column, Table
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
@@ -25,7 +22,6 @@ _FLAGS_BY_ID = "train_test_split.txt"  # as in CUB-200 and NABirds: an id of ima
 _PARTITION = "list_eval_partition."  # as in CelebA: an image, and the number of its split
 _NUMBERED_SPLITS = {"0": splits.TRAIN, "1": splits.VALIDATION, "2": splits.TEST}
 _ANEW = "To read the data anew, set label_column."
-_WAY_OUT = "Give one list as the data, or set label_column=folder to go by the folders alone."
 _WHICH = "Set label_column to the title of its column, or to `folder`."
 
 
@@ -41,18 +37,10 @@ class Annotator:
         self.settings = settings
         self.wanted = settings.label_column
         self.notes = notes
-        self._labels: dict[int, tuple[Label, str]] = {}  # by image: the label and the file that gave it
-        self._splits: dict[int, tuple[str, str]] = {}
+        self.given = Annotations(trees)
         self._ids: dict[str, int] = {}  # the image for each id of a table that numbers the paths
-        self._described: list[LabelFile] = []  # metadata files, which name all the images below them
-        self._named: set[int] = set()  # the images that some table has a row for
         self._absent: list[tuple[LabelFile, list[str], int]] = []  # names that fit no image, and how many did
         self.unused: list[Unused] = []
-
-    @property
-    def trains_on_the_rest(self) -> bool:
-        """Whether the tables name only held-out images, so that all others are taken for training."""
-        return bool(self._splits) and all(split != splits.TRAIN for split, _ in self._splits.values())
 
     def apply(self, files: Sequence[LabelFile]) -> None:
         reports = []
@@ -66,11 +54,11 @@ class Annotator:
         for file, table in reports:
             with decisions.about(file.path):
                 self._record(file, is_used=self._apply_report(file, table))
-        self.notes.warnings += [self._about_absent(*each) for each in self._absent]
+        self.notes.warnings += [self.given.about_absent(*each) for each in self._absent]
         self._name_split_files()
         gives_way = decisions.settle("a folder that is no class gives way", not self.earlier)
-        if self._labels or self._splits:
-            self._write(self._overruled() if gives_way else set())
+        if self.given.labels or self.given.splits:
+            self.given.write(self.given.overruled() if gives_way else set())
 
     def hold_out(self, files: Sequence[LabelFile]) -> None:
         """For data whose labels are not wanted: marks only the validation and test images, and is never stopped."""
@@ -83,32 +71,18 @@ class Annotator:
                     self.unused.append(Unused(file, f"it cannot be used: {error}"))
                     is_used = False
                 self._record(file, is_used=is_used)
-        self._splits = {number: found for number, found in self._splits.items() if found[0] in splits.HELD_OUT}
+        self.given.splits = {
+            number: found for number, found in self.given.splits.items() if found[0] in splits.HELD_OUT
+        }
         self._name_split_files()
-        for number, (split, _) in self._splits.items():
-            _, contents, n = self._images[number]
+        for number, (split, _) in self.given.splits.items():
+            _, contents, n = self.given.images[number]
             if contents.splits[n] in (None, splits.TRAIN):
                 contents.splits[n] = split
 
     def _name_split_files(self) -> None:
-        if origins := sorted({origin for _, origin in self._splits.values()}):
+        if origins := sorted({origin for _, origin in self.given.splits.values()}):
             self.notes.facts.append(f"Splits are read from {some(origins)}.")
-
-    @functools.cached_property
-    def _images(self) -> list[tuple[Root, Contents, int]]:
-        return [(root, contents, n) for root, contents in self.trees for n in range(len(contents.keys))]
-
-    @functools.cached_property
-    def _finder(self) -> Finder:
-        return Finder([root.prefix + contents.keys[n] for root, contents, n in self._images])
-
-    @functools.cached_property
-    def _known(self) -> set[str]:
-        return {canonical(name) for _, contents in self.trees for name in tags.classes_in(contents.labels)}
-
-    @functools.cached_property
-    def _folders_are_classes(self) -> bool:
-        return folder_tree.are_classes(self._known)
 
     def _read(self, file: LabelFile) -> Table | None:
         if not file.is_readable:
@@ -154,11 +128,11 @@ class Annotator:
         rows = (self._match(file, table) or (images, {}))[1]
         filled = {row: number for row, number in rows.items() if any(column.values[row] for column in labels.columns)}
         if not to_fill_in:  # the other reports copy the labels, which may have been corrected since
-            filled = {row: number for row, number in filled.items() if not self._label(number)}
+            filled = {row: number for row, number in filled.items() if not self.given.label(number)}
         rows = rows if split_column else filled
         if not rows or self._comes_too_late(file, rows.values(), gives_splits=bool(split_column or file.split)):
             return False
-        self._set_splits(file, rows, row_splits)
+        self.given.set_splits(file, rows, row_splits)
         if filled:
             self._read_labels(file, labels, filled)
         return True
@@ -179,17 +153,17 @@ class Annotator:
             return False
         if len(table.columns) == 2 and images is table.columns[1]:
             self._ids |= {str(table.columns[0].values[row]): number for row, number in rows.items()}
-        self._set_splits(file, rows, row_splits)
+        self.given.set_splits(file, rows, row_splits)
         if not gives_splits and splits.mentions_split(file.name):
             self.unused.append(Unused(file, "no column of it says train, validation or test.", table.only(images)))
         self._read_labels(file, table.without(images).without(split_column), rows)
-        self._named.update(rows.values())
+        self.given.named.update(rows.values())
         if absent := [str(value) for row, value in enumerate(images.values) if row not in rows]:
             self._absent.append((file, absent, len(rows)))
         if file.is_metadata:
-            self._described.append(file)
+            self.given.described.append(file)
             for number in rows.values():
-                self._labels.setdefault(number, (self._own_label(number), file.path))
+                self.given.labels.setdefault(number, (self.given.own_label(number), file.path))
         return True
 
     def _match(self, file: LabelFile, table: Table) -> tuple[Column, dict[int, int]] | None:
@@ -197,13 +171,15 @@ class Annotator:
         images = table.path_column()
         by_id = images is None
         if by_id and (table.length > 1 or file.is_metadata or file.split):
-            images = self._finder.id_column(table)
+            images = self.given.finder.id_column(table)
         if images is None:
-            reason = f"no column of it names the images, such as {self._example}." if table.length else "it is empty."
+            reason = (
+                f"no column of it names the images, such as {self.given.example}." if table.length else "it is empty."
+            )
             self.unused.append(Unused(file, reason, table))
             return None
         try:
-            found = self._finder.find_all(table, images, file.split, posixpath.dirname(file.path))
+            found = self.given.finder.find_all(table, images, file.split, posixpath.dirname(file.path))
         except ConfigError as error:
             if file.split or label_columns.find_splits(table, None)[0] or not self._is_optional(file):
                 raise
@@ -212,111 +188,57 @@ class Annotator:
         rows = {row: number for row, number in enumerate(found) if number is not None}
         first = str(images.values[0])
         if not rows:
-            reason = f"its paths, such as {first}, fit none of the images, such as {self._example}."
+            reason = f"its paths, such as {first}, fit none of the images, such as {self.given.example}."
             self.unused.append(Unused(file, f"{reason} Correct its folders, or keep only the files' names.", table))
             return None
         # A short table of numbers, such as one of class names, matches images called 0.jpg and 1.jpg by chance.
         is_expected = "used" in decisions.stored() or (file.split and not file.is_of_a_run)
-        if by_id and not is_expected and first.isdecimal() and self._is_sparse(rows):
+        if by_id and not is_expected and first.isdecimal() and self.given.is_sparse(rows):
             self.unused.append(Unused(file, "its numbers name so few images that they may do so by chance.", table))
             return None
         return images, rows
-
-    @property
-    def _example(self) -> str:
-        return next((root.prefix + contents.keys[0] for root, contents in self.trees if contents.keys), "1.jpg")
-
-    def _own_label(self, number: int) -> Label:
-        """By its folder, or by a file of its own."""
-        _, contents, n = self._images[number]
-        return contents.labels[n]
-
-    def _label(self, number: int) -> Label:
-        return self._own_label(number) or self._labels.get(number, (None,))[0]
-
-    def _about_absent(self, file: LabelFile, names: list[str], found: int) -> str:
-        """Rows for images that have been deleted do no harm. Rows that misspell an image's name do."""
-        text = f"{len(names):,} image(s) of {file.path} are not there: {some(names, 3)}."
-        if not any(origin == file.path for _, origin in itertools.chain(self._labels.values(), self._splits.values())):
-            return text
-        meant = [self._loosely_unnamed[name] for name in map(loose_name, names) if name in self._loosely_unnamed]
-        if not meant and min(len(names), len(self._unnamed)) <= found:
-            return text
-        return Doubt(
-            f"{text} They may be some that no table names: {some(meant or self._unnamed, 3)}. Correct the rows."
-        )
-
-    @functools.cached_property
-    def _unnamed(self) -> list[str]:
-        """The images for training that no table has a row for."""
-        return [
-            self._finder.keys[number]
-            for number, (_, contents, n) in enumerate(self._images)
-            if number not in self._named and contents.splits[n] in (None, splits.TRAIN)
-        ]
-
-    @functools.cached_property
-    def _loosely_unnamed(self) -> dict[str, str]:
-        return {loose_name(key): key for key in self._unnamed}
 
     def _comes_too_late(self, file: LabelFile, numbers: Collection[int], *, gives_splits: bool) -> bool:
         """Whether a table that has been added names images whose label or split was decided without it."""
         if not self.earlier or "used" in decisions.stored():
             return False
         for number in numbers:
-            _, contents, n = self._images[number]
-            is_earlier = posixpath.dirname(self._finder.keys[number]) in self.earlier
-            if is_earlier and (self._label(number) or (gives_splits and contents.splits[n] not in splits.HELD_OUT)):
+            _, contents, n = self.given.images[number]
+            is_earlier = posixpath.dirname(self.given.finder.keys[number]) in self.earlier
+            if is_earlier and (
+                self.given.label(number) or (gives_splits and contents.splits[n] not in splits.HELD_OUT)
+            ):
                 self.notes.warnings.append(f"{file.path} is not used: the cache reads those images without it. {_ANEW}")
                 return True
         return False
 
     def _is_optional(self, file: LabelFile) -> bool:
         """Class folders need no table, so doubt about one beside them stops nothing."""
-        return self._folders_are_classes and not file.is_metadata and not self.wanted
+        return self.given.folders_are_classes and not file.is_metadata and not self.wanted
 
     def _apply_flags(self, file: LabelFile, table: Table) -> bool:
         pairs = list(zip(*(column.values for column in table.columns)))
         if len(table.columns) != 2 or not all(name in self._ids and flag in ("0", "1") for name, flag in pairs):
             return False
         for name, flag in pairs:
-            self._set_split(self._ids[name], splits.TRAIN if flag == "1" else splits.TEST, file)
+            self.given.set_split(self._ids[name], splits.TRAIN if flag == "1" else splits.TEST, file)
         return True
 
-    def _is_sparse(self, rows: dict[int, int]) -> bool:
-        folders = {posixpath.dirname(self._finder.keys[number]) for number in rows.values()}
-        return 2 * len(rows) < sum(posixpath.dirname(key) in folders for key in self._finder.keys)
-
-    def _set_splits(self, file: LabelFile, rows: dict[int, int], row_splits: Sequence[str | None]) -> None:
-        by_name = file.split
-        for row, number in rows.items():
-            if split := row_splits[row] or by_name:
-                self._set_split(number, split, file)
-
-    def _set_split(self, number: int, split: str, file: LabelFile) -> None:
-        if split == splits.TRAINVAL:
-            self._splits.setdefault(number, (splits.TRAIN, file.path))
-            return
-        earlier, origin = self._splits.setdefault(number, (split, file.path))
-        if earlier != split and splits.TRAIN in (earlier, split):
-            key = self._finder.keys[number]
-            raise ConfigError(f"{key} is for {earlier} in {origin}, and for {split} in {file.path}. {_WAY_OUT}")
-
     def _read_labels(self, file: LabelFile, table: Table, rows: dict[int, int]) -> None:
-        before = {row: self._own_label(number) for row, number in rows.items()}
+        before = {row: self.given.own_label(number) for row, number in rows.items()}
         # A folder that one split's list fills, such as val_256, is that split's home and no class.
-        is_home = file.split and len(set(before.values())) == 1 and not self._is_sparse(rows)
+        is_home = file.split and len(set(before.values())) == 1 and not self.given.is_sparse(rows)
         by_folder = any(before.values())
         named = any(self.wanted in (column.title, str(column.number)) for column in table.columns)
         gives_labels = decisions.stored().get("gives labels")
         if gives_labels is False or (self.wanted and not named and not file.is_metadata):
             return
-        guess = not by_folder or not self._folders_are_classes or bool(is_home)
+        guess = not by_folder or not self.given.folders_are_classes or bool(is_home)
         guess = guess or self.settings.lists_tags
         repeated = len(set(rows.values())) < len(rows)
         try:
             labels = label_columns.find_labels(
-                table, self.settings, self.notes, known=self._known, guess=guess, repeated=repeated
+                table, self.settings, self.notes, known=self.given.known, guess=guess, repeated=repeated
             )
         except ConfigError as error:
             if gives_labels or not by_folder or not self._is_optional(file):
@@ -336,34 +258,18 @@ class Annotator:
         is_plain = not by_folder or named or divides_home or has_tags
         if not decisions.once("gives labels", lambda: bool(is_plain or self._overrules_folders(file, pairs))):
             return
-        self._set_labels(file, [(number, labels.values[row]) for row, number in rows.items()])
+        self.given.set_labels(
+            file, [(number, labels.values[row]) for row, number in rows.items()], lists_tags=self.settings.lists_tags
+        )
         for _, contents in self.trees:
             contents.labelled_by = contents.labelled_by or f"{labels.origin} of {file.path}"
             contents.class_order = contents.class_order or labels.class_order
-
-    def _set_labels(self, file: LabelFile, rows: list[tuple[int, Label]]) -> None:
-        """In multi-label data an image has the tags of all its rows."""
-        own: dict[int, Label] = {}
-        conflicts: dict[int, str] = {}
-        for number, label in rows:
-            earlier = own.setdefault(number, label)
-            if self.settings.lists_tags:
-                own[number] = tags.united(earlier, label)
-            elif not tags.same(earlier, label):
-                conflicts[number] = f"{self._finder.keys[number]} is both '{earlier}' and '{label}' in {file.path}."
-        if conflicts:
-            raise tags.second_labels(next(iter(conflicts.values())), len(conflicts), len(own), separator="none")
-        for number, label in own.items():
-            earlier, origin = self._labels.setdefault(number, (label, file.path))
-            if not tags.same(earlier, label):
-                key = self._finder.keys[number]
-                raise ConfigError(f"{key} is '{earlier}' in {origin}, and '{label}' in {file.path}. {_WAY_OUT}")
 
     def _overrules_folders(self, file: LabelFile, pairs: set[tuple[Label, Label]]) -> bool:
         """`pairs` holds each image's class by its folder and by the table."""
         folders = {canonical(str(folder or "")) for folder, _ in pairs}
         stated = {canonical(str(label or "")) for _, label in pairs}
-        if file.is_metadata or not self._folders_are_classes:
+        if file.is_metadata or not self.given.folders_are_classes:
             return True
         if len(pairs) == len(folders) == len(stated):  # the same classes under other names
             return False
@@ -374,27 +280,6 @@ class Annotator:
             f"The folders give the classes {some(sorted(folders), 3)}, and {file.path} "
             f"gives {some(sorted(stated), 3)}. {_WHICH}"
         )
-
-    def _overruled(self) -> set[Label]:
-        """Folders such as photos/, which tables have shown to be no class even for the images that they leave out."""
-        if self._folders_are_classes:
-            return set()
-        return {self._own_label(number) for number in self._labels} - {label for label, _ in self._labels.values()}
-
-    def _write(self, overruled: set[Label]) -> None:
-        rest = splits.TRAIN if self.trains_on_the_rest else splits.LEFT_OUT
-        described = tuple(posixpath.join(posixpath.dirname(file.path), "") for file in self._described)
-        for number, (_, contents, n) in enumerate(self._images):
-            if number in self._labels:
-                contents.labels[n] = self._labels[number][0]
-            elif self._finder.keys[number].startswith(described):
-                contents.splits[n] = splits.LEFT_OUT
-            elif contents.labels[n] in overruled:
-                contents.labels[n] = None
-            if contents.splits[n] in (None, splits.TRAIN) and number in self._splits:
-                contents.splits[n] = self._splits[number][0]
-            elif contents.splits[n] is None and self._splits:
-                contents.splits[n] = rest
 
 
 def _in_order(files: Sequence[LabelFile]) -> list[LabelFile]:
