@@ -116,6 +116,13 @@ def test_it_is_used_except_with_autocast_or_checkpointing():
     cpu_forward.forward(network, images).sum().backward()
 
 
+@pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_convnext"])
+def test_gradients_have_the_strides_that_ddp_expects(name):
+    network = timm.create_model(name).to(memory_format=torch.channels_last)
+    cpu_forward.forward(network, maps(2, 3, 64, 64)).sum().backward()
+    assert not [name for name, each in network.named_parameters() if each.grad.stride() != each.stride()]
+
+
 def test_hooks_see_what_they_would_have_seen():
     block, inputs = unsettled(InvertedResidual(8, 8, 5, exp_ratio=3, act_layer=nn.Hardswish)), maps(4, 8, 6, 6)
     for name, _ in block.named_modules():

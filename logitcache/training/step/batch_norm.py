@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from logitcache.training.step import pixel_rows
-from logitcache.training.step.convolutions import convolve, gradients, is_pointwise
+from logitcache.training.step.convolutions import as_gradient_of, convolve, gradients, is_pointwise
 
 NORM_PRODUCTS = 24  # BatchNorm's passes over one value take as long as this many products within a matrix product
 FEW_CHANNELS = 32
@@ -90,12 +90,13 @@ class _ByCovariance(torch.autograd.Function):
         inverse = (variance + norm.eps).rsqrt()
         scale = weight * inverse
         maps = pixel_rows.as_maps(centred, inputs)
-        context.save_for_backward(maps, matrix, crossed, inverse, scale)
+        context.save_for_backward(maps, kernel, crossed, inverse, scale)
         return nn.functional.conv2d(maps, kernel * scale.view(-1, 1, 1, 1), bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
-        maps, matrix, crossed, inverse, scale = context.saved_tensors
+        maps, kernel, crossed, inverse, scale = context.saved_tensors
+        matrix = kernel.flatten(1)
         folded, centred = matrix * scale[:, None], pixel_rows.of(maps)
         of_maps, of_folded = gradients(gradient, maps, folded[:, :, None, None])
         of_folded, of_bias = of_folded.flatten(1), pixel_rows.long(gradient).sum(0).sum(0)
@@ -105,4 +106,4 @@ class _ByCovariance(torch.autograd.Function):
         rows = pixel_rows.long(of_maps)
         rows.flatten(0, 1).addmm_(centred, matrix.T @ (matrix * slope), alpha=-1 / len(centred))
         rows.sub_(pixel_rows.along(rows, of_bias @ folded / len(centred)))
-        return pixel_rows.as_maps(rows, maps), of_matrix[:, :, None, None], of_weight, of_bias, None
+        return pixel_rows.as_maps(rows, maps), as_gradient_of(kernel, of_matrix), of_weight, of_bias, None

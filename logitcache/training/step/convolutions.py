@@ -50,6 +50,13 @@ def gradients(
     )[:2]
 
 
+def as_gradient_of(weight: Tensor, values: Tensor) -> Tensor:
+    """DDP wants a gradient to have its weight's strides even along the sides of length 1, where they mean nothing."""
+    values = values.view_as(weight)
+    sides = zip(weight.shape, weight.stride(), values.stride())
+    return values.as_strided(weight.shape, [wanted if length == 1 else own for length, wanted, own in sides])
+
+
 def _product_pays(conv: nn.Conv2d, inputs: Tensor) -> bool:
     """oneDNN reorders the weights in every call. But on AMD's processors it alone uses AVX-512."""
     if inputs.shape[2:] == (1, 1):
@@ -71,7 +78,7 @@ class _Product(torch.autograd.Function):
         (inputs, weight), wanted, rows = context.saved_tensors, context.needs_input_grad, pixel_rows.of(gradient)
         return (
             pixel_rows.as_maps(rows @ weight.flatten(1), inputs) if wanted[0] else None,
-            (rows.T @ pixel_rows.of(inputs)).view_as(weight) if wanted[1] else None,
+            as_gradient_of(weight, rows.T @ pixel_rows.of(inputs)) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
         )
 
@@ -109,7 +116,7 @@ def _weight_gradient(gradient: Tensor, inputs: Tensor, weight: Tensor, stride: i
         met = _window(inputs, rows, left, span)
         strip = weight.new_empty(len(weight), 1, size, columns)
         strips.append(gradients(gradient, met, strip, stride, (padding - rows, 0), (False, True))[1])
-    return torch.cat(strips, 3)[..., :size]
+    return as_gradient_of(weight, torch.cat(strips, 3)[..., :size])
 
 
 def _window(inputs: Tensor, rows: int, left: int, span: int) -> Tensor:
