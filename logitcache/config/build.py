@@ -38,6 +38,8 @@ class BuildConfig(RuntimeConfig, DataConfig):
     """The pretrained timm models to choose from, the most promising first. Default: a ConvNeXt and two MobileNets."""
     max_loss: Amount = 1.0
     """Points of accuracy that int8 may lose."""
+    must_beat_chance: bool = True
+    """Fail, and write no file, if the student's score could be luck."""
     seed: Seed = 0
     """Seed of the student."""
 

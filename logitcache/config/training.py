@@ -131,6 +131,8 @@ class ValidationConfig(Settings):
     """Share held out for validation, copies together. Default: a tenth, if there are no other validation images."""
     score_learnt: Changeable[bool] = False
     """Also validate on images that are training images too, or copies of them."""
+    must_beat_chance: Changeable[bool | None] = None
+    """Fail, and export nothing, if the best score could be luck. Default: if the run chose its own length."""
     restrict_classes: bool = False
     """Validate over the validation data's classes only, ignoring the model's other outputs."""
     recalibrate_bn: Annotated[int, Field(ge=0)] = 0

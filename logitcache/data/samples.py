@@ -129,6 +129,11 @@ class Samples:
         positions = np.arange(len(self))[chosen]
         return replace(self, rows=self.rows[positions], keys=Keys.of([self.keys[n] for n in positions.tolist()]))
 
+    def without_labels(self) -> Self:
+        rows = self.rows.copy()
+        rows["label"] = -1
+        return replace(self, rows=rows, classes=[], tag_sets=None)
+
     @property
     def is_tagged(self) -> bool:
         return self.tag_sets is not None

@@ -41,7 +41,7 @@ def is_luck(standing: Standing, images: int) -> bool:
     return images >= FEWEST_IMAGES and not is_believed(score) and is_believed(chance + USABLE * (1 - chance))
 
 
-def failure(standing: Standing, images: int, epochs: int) -> str | None:
+def failure(standing: Standing, images: int) -> str | None:
     """What to tell of a run whose score is luck."""
     if not is_luck(standing, images):
         return None
@@ -50,5 +50,5 @@ def failure(standing: Standing, images: int, epochs: int) -> str | None:
         f"The model is no better than chance, so none is exported: its {metric} on {images:,} held-out images is "
         f"{score:.0%}, and guessing gets {chance:.0%}. Likely causes: labels or a teacher that do not go with the "
         "images, an --img-size too small to show the difference, a flip or crop that changes the class (-c gentle), "
-        f"or too little data to learn from scratch. To export it anyway, run this again with --epochs {epochs}."
+        "or too little data to learn from scratch. To export it anyway: --set must_beat_chance=false"
     )

@@ -50,9 +50,7 @@ class Images:
         return replace(self, samples=self.samples.take(np.arange(min(count, len(self)))))
 
     def without_labels(self) -> "Images":
-        rows = self.samples.rows.copy()
-        rows["label"] = -1
-        return replace(self, samples=replace(self.samples, rows=rows))
+        return replace(self, samples=self.samples.without_labels())
 
     def batches(self, model: Model, size: int) -> Iterator[Tensor]:
         """Of a sound or a video, they hold the middle clip."""

@@ -124,6 +124,8 @@ class _Test:
         )
         self._held = shares.held_out_from([model.notes], self._all, self._roots, config.val_fraction)
         given = self._all.take(self._held) if config.val_fraction else self._all
+        if config.cache is not None and (given.rows["label"] < 0).any():  # a labelled part is seldom typical
+            given = given.without_labels()
         learnt = None if config.score_learnt else Learnt.of_models([model.notes])
         self._samples = unseen(given, self._roots, learnt, model.name)
         audible.require(model, self._samples, self._roots, config)

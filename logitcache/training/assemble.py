@@ -89,7 +89,7 @@ class Prepared:
     run: Run
     stream: ViewStream
     begin: Callable[[], None]  # starts it in its folder, or resumes it
-    chose_length: bool
+    must_beat_chance: bool
 
 
 def prepare(
@@ -170,7 +170,7 @@ def prepare(
         elif has_floor and run.evaluator.validation and all(each.keeps_floor for each in run.evaluator.transforms):
             run.validate_or_save(checkpoint=False)
 
-    return Prepared(run, stream, begin, chose_length)
+    return Prepared(run, stream, begin, chose_length if config.must_beat_chance is None else config.must_beat_chance)
 
 
 def _learnt(spec: RunSpec) -> Learnt:

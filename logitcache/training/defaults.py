@@ -30,6 +30,7 @@ def as_begun(config: Config, resumed: dict[str, Any] | None) -> Config:
     if not resumed:
         return config
     keys = (set(resumed["chosen"]) & resumed["identity"].keys()) - config.model_fields_set
+    keys -= {"val_fraction"} if config.val is not None else set()  # which would hide that the images are others
     begun = TrainerConfig(**{key: resumed["identity"][key] for key in keys})
     return config.model_copy(update={key: getattr(begun, key) for key in keys})
 

@@ -54,7 +54,7 @@ def fit_together(jobs: Sequence[Job], compute: Compute, world: World) -> list[Tr
         for stream, names in passes.items():
             failed |= _train({name: runs[name] for name in names}, stream, compute, world)
         for name, run in runs.items():
-            if name not in failed and prepared[name].chose_length and (error := run.no_better_than_chance()):
+            if name not in failed and prepared[name].must_beat_chance and (error := run.no_better_than_chance()):
                 failed[name] = error
             if name in failed:
                 run.folder.withdraw_model()

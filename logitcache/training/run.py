@@ -128,7 +128,7 @@ class Run:
         validation, scores = self.evaluator.validation, self.folder.ranking[0]["scores"]
         if validation is None:
             return None
-        message = chance.failure(validation.standing(scores), len(validation.samples), self.sampler.epochs)
+        message = chance.failure(validation.standing(scores), len(validation.samples))
         return FailedRun(message) if message else None
 
     def save(self) -> None:

@@ -8,16 +8,19 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from support import CLASSES, Command, at, cli, make_images, make_teacher
 
 import logitcache
 from logitcache.config.build import BuildConfig
 from logitcache.stages import build
-from logitcache.stages.build import students
+from logitcache.stages.build import students, teaching
 from logitcache.stages.build.photos import Photos
 from logitcache.stages.build.project import Project
 from logitcache.stages.build.students import Candidate
+from logitcache.text import read_yaml
 
 pytest.importorskip("onnxruntime")
 BUILD = ["build", "--data", "pile", "--output", "m.onnx", "--set", "students=[small]", "--budget-ms", 500]
@@ -109,6 +112,70 @@ def test_negatives_become_the_files_catch_all(pile):
     named = ["--teacher", "towers", "--class-names", "blue,green", "--other", "rest", "--set", "max_loss=100"]
     cli(*BUILD, *named, "--data", "sorted", "--negatives", "reds")
     assert cli("eval", "--model", "m.onnx", "--data", "val").json["false_accepts"] <= 25
+
+
+def write_labels(path, label_of):
+    photos = enumerate(sorted(Path("sorted").glob("*/*")))
+    Path(path).write_text("path,label\n" + "".join(f"pile/{p.name},{label_of(n, p.parent.name)}\n" for n, p in photos))
+
+
+@pytest.mark.slow
+def test_corrected_labels_reach_the_student_of_a_given_teacher(pile):
+    command = [*BUILD, "--teacher", "teacher", "--labels", "labels.csv"]
+    write_labels("labels.csv", lambda n, name: "blue" if name == "red" and n % 4 else name)
+    cli(*command, "--set", "must_beat_chance=false")
+    write_labels("labels.csv", lambda n, name: name)
+    run = Path(cli(*command).json["report"]).parent
+    assert read_yaml(run / "config.yaml")["distill"]["label_weight"] == 0
+    assert cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 80
+
+
+@pytest.mark.slow
+def test_photos_may_come_and_go_and_move_and_max_loss_may_change(pile):
+    command = [*BUILD, "--teacher", "teacher"]
+    first, file = cli(*command).json, Path("m.onnx").read_bytes()
+    added = [Path(shutil.copy(path, "pile")) for path in Path("val").glob("*/*")]
+    assert cli(*command).json["report"] != first["report"]
+    for path in added:
+        path.unlink()
+    assert cli(*command).json["report"] == first["report"]
+    Path("pile").rename("moved")
+    assert ran(cli(*command, "--data", "moved", "--set", "max_loss=30").json) == ["export", "latency", "report"]
+    assert "student" in ran(cli(*command, "--data", "moved", "--set", "seed=1").json)
+    assert Path("m.onnx").read_bytes() != file
+
+
+@pytest.mark.slow
+def test_a_few_labels_in_the_data_itself_leave_the_score_to_the_teacher(pile):
+    write_labels("few.csv", lambda n, name: name if n % 20 == 1 else "")
+    result = cli(*BUILD, "--teacher", "teacher", "--data", "few.csv").json
+    assert result["top1"] is None and result["agreement"] > 80
+
+
+@pytest.mark.slow
+def test_labels_that_mean_nothing_give_no_file(pile, monkeypatch):
+    monkeypatch.setattr(teaching, "_flops", lambda compute: 1e3)
+    noise = np.random.default_rng(0)
+    for number in range(300):  # each picture is in both classes, so any model is right on half
+        pixels = noise.integers(256, size=(32, 32, 3), dtype=np.uint8)
+        for name in "ab":
+            Path("twice", name).mkdir(parents=True, exist_ok=True)
+            pixels[0, 0, 0] ^= 1
+            Image.fromarray(pixels).save(f"twice/{name}/{number}.png")
+    assert "no better than chance" in cli(*BUILD, "--data", "twice", status=1).stderr and not Path("m.onnx").exists()
+    assert cli(*BUILD, "--data", "twice", "--set", "must_beat_chance=false").json["top1"] < 60
+
+
+def test_a_project_keeps_its_route_on_any_machine_and_its_teacher_for_good(pile, monkeypatch):
+    def route(flops, minutes):
+        monkeypatch.setattr(teaching, "_flops", lambda compute: flops)
+        config = BuildConfig(data="sorted", output="m.onnx", minutes=minutes)
+        chosen = teaching.choose(config, Photos.of(config), None, Project(Path("m-project")))
+        return chosen.kind, chosen.size
+
+    Path("m-project").mkdir()
+    assert route(1e10, 1) == route(1e13, 1) == ("labels", None)
+    assert route(1e10, 10) == route(1e10, 1) == route(1e10, 1000) == ("probe", 160)
 
 
 def killed_after(count):

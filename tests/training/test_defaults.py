@@ -237,8 +237,9 @@ def test_a_run_that_chose_its_length_and_learnt_nothing_fails(empty, monkeypatch
         Image.fromarray(noise.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(f"data/{CLASSES[n % 3]}/{n}.png")
     command = [*TRAIN, "--model", "resnet10t", *STUDENT, "-b", "64"]
     said = cli(*command, status=1).stderr
-    assert "no better than chance" in said and "--epochs 2" in said and not Path("run/model").exists()
-    assert cli(*command, "--epochs", "2").json["validation_images"] == 40 and Path("run/model").exists()
+    assert "no better than chance" in said and "must_beat_chance=false" in said and not Path("run/model").exists()
+    assert cli(*command, "--set", "must_beat_chance=false").json["validation_images"] == 40
+    assert Path("run/model").exists() and cli(*command, "--epochs", "2").json
 
 
 @pytest.mark.parametrize(
@@ -252,7 +253,7 @@ def test_a_run_that_chose_its_length_and_learnt_nothing_fails(empty, monkeypatch
     ],
 )
 def test_chance_is_only_asserted_on_enough_images(score, guess, images, fails):
-    assert bool(chance.failure(chance.Standing("top-1", score, guess, images), images, 1)) == fails
+    assert bool(chance.failure(chance.Standing("top-1", score, guess, images), images)) == fails
 
 
 def test_wide_pictures_are_seen_whole(empty):
@@ -350,3 +351,21 @@ def test_the_last_epoch_is_kept_unless_another_leads_by_more_than_luck(empty, fl
     for epoch, top1 in enumerate([floor, 80, 90, last]):
         folder.rank_epoch(epoch, {"top1": top1}, None, images=300 * (epoch == 3))
     assert folder.ranking[0]["epoch"] == kept
+
+
+def test_the_former_last_epoch_of_a_longer_run_is_like_any_other(empty):
+    folder = RunFolder(empty, OutputConfig(), World())
+    for epoch, top1, images in [(0, 70, 0), (10, 90, 100), (15, 93, 0), (20, 89, 100)]:
+        folder.rank_epoch(epoch, {"top1": top1}, None, images)
+    assert [entry["epoch"] for entry in folder.ranking] == [20, 15, 10]
+
+
+@pytest.mark.parametrize("command", ["train", "distill"])
+def test_a_run_that_holds_out_its_own_images_is_not_resumed_with_others(project, command):
+    make_images("many", 120, seed=3)
+    given = ["train", "--model", "teacher", "--data", "many"]
+    if command == "distill":
+        cli("save", "--teacher", "teacher", "--data", "many", "--cache", "large", "--epochs", "1")
+        given = ["distill", "--student", "resnet10t", *STUDENT, "--cache", "large"]
+    assert cli(*given, "--output", "run", "--epochs", "1").json["validation_images"] == 12
+    assert "other settings or data" in cli(*given, "--output", "run", "--epochs", "2", "--val", "val", status=2).stderr

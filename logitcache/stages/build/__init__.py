@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +67,12 @@ def build(config: BuildConfig) -> BuildResult:
         raise ConfigError(f"There is no file {config.labels}, which --labels names.")
     photos = Photos.of(config)
     config = _as_reviewed(config, photos)
-    route = teaching.choose(config, photos, compute)
+    teaching.require_classes(config, photos)
     with lock.claimed(config.folder, World()):
         project = Project(config.folder)
         if photos.joined:
             write_list(photos.data, photos.joined)
-        # The stored embeddings are worth more than a size that suits today's photos and minutes.
-        kept = project.decided("route", key_of(config.teacher, route.kind == "labels"), lambda: asdict(route))
-        route = Route(route.kind, kept["size"], route.seconds)
+        route = teaching.choose(config, photos, compute, project)
         _announce(config, photos, route, project)
         sizes = students.fitting(config, project)
         taught = teaching.teach(config, photos, route, project)
@@ -82,9 +80,11 @@ def build(config: BuildConfig) -> BuildResult:
         project.decided(FOR_REVIEW, key_of(for_review), lambda: for_review)
         job = _Job(config, photos, taught, project, deadline=started + config.seconds - SHIPPING_SECONDS)
         key = key_of(taught.key, sizes, config.minutes, config.seed)
-        choice = project.decided("choice", key, lambda: job.choose(sizes, compute))
+        # Each state keeps its choice, so a change that is taken back finds its student again.
+        choice = project.decided(f"choice {key}", key, lambda: job.choose(sizes, compute))
         run = config.folder / f"student-{key}"
         command = students.training(config, photos, taught, choice["start"], choice["size"], choice["epochs"], run)
+        command = replace(command, keys=command.keys | {"must_beat_chance": config.must_beat_chance})
         trained = project.step("student", key, command, run / "model")
         file = job.ship(choice | {"run": str(run), "key": key}, trained)
     return BuildResult(output=str(config.output), **file, steps=project.steps, seconds=time.monotonic() - started)
@@ -151,10 +151,10 @@ class _Job:
         """The student, its size, the weights that it starts from, and its epochs."""
         config, photos, taught, project = self.config, self.photos, self.taught, self.project
         asked = key_of(sizes, config.minutes, config.seed)
-        prompts = [taught.chain.get("prompts"), config.other]
-        task: dict[str, Any] = {"asked": asked, "prompts": prompts, "labelled": photos.labelled}
+        meaning = key_of(taught.teacher_key, taught.chain.get("prompts"), photos.classes, config.other)
+        task: dict[str, Any] = {"asked": asked, "meaning": meaning, "labelled": photos.labelled}
         if (last := project.last("shipped")) and last["asked"] == asked and Path(last["run"], "model").exists():
-            is_same_task = last["prompts"] == task["prompts"] and task["labelled"] <= 1.2 * last["labelled"]
+            is_same_task = last["meaning"] == meaning and task["labelled"] <= 1.2 * last["labelled"]
             epochs = max(2, math.ceil((TO_ADD_PHOTOS if is_same_task else TO_RELEARN) * last["first_epochs"]))
             kept = {key: last[key] for key in ("student", "size", "first_epochs")}
             return task | kept | {"start": last["run"], "epochs": epochs}
@@ -186,11 +186,12 @@ class _Job:
         config, photos, taught, project = self.config, self.photos, self.taught, self.project
         run, key, last = (
             Path(choice["run"]),
-            key_of(choice["key"], config.output.suffix.lower()),
+            key_of(choice["key"], config.output.suffix.lower(), config.max_loss),
             project.last("shipped"),
         )
         file = run / f"student{config.output.suffix.lower()}"
-        images = {"cache": taught.cache} if taught.cache else {"data": photos.data}
+        has_labels = trained["top1"] is not None or taught.cache is None
+        images = {"data": photos.data if has_labels else config.data, "cache": taught.cache}
         keys = photos.keys | {"max_loss": config.max_loss, "allow_unjudged": True}
         try:
             exported = project.step(
@@ -209,8 +210,7 @@ class _Job:
         chain = card.chain(config.output, choice, exported, latency) | taught.chain | card.about(photos)
         report, scores, changes = None, {}, {}
         if trained["validation_images"]:
-            has_labels = trained["top1"] is not None
-            scored = {"data": photos.data} if has_labels else {"data": config.data, "cache": taught.cache}
+            scored = {"data": photos.data} if has_labels else images
             report = run / "report.html"
             judging = Command("eval", {"model": file, **scored, "html": report}, photos.keys)
             scores = project.step("report", key, judging, report, lambda given: card.report(given, chain))

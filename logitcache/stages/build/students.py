@@ -102,7 +102,8 @@ def training(
     if taught.cache is None:
         return Command("train", {"model": student, "data": photos.data, **flags}, keys)
     keys |= {"leave_out": photos.leave_out}
-    return Command("distill", {"student": student, "cache": taught.cache, "skip_changed": True, **flags}, keys)
+    sources = {"cache": taught.cache, **photos.flags, "skip_changed": True}  # the cache's may be old paths and labels
+    return Command("distill", {"student": student, **sources, **flags}, keys)
 
 
 def score_of(result: dict[str, Any]) -> float | None:

@@ -24,6 +24,7 @@ SIZES = (224, 160)  # below the last it collapses on some photos
 FLOPS_PER_PIXEL = 720_000
 SHARE = 0.3  # of the time, for which the larger size may be had
 MOST_SHARE = 0.6  # beyond which labelled photos do without a teacher
+_SIZE = "teacher's size"  # its entry in the project's state
 
 
 @dataclass(frozen=True)
@@ -37,28 +38,35 @@ class Route:
 class Taught:
     cache: Path | None
     key: str
+    teacher_key: str
     chain: dict[str, str]  # for the card
     embeddings: Path | None = None  # the cache that holds them
     names: Any = None  # their file
 
 
-def choose(config: BuildConfig, photos: Photos, compute: Compute) -> Route:
+def require_classes(config: BuildConfig, photos: Photos) -> None:
     if config.other and photos.are_tagged:
         raise ConfigError("Tags need no catch-all class: a photo with none of them gets none. Leave out --other.")
-    by_labels = "probe" if len(photos.classes) > 1 else "names"
-    if config.teacher:
-        return Route("teacher" if config.class_names is None else by_labels, None, 0)
-    if config.class_names is None and len(photos.classes) < 2:
+    if not config.teacher and config.class_names is None and len(photos.classes) < 2:
         raise ConfigError(
             "Tell `build` what the classes are: with --class-names a,b,c, with labels (class folders, or --labels "
             "FILE), or with a --teacher."
         )
-    rate = _flops(compute)
+
+
+def choose(config: BuildConfig, photos: Photos, compute: Compute, project: Project) -> Route:
+    """Stored embeddings are worth more than a route and a size that suit today's photos, minutes and machine."""
+    by_labels = "probe" if len(photos.classes) > 1 else "names"
+    if config.teacher:
+        return Route("teacher" if config.class_names is None else by_labels, None, 0)
+    rate = project.decided("flops", "", lambda: _flops(compute))
     seconds = {size: photos.count * FLOPS_PER_PIXEL * size**2 / rate for size in SIZES}
     size = next((size for size in SIZES if seconds[size] <= SHARE * config.seconds), SIZES[-1])
-    is_too_slow = seconds[size] > MOST_SHARE * config.seconds and photos.labelled == photos.count
-    if (photos.are_tagged and photos.labelled) or (is_too_slow and config.class_names is None and not config.other):
+    is_too_slow = seconds[size] > MOST_SHARE * config.seconds and not project.last(_SIZE)
+    needs_teacher = photos.labelled < photos.count or config.class_names is not None or config.other
+    if (photos.are_tagged and photos.labelled) or (is_too_slow and not needs_teacher):
         return Route("labels", None, 0)
+    size = project.decided(_SIZE, "", lambda: size)
     return Route(by_labels, size, seconds[size])
 
 
@@ -78,7 +86,7 @@ def _flops(compute: Compute) -> float:
 def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -> Taught:
     """Only the photos that are new go through the teacher. Other names or labels just put another head on it."""
     if route.kind == "labels":
-        return Taught(None, key_of(photos.files_key, photos.labels_key), {"teacher": "none"})
+        return Taught(None, key_of(photos.files_key, photos.labels_key), "", {"teacher": "none"})
     teacher, keys = config.teacher or BACKBONE, photos.keys | config.runtime_keys
     which = key_of(teacher, _state_of(teacher), route.size, [photos.classes, config.other] * (route.kind == "teacher"))
     stored = project.folder / f"{'targets' if route.kind == 'teacher' else 'embeddings'}-{which}"
@@ -88,7 +96,7 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     key, chain = key_of(which, photos.files_key), {"teacher": public.name(os.fspath(teacher))}
     if route.kind == "teacher":
         project.step("teacher", key, Command("save", flags | {"other": config.other}, keys), stored)
-        return Taught(stored, key_of(key, photos.labels_key), chain, stored)
+        return Taught(stored, key_of(key, photos.labels_key), which, chain, stored)
     headless = Command("save", flags | {"topk": 0}, keys | {"augment": "plain"}, "embeddings")
     project.step("teacher", key, headless, stored)
 
@@ -111,7 +119,7 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     targets = project.folder / f"targets-{key_of(head_key, photos.files_key)}"
     answers = Command("save", {"from_cache": stored, **head, **photos.flags, "cache": targets}, keys)
     project.step("targets", targets.name, answers, targets)
-    return Taught(targets, targets.name, chain, stored, named["class_names"])
+    return Taught(targets, targets.name, which, chain, stored, named["class_names"])
 
 
 def _copy_of(prompts: Prompts, project: Project) -> str:

@@ -204,14 +204,13 @@ def _fresh_loader(config: DistillConfig, inputs: _Inputs, facts: DataFacts) -> V
 def _some_embeddings(store: TargetStore, data: TrainData, source: TargetSource) -> Tensor:
     count = LIVE_EMBEDDINGS if data.loader.store is None else STORED_EMBEDDINGS
     views = Views.of(data.epochs[0], np.arange(min(len(data.excluded), count)))
+    views = views[data.usable(views)]
     if data.loader.store is None:
-        views = views[data.usable(views)]
         windows = (Window([views[n : n + 32]], (*source.specs[:1], *source.specs)) for n in range(0, len(views), 32))
         parts: list[Any] = [
             source.output(batch, ()).embeddings for batch in data.loader.batches(windows, WorkerOptions())
         ]
         return torch.cat(parts).cpu()
-    views = views[data.loader.stored(views)]
     columns = store.read(views.epochs, views.rows, data.loader.pairing.draw(views).seeds)
     kind = store.layout.find(Embeddings)
     assert kind

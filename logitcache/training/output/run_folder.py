@@ -134,6 +134,8 @@ class RunFolder:
             value = entry["scores"][metric] * (1 if metric == "loss" else -1) if entry["scores"] else math.inf
             return math.inf if math.isnan(value) else value - entry.get("allowance", 0), entry["epoch"] > 0
 
+        for earlier in self.ranking:  # the last epoch of a run that has since been made longer
+            earlier.pop("allowance", None)
         self.ranking = sorted([entry, *self.ranking], key=badness)[: self.config.keep_best if scores else 1]
         return self.ranking[0] is entry
 
