@@ -18,6 +18,7 @@ AUTOMATIC = {
 MAX_EPOCHS = 50
 RELATIVE_LR, CAREFUL_RELATIVE_LR = 0.01, 0.004  # at a batch of 32
 FEW_PICTURES = 1000
+FAMILIAR_SIZE = 128  # px. Smaller pictures are so unlike those of its first training that the higher rate wins.
 
 
 def chosen_keys(config: TrainerConfig, resumed: dict[str, Any] | None) -> list[str]:
@@ -49,12 +50,14 @@ def fine_tuning(config: TrainerConfig, model: Model, images: int, batch_size: in
     layers = list(model.module.modules())
     is_scarce = images < FEW_PICTURES and not model.hears  # what it knows of pictures is worth more than these can add
     attends = any("attention" in type(layer).__name__.lower() for layer in layers)
-    rate = CAREFUL_RELATIVE_LR if is_scarce or attends else RELATIVE_LR
+    has_batch_norm = any(isinstance(layer, BatchNorm) for layer in layers)
+    has_little_to_relearn = not has_batch_norm and min(model.size) >= FAMILIAR_SIZE
+    rate = CAREFUL_RELATIVE_LR if is_scarce or attends or has_little_to_relearn else RELATIVE_LR
     needs_statistics = config.transforms or config.recalibrate_bn or config.sync_bn
     chosen = {
         # Published weights differ a hundredfold in scale, between networks and within one, so no one rate suits them.
         "relative_lr": round(rate * math.sqrt(min(batch_size, 128) / 32), 5),
         "clip_grad": 1.0,  # Adam remembers a huge early gradient for a thousand steps
-        "freeze_bn": is_scarce and not needs_statistics and any(isinstance(layer, BatchNorm) for layer in layers),
+        "freeze_bn": is_scarce and not needs_statistics and has_batch_norm,
     }
     return {key: value for key, value in chosen.items() if key not in config.model_fields_set}

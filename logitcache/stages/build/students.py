@@ -1,7 +1,6 @@
 """Finds the students and sizes that fit the latency, and picks the one that learns most in the time."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +90,7 @@ def worth_trying(found: list[Candidate], seconds: float) -> list[Candidate]:
 
 def epochs_for(candidate: Candidate, photos: Photos, seconds: float) -> int:
     """Up to half as many again as the default. More gains nothing."""
-    return max(1, min(math.floor(candidate.epochs_in(seconds)), round(1.5 * default_epochs(photos))))
+    return max(1, min(round(candidate.epochs_in(seconds)), round(1.5 * default_epochs(photos))))
 
 
 def training(
