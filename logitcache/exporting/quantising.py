@@ -17,6 +17,7 @@ from logitcache.exporting.judging import Answers, Judge, Verdict, by_turns, two_
 from logitcache.exporting.portable import Portable
 from logitcache.models.int8_layers import Ranges
 from logitcache.models.model import Model
+from logitcache.replay import open_cache
 from logitcache.runtime.devices import Compute
 from logitcache.scoring.image_finder import ImageFinder, Images
 
@@ -51,6 +52,9 @@ def quantise(portable: Portable, kind: Format, finder: ImageFinder, config: Expo
     held_out = None
     with contextlib.suppress(OnlyLearntImages):  # their labels would flatter, but the float model's answers serve
         held_out = finder.held_out()
+    if held_out and finder.store and config.cache is not None and not config.class_map:
+        is_labelled = held_out.samples.labelled(open_cache.label_index(finder.store.manifest)).all()
+        held_out = held_out if is_labelled else held_out.without_labels()  # as a pile's subfolders are no classes
     answers = Answers(model, [training, *_beyond(training, held_out)], compute)
     judge = Judge(model, answers, held_out, config, compute)
     if not config.allow_unjudged:

@@ -9,6 +9,7 @@ import numpy as np
 from logitcache import console
 from logitcache.config.training import ValidationConfig
 from logitcache.data import shares
+from logitcache.data.class_names import canonical
 from logitcache.data.holdout import HeldOut
 from logitcache.data.index import Index, with_sound
 from logitcache.data.learnt import Learnt, OnlyLearntImages, unseen
@@ -40,14 +41,20 @@ def is_by_default(config: ValidationConfig, held_out: HeldOut | None, resumed: d
 
 
 def default_share(
-    images: HeldOut, index: dict[str, int], lost: np.ndarray, has_teacher: bool, resumed: dict[str, Any] | None
+    images: HeldOut,
+    index: dict[str, int],
+    lost: np.ndarray,
+    has_teacher: bool,
+    resumed: dict[str, Any] | None,
+    other: str | None = None,
 ) -> Share | None:
     """A tenth of the labelled images; or of all, if few have a label and a teacher can judge the answers."""
     samples, roots = images
     labelled, hashes = samples.labelled(index) & ~lost, samples.rows["hash"]
     # A small labelled part is seldom typical, and a tenth of it is too few to choose an epoch by.
-    enough = max(FEWEST_IMAGES, min((~lost).sum() / 2, MANY_LABELS) if has_teacher else 0)
-    by_labels = resumed["holds_out"] == "labelled" if resumed else labelled.sum() >= enough
+    counts = ~lost & ~samples.labelled({canonical(other): 0}) if other and has_teacher else ~lost  # nor are negatives
+    enough = max(FEWEST_IMAGES, min(counts.sum() / 2, MANY_LABELS) if has_teacher else 0)
+    by_labels = resumed["holds_out"] == "labelled" if resumed else (labelled & counts).sum() >= enough
     pool = labelled if by_labels else ~lost & has_teacher
     if not resumed and pool.sum() < FEWEST_IMAGES:
         return None

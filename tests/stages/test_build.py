@@ -112,6 +112,9 @@ def test_negatives_become_the_files_catch_all(pile):
     named = ["--teacher", "towers", "--class-names", "blue,green", "--other", "rest", "--set", "max_loss=100"]
     cli(*BUILD, *named, "--data", "sorted", "--negatives", "reds")
     assert cli("eval", "--model", "m.onnx", "--data", "val").json["false_accepts"] <= 25
+    make_images("foreign", 150, seed=9, classes=["red"])
+    result = cli(*BUILD, *named, "--negatives", "foreign", "--output", "n.onnx", "--set", "must_beat_chance=false").json
+    assert result["top1"] is None and result["agreement"] is not None  # the negatives alone are no test
 
 
 def write_labels(path, label_of):
@@ -127,6 +130,12 @@ def test_corrected_labels_reach_the_student_of_a_given_teacher(pile):
     write_labels("labels.csv", lambda n, name: name)
     run = Path(cli(*command).json["report"]).parent
     assert read_yaml(run / "config.yaml")["distill"]["label_weight"] == 0
+    write_labels("labels.csv", lambda n, name: "")
+    result = cli(*command).json
+    assert (
+        result["top1"] is None
+        and read_yaml(Path(result["report"]).with_name("config.yaml"))["distill"]["label_weight"] == 0
+    )
     assert cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 80
 
 
@@ -176,6 +185,43 @@ def test_a_project_keeps_its_route_on_any_machine_and_its_teacher_for_good(pile,
     Path("m-project").mkdir()
     assert route(1e10, 1) == route(1e13, 1) == ("labels", None)
     assert route(1e10, 10) == route(1e10, 1) == route(1e10, 1000) == ("probe", 160)
+
+
+@pytest.mark.slow
+def test_a_list_of_labels_leaves_split_data_its_validation_part(pile):
+    Path("split").mkdir()
+    Path("sorted").rename("split/train"), Path("val").rename("split/val")
+    corrected = [min(Path("split", part, "red").iterdir()) for part in ("train", "val")]
+    Path("labels.csv").write_text("path,label\n" + "".join(f"{path},blue\n" for path in corrected))
+    command = [*BUILD, "--teacher", "teacher", "--data", "split", "--labels", "labels.csv"]
+    assert cli(*command).json["top1"] <= 100 * 11 / 12 + 0.01
+    state = json.loads(Path("m-project/build.json").read_text())
+    assert state["student"]["value"]["validation_images"] == state["report"]["value"]["images"] == 12
+    make_images("split/val", 6, seed=9)
+    assert ran(cli(*command).json) == ["export", "latency", "report"]
+
+
+@pytest.mark.slow
+def test_a_project_may_move_and_its_pile_get_a_subfolder_and_corrections(pile):
+    command = [*BUILD, "--teacher", "teacher", "--project", "moved"]
+    cli(*command, "--project", "first")
+    Path("first").rename("moved")
+    shutil.copytree("val/red", "pile/new")
+    result = cli(*command).json
+    assert "last file" in ran(result) and "--student moved/student-" in result["steps"][2]["command"]
+    wrong = [f"../pile/{path.name}," for path in sorted(Path("sorted/red").iterdir())[:15]]
+    Path("moved/labels.csv").write_text("path,label\n" + "blue\n".join(wrong) + "blue")
+    assert "teacher" not in ran(cli(*command).json)
+    Path("moved/labels.csv").write_text(f"path,label\n{wrong[0]}zebra")
+    assert "no such class" in cli(*command, status=2).stderr
+
+
+def test_labels_whose_photos_have_moved_are_not_dropped(pile):
+    own, other = sorted(Path("sorted/red").iterdir())[:2]
+    Path("more.csv").write_text(f"path,label,note\nold/{own.name},green\nold/{other.name},,unusable\n")
+    given = {"data": "pile", "output": "m.onnx", "labels": "more.csv", "negatives": "val", "other": "rest"}
+    with pytest.raises(logitcache.ConfigError, match="correct the paths"):
+        Photos.of(BuildConfig(**given))
 
 
 def killed_after(count):

@@ -71,42 +71,51 @@ def build(config: BuildConfig) -> BuildResult:
     with lock.claimed(config.folder, World()):
         project = Project(config.folder)
         if photos.joined:
-            write_list(photos.data, photos.joined)
+            write_list(photos.data, photos.joined, photos.held_out)
         route = teaching.choose(config, photos, compute, project)
         _announce(config, photos, route, project)
         sizes = students.fitting(config, project)
         taught = teaching.teach(config, photos, route, project)
-        for_review = _for_review(config, taught)
+        for_review = _for_review(config, photos, taught)
         project.decided(FOR_REVIEW, key_of(for_review), lambda: for_review)
         job = _Job(config, photos, taught, project, deadline=started + config.seconds - SHIPPING_SECONDS)
         key = key_of(taught.key, sizes, config.minutes, config.seed)
         # Each state keeps its choice, so a change that is taken back finds its student again.
         choice = project.decided(f"choice {key}", key, lambda: job.choose(sizes, compute))
-        run = config.folder / f"student-{key}"
-        command = students.training(config, photos, taught, choice["start"], choice["size"], choice["epochs"], run)
+        run, start = _run_of(config, key), _run_of(config, choice["after"]) if choice["after"] else choice["student"]
+        command = students.training(config, photos, taught, str(start), choice["size"], choice["epochs"], run)
         command = replace(command, keys=command.keys | {"must_beat_chance": config.must_beat_chance})
         trained = project.step("student", key, command, run / "model")
-        file = job.ship(choice | {"run": str(run), "key": key}, trained)
+        file = job.ship(choice | {"key": key}, trained)
     return BuildResult(output=str(config.output), **file, steps=project.steps, seconds=time.monotonic() - started)
+
+
+def _run_of(config: BuildConfig, key: str) -> Path:
+    """The state holds no path, so a project may move."""
+    return config.folder / f"student-{key}"
 
 
 def _as_reviewed(config: BuildConfig, photos: Photos) -> BuildConfig:
     """With the names that `review` has left in the project, and the catch-all that it has given photos to."""
-    if config.class_names is None and (config.folder / NAMES).is_file():
-        config = config.model_copy(update={"class_names": config.folder / NAMES})
+    reviewed = config.folder / NAMES
+    if config.class_names is None and reviewed.is_file():
+        config = config.model_copy(update={"class_names": reviewed})
     prompts = prompts_of(PromptConfig(class_names=config.class_names, other=config.other))
+    if reviewed.is_file() and prompts != prompts_of(PromptConfig(class_names=reviewed, other=config.other)):
+        console.warn(f"`review` has left other names in {reviewed}. Leave out --class-names to take those.")
     if not config.other and prompts and OTHER in photos.classes and OTHER not in prompts.names:
         return config.model_copy(update={"other": OTHER})
     return config
 
 
-def _for_review(config: BuildConfig, taught: Taught) -> dict[str, Any]:
+def _for_review(config: BuildConfig, photos: Photos, taught: Taught) -> dict[str, Any]:
     """The project's own files by name, and this command's settings as they hold from any folder."""
     given = {key: getattr(config, key) for key in BuildConfig.model_fields if key in config.model_fields_set}
     settings = {key: os.path.abspath(value) if isinstance(value, Path) else value for key, value in given.items()}
-    own = {"cache": taught.embeddings, "names": taught.names}
+    own = {"cache": taught.embeddings, "names": taught.names, "list": photos.data if photos.joined else None}
     return {
         "settings": json.loads(json.dumps(settings, default=str)),
+        "has_labels": bool(photos.labelled),
         **{key: path and Path(path).name for key, path in own.items()},
     }
 
@@ -148,16 +157,20 @@ class _Job:
         return self.deadline - time.monotonic()
 
     def choose(self, sizes: dict[str, list[int]], compute: Compute) -> dict[str, Any]:
-        """The student, its size, the weights that it starts from, and its epochs."""
+        """The student, its size, the run that it comes after, and its epochs."""
         config, photos, taught, project = self.config, self.photos, self.taught, self.project
         asked = key_of(sizes, config.minutes, config.seed)
         meaning = key_of(taught.teacher_key, taught.chain.get("prompts"), photos.classes, config.other)
         task: dict[str, Any] = {"asked": asked, "meaning": meaning, "labelled": photos.labelled}
-        if (last := project.last("shipped")) and last["asked"] == asked and Path(last["run"], "model").exists():
+        if (
+            (last := project.last("shipped"))
+            and last["asked"] == asked
+            and (_run_of(config, last["key"]) / "model").exists()
+        ):
             is_same_task = last["meaning"] == meaning and task["labelled"] <= 1.2 * last["labelled"]
             epochs = max(2, math.ceil((TO_ADD_PHOTOS if is_same_task else TO_RELEARN) * last["first_epochs"]))
             kept = {key: last[key] for key in ("student", "size", "first_epochs")}
-            return task | kept | {"start": last["run"], "epochs": epochs}
+            return task | kept | {"after": last["key"], "epochs": epochs}
 
         def worth_trying() -> list[dict[str, Any]]:
             found = students.candidates(sizes, photos, self.seconds_left, compute)
@@ -175,7 +188,7 @@ class _Job:
         epochs = students.epochs_for(best, photos, self.seconds_left)
         return task | {
             "student": best.student,
-            "start": best.student,
+            "after": None,
             "size": best.size,
             "epochs": epochs,
             "first_epochs": epochs,
@@ -184,11 +197,8 @@ class _Job:
     def ship(self, choice: dict[str, Any], trained: dict[str, Any]) -> dict[str, Any]:
         """Exports the student, judges the file, and only then puts it in the last one's place."""
         config, photos, taught, project = self.config, self.photos, self.taught, self.project
-        run, key, last = (
-            Path(choice["run"]),
-            key_of(choice["key"], config.output.suffix.lower(), config.max_loss),
-            project.last("shipped"),
-        )
+        run, last = _run_of(config, choice["key"]), project.last("shipped")
+        key = key_of(choice["key"], config.output.suffix.lower(), config.max_loss, photos.validation_key)
         file = run / f"student{config.output.suffix.lower()}"
         has_labels = trained["top1"] is not None or taught.cache is None
         images = {"data": photos.data if has_labels else config.data, "cache": taught.cache}
@@ -214,12 +224,12 @@ class _Job:
             report = run / "report.html"
             judging = Command("eval", {"model": file, **scored, "html": report}, photos.keys)
             scores = project.step("report", key, judging, report, lambda given: card.report(given, chain))
-            if last and last["key"] != choice["key"] and Path(last["file"]).exists():
-                before = project.step("last file", key, Command("eval", {"model": last["file"], **scored}, photos.keys))
+            if last and last["key"] != choice["key"] and (old := _run_of(config, last["key"]) / last["file"]).exists():
+                before = project.step("last file", key, Command("eval", {"model": old, **scored}, photos.keys))
                 changes = _changes(before, scores, config, file, comparable=last["asked"] == choice["asked"])
         if not config.output.exists() or config.output.read_bytes() != file.read_bytes():
             outputs.write(config.output, file.read_bytes())
-        project.keep("shipped", key, choice | {"file": str(file)})
+        project.keep("shipped", key, choice | {"file": file.name})
         card.write(project, chain)
         return {
             **{"bytes": exported["bytes"], "student": choice["student"], "img_size": choice["size"]},

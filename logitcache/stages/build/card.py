@@ -13,7 +13,7 @@ from logitcache.stages.evaluate import EvalResult, evaluate_with
 
 
 def chain(file: Path, choice: dict[str, Any], exported: dict[str, Any], latency: float) -> dict[str, str]:
-    again = ", starting from the last student" if choice["start"] != choice["student"] else ""
+    again = ", starting from the last student" if choice["after"] else ""
     size = console.size_text(exported["bytes"])
     return {
         "file": f"{file.name}: {size} in {exported['precision']}, {latency:.3g} ms",

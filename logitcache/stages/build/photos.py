@@ -9,7 +9,11 @@ from typing import Any, Self
 from logitcache import console
 from logitcache.config.build import BuildConfig
 from logitcache.config.data import DataConfig
+from logitcache.config.prompts import prompts_of
+from logitcache.config.teacher import PromptConfig
 from logitcache.data import discovery, tags
+from logitcache.data.class_names import canonical
+from logitcache.data.layouts.layout import has_labels
 from logitcache.data.listing import Listing, Root
 from logitcache.data.locate import HASH_ALL_BYTES
 from logitcache.data.media import modalities
@@ -17,7 +21,9 @@ from logitcache.data.sources.folder import Folder
 from logitcache.data.tables.label_file import LabelFile, resolved
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
-from logitcache.stages.build.project import LABELS, key_of
+from logitcache.stages.build.project import LABELS, NAMES, key_of
+
+_JOINED = "labelled-"
 
 
 @dataclass(frozen=True)
@@ -25,51 +31,81 @@ class Photos:
     count: int
     labelled: int
     classes: list[str]
+    own_classes: list[str]  # those of the data itself, without the list and the negatives
     are_tagged: bool
     files_key: str  # changes with any file
     labels_key: str
+    validation_key: str  # of the validation part of split data
     data: Any  # the source that has labels, if any has
     unlabelled: list[Any]
     keys: dict[str, Any]  # how the user has said that they are read
     leave_out: Path | None  # the list of labels, if it marks any as unusable
     joined: dict[str, str]  # the labels by file, if `data` is a list of them that is yet to be written
+    held_out: dict[str, str]  # those of the validation part, likewise
 
     @classmethod
     def of(cls, config: BuildConfig) -> Self:
         given = {key: getattr(config, key) for key in DataConfig.model_fields if key in config.model_fields_set}
         listed, unusable = _listed(config)
-        data: Any = config.data
-        listings, unlabelled, rows = discovery.listings_of(data, [], config), [], {}
+        listings, validation = discovery.listings_of(config.data, [], config), _validation(config)
+        if _has_stray_class(listings, config):
+            listings = [replace(each, labels=[None] * len(each.keys)) for each in listings]
+        own_classes = sorted(tags.classes_in(_labels(listings)))
+        rows, held_out = {}, {}
         if listed or unusable:
-            listings = _relabelled(listings, listed | dict.fromkeys(unusable), config)
-            rows = {
-                path: str(label)
-                for each in listings
-                for path, label in zip(_files(each), each.labels)
-                if label is not None
-            }
-            data, unlabelled = config.folder / f"labelled-{key_of(rows)}.csv", [config.data]
-        labels, names = [label for listing in listings for label in listing.labels], list(_names(listings))
+            both = _relabelled([*validation, *listings], listed | dict.fromkeys(unusable), config)
+            validation, listings = both[: len(validation)], both[len(validation) :]
+            rows, held_out = _rows(listings), _rows(validation)
+        labels, names = _labels(listings), list(_names(listings))
         stated = sorted((name, str(label)) for name, label in zip(names, labels) if label is not None)
-        if not stated:
-            data, unlabelled = None, [config.data]
+        if not stated and any(config.folder.glob(f"{_JOINED}*")):  # a cache remembers that list until it gets another
+            rows = {path: "" for each in listings for path in _files(each)}
+        data = config.data if stated else None
         return cls(
             count=len(names),
             labelled=len(stated),
             classes=sorted(tags.classes_in(labels)),
+            own_classes=own_classes,
             are_tagged=config.lists_tags or any(isinstance(label, tags.Tags) for label in labels),
             files_key=key_of(sorted(names), given),
             labels_key=key_of(stated, *map(os.path.basename, unusable)),
-            data=data,
-            unlabelled=unlabelled,
+            validation_key=key_of(sorted(zip(_names(validation), map(str, _labels(validation))))),
+            data=config.folder / f"{_JOINED}{key_of(rows, held_out)}.csv" if rows else data,
+            unlabelled=[config.data] if rows or not stated else [],
             keys=given,
             leave_out=_label_file(config) if unusable else None,
             joined=rows,
+            held_out=held_out,
         )
 
     @property
     def flags(self) -> dict[str, Any]:
         return {"data": self.data, "unlabelled": self.unlabelled}
+
+
+def _has_stray_class(listings: list[Listing], config: BuildConfig) -> bool:
+    """Where names or a teacher give the classes, a lone subfolder such as new/ is none, unless it is named."""
+    labels, reviewed = set(_labels(listings)) - {None}, config.folder / NAMES
+    names = reviewed if config.class_names is None and reviewed.is_file() else config.class_names
+    prompts = prompts_of(PromptConfig(class_names=names, other=config.other))
+    if len(labels) != 1 or not isinstance(label := labels.pop(), str) or not (prompts or config.teacher):
+        return False
+    return not prompts or canonical(label) not in map(canonical, prompts.names)
+
+
+def _validation(config: BuildConfig) -> list[Listing]:
+    found = discovery.find(config.data, config, validation=True, quiet=True)
+    return found.listings if found.has_validation and has_labels(found.listings) else []
+
+
+def _labels(listings: list[Listing]) -> list[Label]:
+    return [label for listing in listings for label in listing.labels]
+
+
+def _rows(listings: list[Listing]) -> dict[str, str]:
+    return {
+        path: str(label) for each in listings for path, label in zip(_files(each), each.labels) if label is not None
+    }
 
 
 def _listed(config: BuildConfig) -> tuple[dict[str, Label], list[str]]:
@@ -78,7 +114,15 @@ def _listed(config: BuildConfig) -> tuple[dict[str, Label], list[str]]:
     for each in discovery.listings_of(None, [config.negatives], DataConfig()) if config.negatives else ():
         listed |= dict.fromkeys(_files(each), config.other)
     own = LabelFile(_label_file(config))
-    return listed | {file: mark.label for file, mark in own.read().items() if mark.label}, own.unusable()
+    labels, unusable = {file: mark.label for file, mark in own.read().items() if mark.label}, own.unusable()
+    if labels and not any(map(os.path.isfile, labels)):
+        raise ConfigError(
+            f"No photo that {_label_file(config)} labels is there: {some(list(labels), 3)}. A list's paths start at "
+            "its own folder. If the photos have moved, correct the paths."
+        )
+    if gone := [file for file in (*labels, *unusable) if not os.path.isfile(file)]:
+        console.warn(f"{len(gone):,} photo(s) of {_label_file(config)} are gone: {some(gone, 3)}")
+    return listed | labels, unusable
 
 
 def _label_file(config: BuildConfig) -> Path:
@@ -104,14 +148,10 @@ def _relabelled(listings: list[Listing], listed: dict[str, Label], config: Build
                 f"A list of labels or --negatives can be joined only with files on disk, unlike {each.root.name}. "
                 "Unpack it, or put all the labels into it."
             )
-    if gone := [path for path, label in outside.items() if label and not os.path.isfile(path)]:
-        if len(gone) == len(listed):
-            raise ConfigError(f"No labelled photo is there: {some(gone, 3)}. A list's paths start at its own folder.")
-        console.warn(f"{len(gone):,} labelled photo(s) are gone: {some(gone, 3)}")
     rest = Listing(Root.of(Folder(Path("/")), Path("/")))
-    for path in outside.keys() - gone:
-        if outside[path]:
-            rest.add(os.path.relpath(path, "/"), outside[path])
+    for path, label in outside.items():
+        if label and os.path.isfile(path):
+            rest.add(os.path.relpath(path, "/"), label)
     return [*changed, rest]
 
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
-from logitcache import files, public
+from logitcache import console, files, public
+from logitcache.cache.manifest import Manifest
 from logitcache.config.build import BuildConfig
 from logitcache.config.prompts import Prompts, names_text, prompts_of
 from logitcache.config.teacher import PromptConfig
-from logitcache.errors import ConfigError
+from logitcache.data.class_names import canonical
+from logitcache.errors import ConfigError, some
 from logitcache.models import loading
+from logitcache.replay import open_cache
 from logitcache.runtime.devices import Compute, int8_sums_saturate
 from logitcache.stages.build.commands import Command
 from logitcache.stages.build.photos import Photos
@@ -88,7 +91,8 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     if route.kind == "labels":
         return Taught(None, key_of(photos.files_key, photos.labels_key), "", {"teacher": "none"})
     teacher, keys = config.teacher or BACKBONE, photos.keys | config.runtime_keys
-    which = key_of(teacher, _state_of(teacher), route.size, [photos.classes, config.other] * (route.kind == "teacher"))
+    classes = [photos.own_classes, config.other] * (route.kind == "teacher")  # later labels change none of its answers
+    which = key_of(teacher, _state_of(teacher), route.size, classes)
     stored = project.folder / f"{'targets' if route.kind == 'teacher' else 'embeddings'}-{which}"
     again = True if (stored / "local.msgpack").exists() else None
     flags = {"teacher": [teacher], **photos.flags, "img_size": route.size, "cache": stored}
@@ -96,6 +100,7 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     key, chain = key_of(which, photos.files_key), {"teacher": public.name(os.fspath(teacher))}
     if route.kind == "teacher":
         project.step("teacher", key, Command("save", flags | {"other": config.other}, keys), stored)
+        _require_known(photos, stored, chain["teacher"])
         return Taught(stored, key_of(key, photos.labels_key), which, chain, stored)
     headless = Command("save", flags | {"topk": 0}, keys | {"augment": "plain"}, "embeddings")
     project.step("teacher", key, headless, stored)
@@ -103,6 +108,8 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     prompts = prompts_of(PromptConfig(class_names=config.class_names, other=config.other))
     named = {"class_names": prompts and _copy_of(prompts, project), "other": config.other}
     head: dict[str, Any] = {"teacher": [teacher], **named}
+    if route.kind == "names" and set(photos.classes) - {*photos.own_classes, config.other}:
+        console.say("The labels name only one class. The teacher learns from them once they name two.")
     head_key = key_of(which, prompts and prompts.model_dump(), photos.labels_key, config.other)
     if prompts:
         chain["prompts"] = "; ".join(" or ".join(own) for own in prompts.descriptions if own)
@@ -120,6 +127,15 @@ def teach(config: BuildConfig, photos: Photos, route: Route, project: Project) -
     answers = Command("save", {"from_cache": stored, **head, **photos.flags, "cache": targets}, keys)
     project.step("targets", targets.name, answers, targets)
     return Taught(targets, targets.name, which, chain, stored, named["class_names"])
+
+
+def _require_known(photos: Photos, cache: Path, teacher: str) -> None:
+    known = open_cache.label_index(Manifest.read(cache))
+    if new := [name for name in photos.classes if name not in photos.own_classes and canonical(name) not in known]:
+        raise ConfigError(
+            f"The labels name {some(new)}, and {teacher} teaches this project no such class. Empty those labels; or "
+            "leave out --teacher, and SigLIP2 gets a head for the labels' classes."
+        )
 
 
 def _copy_of(prompts: Prompts, project: Project) -> str:

@@ -138,7 +138,7 @@ def _run_spec(
     if validation_images.is_by_default(config, held_out, resumed):
         can_agree = judged and config.eval_metric in ("top1", "map") and not config.restrict_classes
         share = validation_images.default_share(
-            (located.samples, located.roots), inputs.loader.label_index, inputs.lost, can_agree, resumed
+            (located.samples, located.roots), inputs.loader.label_index, inputs.lost, can_agree, resumed, manifest.other
         )
     if share:
         held_out, withheld = (share.samples, located.roots), share.mask

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,9 @@ class Subject:
         first = built.get("names") and PromptConfig(class_names=self.cache.with_name(built["names"]), other=self.other)
         self.prompts = prompts_of(first) if first else self._teachers_prompts()
 
-        self.sources = open_cache.data_paths(store, config.data, config.unlabelled)
-        located = open_cache.find_images(store, config.data, config.unlabelled)
+        given = (config.data, config.unlabelled) if config.data or config.unlabelled else self._last_built(built)
+        self.sources = open_cache.data_paths(store, *given)
+        located = open_cache.find_images(store, *given)
         everything, self._roots = located.samples, located.roots
         loader, hashes = open_cache.view_loader(store, located), everything.rows["hash"]
         embeddings, usable = _embeddings(store, loader)
@@ -72,6 +74,13 @@ class Subject:
                 self.files[photo := self.place_of[f"{own:016x}"]].append(file)
                 if label is not None and not is_the_list:
                     self.own_labels[photo] = str(label)
+
+    def _last_built(self, built: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
+        """The data and the unlabelled photos. A project's cache may remember older places and labels."""
+        data = ReviewConfig(data=self.settings.get("data")).data
+        if built.get("list"):
+            return self.cache.with_name(built["list"]), [data]
+        return (data, []) if built.get("has_labels") else (None, [data] if data else [])
 
     def _teachers_prompts(self) -> Prompts | None:
         folder = loading.split_path(self.teacher)[1]
