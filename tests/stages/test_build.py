@@ -15,11 +15,14 @@ from support import CLASSES, Command, at, cli, make_images, make_teacher
 
 import logitcache
 from logitcache.config.build import BuildConfig
+from logitcache.config.review import ReviewConfig
 from logitcache.stages import build
 from logitcache.stages.build import students, teaching
 from logitcache.stages.build.photos import Photos
 from logitcache.stages.build.project import Project
 from logitcache.stages.build.students import Candidate
+from logitcache.stages.review.ledger import Ledger
+from logitcache.stages.review.subject import Subject
 from logitcache.text import read_yaml
 
 pytest.importorskip("onnxruntime")
@@ -89,6 +92,9 @@ def test_names_and_then_labels_put_new_heads_on_the_same_embeddings(pile):
     assert ran(result)[:3] == ["probe", "targets", "student"]
     assert cli("eval", "--model", "m.onnx", "--data", "val").json["top1"] > 60
     assert "blue; green; red" in Path("m-project/README.md").read_text()
+    assert len(Ledger(Subject(ReviewConfig(project="m-project"))).marks) == 30
+    Path("m-project/labels.csv").unlink()
+    assert not Ledger(Subject(ReviewConfig(project="m-project"))).marks
 
 
 def test_a_list_and_negatives_are_joined_with_the_datas_own_labels(pile):
@@ -96,7 +102,7 @@ def test_a_list_and_negatives_are_joined_with_the_datas_own_labels(pile):
     Path("more.csv").write_text(f"path,label,note\n{own},green\n{other},,unusable\n")
     given = {"data": "sorted", "output": "m.onnx", "labels": "more.csv", "negatives": "val", "other": "rest"}
     photos = Photos.of(BuildConfig(**given))
-    assert Counter(photos.joined.values()) == {"blue": 40, "green": 41, "red": 38, "rest": 12}
+    assert Counter(row.label for row in photos.joined.values()) == {"blue": 40, "green": 41, "red": 38, "rest": 12}
     assert (photos.count, photos.labelled, photos.leave_out) == (132, 131, Path("more.csv"))
     shutil.make_archive("packed", "zip", "sorted")
     with pytest.raises(logitcache.ConfigError, match="Unpack"):

@@ -27,10 +27,11 @@ from support import (
 
 import logitcache
 from logitcache.config.recipe import LARGE_DATA, DataFacts, Recipe, RecipeConfig
-from logitcache.config.training import OutputConfig
+from logitcache.config.training import OutputConfig, TrainerConfig
 from logitcache.data import copies
 from logitcache.data.samples import ROW, Samples
 from logitcache.models import students
+from logitcache.models.model import Model
 from logitcache.runtime.ranks import World
 from logitcache.scoring import chance
 from logitcache.text import read_yaml
@@ -151,6 +152,14 @@ def test_each_tensor_moves_in_proportion_to_its_size_unless_a_rate_is_given(back
         assert 0.8 < relative / (0.01 * before[name].square().mean().sqrt()) < 1.2
         assert absolute == pytest.approx(0.001, rel=0.02)
     assert (settings("absolute")["clip_grad"], settings("absolute")["freeze_bn"]) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "rate"), [("test_convnext", 96, 0.01), ("test_convnext", 128, 0.004), ("resnet10t", 128, 0.01)]
+)
+def test_a_network_without_batch_norm_gets_the_careful_rate_at_a_familiar_size(name, size, rate):
+    model = Model(timm.create_model(name), name, (size, size), (0.5,), (0.5,), architecture=name)
+    assert defaults.fine_tuning(TrainerConfig(), model, 2000, 32)["relative_lr"] == rate
 
 
 def test_a_run_keeps_its_choices_when_the_defaults_change(backbone, monkeypatch):

@@ -28,12 +28,10 @@ def resolved(path: str) -> str:
 _real_folder = functools.lru_cache(4096)(os.path.realpath)
 
 
-def write_list(path: Path, labels: Mapping[str, str], held_out: Mapping[str, str] | None = None) -> None:
-    """A plain list of files and their labels. With files that are `held_out`, it has a column of splits."""
-    folder, titles = os.path.realpath(path.parent), (*TITLES[:2], "split") if held_out else TITLES[:2]
-    parts = {"train": labels, "validation": held_out or {}}
-    rows = [(os.path.relpath(file, folder), label, split) for split in parts for file, label in parts[split].items()]
-    text.write_rows(path, titles, [row[: len(titles)] for row in rows])
+def write_list(path: Path, labels: Mapping[str, str]) -> None:
+    """A plain list of files and their labels."""
+    folder = os.path.realpath(path.parent)
+    text.write_rows(path, TITLES[:2], [(os.path.relpath(file, folder), label) for file, label in labels.items()])
 
 
 class LabelFile:

@@ -12,7 +12,6 @@ from logitcache import console, outputs
 from logitcache.config.build import BuildConfig
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import PromptConfig
-from logitcache.data.tables.label_file import write_list
 from logitcache.errors import ConfigError, LogitcacheError
 from logitcache.exporting import formats
 from logitcache.exporting.quantising import TooLossy
@@ -71,7 +70,7 @@ def build(config: BuildConfig) -> BuildResult:
     with lock.claimed(config.folder, World()):
         project = Project(config.folder)
         if photos.joined:
-            write_list(photos.data, photos.joined, photos.held_out)
+            photos.write_joined()
         route = teaching.choose(config, photos, compute, project)
         _announce(config, photos, route, project)
         sizes = students.fitting(config, project)

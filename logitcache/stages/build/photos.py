@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from logitcache import console
 from logitcache.config.build import BuildConfig
 from logitcache.config.data import DataConfig
 from logitcache.config.prompts import prompts_of
 from logitcache.config.teacher import PromptConfig
-from logitcache.data import discovery, tags
+from logitcache.data import discovery, splits, tags
 from logitcache.data.class_names import canonical
 from logitcache.data.layouts.layout import has_labels
 from logitcache.data.listing import Listing, Root
@@ -22,8 +22,16 @@ from logitcache.data.tables.label_file import LabelFile, resolved
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 from logitcache.stages.build.project import LABELS, NAMES, key_of
+from logitcache.text import write_rows
 
 _JOINED = "labelled-"
+FROM_THE_LIST = "listed"  # the note of a joined row whose label lasts only as long as the user's list has it
+
+
+class Row(NamedTuple):
+    label: str
+    note: str
+    split: str
 
 
 @dataclass(frozen=True)
@@ -40,26 +48,25 @@ class Photos:
     unlabelled: list[Any]
     keys: dict[str, Any]  # how the user has said that they are read
     leave_out: Path | None  # the list of labels, if it marks any as unusable
-    joined: dict[str, str]  # the labels by file, if `data` is a list of them that is yet to be written
-    held_out: dict[str, str]  # those of the validation part, likewise
+    joined: dict[str, Row]  # by file, if `data` is a list that is yet to be written
 
     @classmethod
     def of(cls, config: BuildConfig) -> Self:
         given = {key: getattr(config, key) for key in DataConfig.model_fields if key in config.model_fields_set}
-        listed, unusable = _listed(config)
+        negatives, (listed, unusable) = _negatives(config), _listed(config)
         listings, validation = discovery.listings_of(config.data, [], config), _validation(config)
         if _has_stray_class(listings, config):
             listings = [replace(each, labels=[None] * len(each.keys)) for each in listings]
         own_classes = sorted(tags.classes_in(_labels(listings)))
-        rows, held_out = {}, {}
-        if listed or unusable:
-            both = _relabelled([*validation, *listings], listed | dict.fromkeys(unusable), config)
+        rows: dict[str, Row] = {}
+        if negatives or listed or unusable:
+            both = _relabelled([*validation, *listings], negatives | listed | dict.fromkeys(unusable), config)
             validation, listings = both[: len(validation)], both[len(validation) :]
-            rows, held_out = _rows(listings), _rows(validation)
+            rows = _rows(listings, splits.TRAIN, listed) | _rows(validation, splits.VALIDATION, listed)
         labels, names = _labels(listings), list(_names(listings))
         stated = sorted((name, str(label)) for name, label in zip(names, labels) if label is not None)
         if not stated and any(config.folder.glob(f"{_JOINED}*")):  # a cache remembers that list until it gets another
-            rows = {path: "" for each in listings for path in _files(each)}
+            rows = {path: Row("", "", splits.TRAIN) for each in listings for path in _files(each)}
         data = config.data if stated else None
         return cls(
             count=len(names),
@@ -70,17 +77,22 @@ class Photos:
             files_key=key_of(sorted(names), given),
             labels_key=key_of(stated, *map(os.path.basename, unusable)),
             validation_key=key_of(sorted(zip(_names(validation), map(str, _labels(validation))))),
-            data=config.folder / f"{_JOINED}{key_of(rows, held_out)}.csv" if rows else data,
+            data=config.folder / f"{_JOINED}{key_of(rows)}.csv" if rows else data,
             unlabelled=[config.data] if rows or not stated else [],
             keys=given,
             leave_out=_label_file(config) if unusable else None,
             joined=rows,
-            held_out=held_out,
         )
 
     @property
     def flags(self) -> dict[str, Any]:
         return {"data": self.data, "unlabelled": self.unlabelled}
+
+    def write_joined(self) -> None:
+        folder = os.path.realpath(self.data.parent)
+        width = len(Row._fields) - all(row.split == splits.TRAIN for row in self.joined.values())
+        rows = [(os.path.relpath(file, folder), *row[:width]) for file, row in self.joined.items()]
+        write_rows(self.data, ("path", *Row._fields[:width]), rows)
 
 
 def _has_stray_class(listings: list[Listing], config: BuildConfig) -> bool:
@@ -102,19 +114,23 @@ def _labels(listings: list[Listing]) -> list[Label]:
     return [label for listing in listings for label in listing.labels]
 
 
-def _rows(listings: list[Listing]) -> dict[str, str]:
+def _rows(listings: list[Listing], split: str, listed: dict[str, Label]) -> dict[str, Row]:
+    pairs = (pair for each in listings for pair in zip(_files(each), each.labels))
     return {
-        path: str(label) for each in listings for path, label in zip(_files(each), each.labels) if label is not None
+        path: Row(str(label), FROM_THE_LIST * (path in listed), split) for path, label in pairs if label is not None
     }
 
 
+def _negatives(config: BuildConfig) -> dict[str, Label]:
+    listings = discovery.listings_of(None, [config.negatives], DataConfig()) if config.negatives else []
+    return {file: config.other for each in listings for file in _files(each)}
+
+
 def _listed(config: BuildConfig) -> tuple[dict[str, Label], list[str]]:
-    """The labels that come from `labels` and `negatives`, by file; and the files that are marked unusable."""
-    listed: dict[str, Label] = {}
-    for each in discovery.listings_of(None, [config.negatives], DataConfig()) if config.negatives else ():
-        listed |= dict.fromkeys(_files(each), config.other)
+    """The list's labels by file, and the files that it marks as unusable."""
     own = LabelFile(_label_file(config))
-    labels, unusable = {file: mark.label for file, mark in own.read().items() if mark.label}, own.unusable()
+    labels: dict[str, Label] = {file: mark.label for file, mark in own.read().items() if mark.label}
+    unusable = own.unusable()
     if labels and not any(map(os.path.isfile, labels)):
         raise ConfigError(
             f"No photo that {_label_file(config)} labels is there: {some(list(labels), 3)}. A list's paths start at "
@@ -122,7 +138,7 @@ def _listed(config: BuildConfig) -> tuple[dict[str, Label], list[str]]:
         )
     if gone := [file for file in (*labels, *unusable) if not os.path.isfile(file)]:
         console.warn(f"{len(gone):,} photo(s) of {_label_file(config)} are gone: {some(gone, 3)}")
-    return listed | labels, unusable
+    return labels, unusable
 
 
 def _label_file(config: BuildConfig) -> Path:

@@ -17,10 +17,8 @@ class Ledger:
         self._subject, self._file = subject, LabelFile(subject.labels)
         self._photo_of = {file: n for n, own in enumerate(subject.files) for file in own}
         self._added: dict[str, Mark] = {}  # by this process, the latest last
-        listed = self._file.read()
-        # A project's cache has the list's earlier labels among its own, and those must not outlast their rows.
-        copied = {self._photo_of.get(file) for file in listed if subject.project}
-        self._own = {photo: Mark(label) for photo, label in subject.own_labels.items() if photo not in copied}
+        self._file.read()
+        self._own = {photo: Mark(label) for photo, label in subject.own_labels.items()}
         self.marks = self._by_photo()
         """The list's, over the data's own labels."""
         self.notice = ""

@@ -17,13 +17,14 @@ from logitcache.config.prompts import Prompts, prompts_of
 from logitcache.config.review import ReviewConfig
 from logitcache.config.teacher import PromptConfig
 from logitcache.data.media import decode, images
-from logitcache.data.tables.label_file import resolved
+from logitcache.data.tables.label_file import LabelFile, resolved
 from logitcache.errors import ConfigError
 from logitcache.models import loading
 from logitcache.models.teachers.cache_teachers import remembered
 from logitcache.replay import draws, open_cache
 from logitcache.replay.view_loader import ViewLoader
 from logitcache.stages.build import project
+from logitcache.stages.build.photos import FROM_THE_LIST
 from logitcache.targets.embeddings import Embeddings
 from logitcache.targets.store import TargetStore
 
@@ -67,12 +68,14 @@ class Subject:
         self.files: list[list[str]] = [[] for _ in self.ids]
         self.own_labels: dict[int, str] = {}  # those that the data has beside the list
         is_the_list = isinstance(self.sources[0], Path) and resolved(str(self.sources[0])) == resolved(str(self.labels))
+        joined = LabelFile(self.cache.with_name(built["list"])).read() if built.get("list") else {}
+        copied = {file for file, mark in joined.items() if mark.note == FROM_THE_LIST}
         for file, own, label, is_usable in zip(
             self._files(everything), hashes.tolist(), everything.label_names(), usable
         ):
             if is_usable:
                 self.files[photo := self.place_of[f"{own:016x}"]].append(file)
-                if label is not None and not is_the_list:
+                if label is not None and not is_the_list and file not in copied:
                     self.own_labels[photo] = str(label)
 
     def _last_built(self, built: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
