@@ -161,11 +161,8 @@ class _Job:
         asked = key_of(sizes, config.minutes, config.seed)
         meaning = key_of(taught.teacher_key, taught.chain.get("prompts"), photos.classes, config.other)
         task: dict[str, Any] = {"asked": asked, "meaning": meaning, "labelled": photos.labelled}
-        if (
-            (last := project.last("shipped"))
-            and last["asked"] == asked
-            and (_run_of(config, last["key"]) / "model").exists()
-        ):
+        last = project.last("shipped")
+        if last and last["asked"] == asked and (_run_of(config, last["key"]) / "model").exists():
             is_same_task = last["meaning"] == meaning and task["labelled"] <= 1.2 * last["labelled"]
             epochs = max(2, math.ceil((TO_ADD_PHOTOS if is_same_task else TO_RELEARN) * last["first_epochs"]))
             kept = {key: last[key] for key in ("student", "size", "first_epochs")}

@@ -65,8 +65,9 @@ class Photos:
             rows = _rows(listings, splits.TRAIN, listed) | _rows(validation, splits.VALIDATION, listed)
         labels, names = _labels(listings), list(_names(listings))
         stated = sorted((name, str(label)) for name, label in zip(names, labels) if label is not None)
-        if not stated and any(config.folder.glob(f"{_JOINED}*")):  # a cache remembers that list until it gets another
-            rows = {path: Row("", "", splits.TRAIN) for each in listings for path in _files(each)}
+        if not stated:  # a cache remembers an earlier list until it gets another
+            emptied = listings if any(config.folder.glob(f"{_JOINED}*")) else []
+            rows = {path: Row("", "", splits.TRAIN) for each in emptied for path in _files(each)}
         data = config.data if stated else None
         return cls(
             count=len(names),
