@@ -1,7 +1,9 @@
 import os
+import random
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -15,6 +17,23 @@ settings.load_profile("seeded")
 
 # A shell makes its background jobs ignore SIGINT, and the commands that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def seed_everything():
+    """Or a random model would depend on which tests its process has run before."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    seed_everything()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    seed_everything()
 
 
 @pytest.fixture(scope="session", autouse=True)
