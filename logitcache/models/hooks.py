@@ -105,11 +105,11 @@ def with_features(model: Model, *, shares_weights: bool = False) -> Model:
 
 def offers_embeddings(teachers: Sequence[Model]) -> bool:
     """Whether these are one classifier, whose features can be had beside its logits."""
-    if len(teachers) > 1 or teachers[0].headless or not can_be_copied(teachers[0].module):
+    if len(teachers) > 1 or teachers[0].headless:
         return False
     try:
         with_features(teachers[0], shares_weights=True)
-    except ConfigError:
+    except (ConfigError, TypeError, RuntimeError):  # the last two are from a module that cannot be copied
         return False
     return True
 

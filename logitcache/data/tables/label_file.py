@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,10 +28,10 @@ def resolved(path: str) -> str:
 _real_folder = functools.lru_cache(4096)(os.path.realpath)
 
 
-def write_list(path: Path, labels: Mapping[str, str]) -> None:
-    """A plain list of files and their labels."""
+def write_list(path: Path, rows: Mapping[str, Sequence[str]], titles: Sequence[str] = ("label",)) -> None:
+    """A plain list of files, each with its cells."""
     folder = os.path.realpath(path.parent)
-    text.write_rows(path, TITLES[:2], [(os.path.relpath(file, folder), label) for file, label in labels.items()])
+    text.write_rows(path, ("path", *titles), [(os.path.relpath(file, folder), *row) for file, row in rows.items()])
 
 
 class LabelFile:

@@ -20,7 +20,7 @@ from logitcache.runtime.process_settings import puts_back_settings
 from logitcache.runtime.ranks import World
 from logitcache.stages.build import card, students, teaching
 from logitcache.stages.build.commands import Command
-from logitcache.stages.build.photos import Photos
+from logitcache.stages.build.photos import Photos, names_of
 from logitcache.stages.build.project import FOR_REVIEW, NAMES, OTHER, Project, Step, key_of
 from logitcache.stages.build.students import Candidate
 from logitcache.stages.build.teaching import Route, Taught
@@ -97,8 +97,8 @@ def _run_of(config: BuildConfig, key: str) -> Path:
 def _as_reviewed(config: BuildConfig, photos: Photos) -> BuildConfig:
     """With the names that `review` has left in the project, and the catch-all that it has given photos to."""
     reviewed = config.folder / NAMES
-    if config.class_names is None and reviewed.is_file():
-        config = config.model_copy(update={"class_names": reviewed})
+    if (names := names_of(config)) is not config.class_names:
+        config = config.model_copy(update={"class_names": names})
     prompts = prompts_of(PromptConfig(class_names=config.class_names, other=config.other))
     if reviewed.is_file() and prompts != prompts_of(PromptConfig(class_names=reviewed, other=config.other)):
         console.warn(f"`review` has left other names in {reviewed}. Leave out --class-names to take those.")

@@ -18,11 +18,10 @@ from logitcache.data.listing import Listing, Root
 from logitcache.data.locate import HASH_ALL_BYTES
 from logitcache.data.media import modalities
 from logitcache.data.sources.folder import Folder
-from logitcache.data.tables.label_file import LabelFile, resolved
+from logitcache.data.tables.label_file import LabelFile, resolved, write_list
 from logitcache.data.tags import Label
 from logitcache.errors import ConfigError, some
 from logitcache.stages.build.project import LABELS, NAMES, key_of
-from logitcache.text import write_rows
 
 _JOINED = "labelled-"
 FROM_THE_LIST = "listed"  # the note of a joined row whose label lasts only as long as the user's list has it
@@ -90,20 +89,23 @@ class Photos:
         return {"data": self.data, "unlabelled": self.unlabelled}
 
     def write_joined(self) -> None:
-        folder = os.path.realpath(self.data.parent)
         width = len(Row._fields) - all(row.split == splits.TRAIN for row in self.joined.values())
-        rows = [(os.path.relpath(file, folder), *row[:width]) for file, row in self.joined.items()]
-        write_rows(self.data, ("path", *Row._fields[:width]), rows)
+        write_list(self.data, {file: row[:width] for file, row in self.joined.items()}, Row._fields[:width])
+
+
+def names_of(config: BuildConfig) -> Any:
+    """The class names that were given, or else those that `review` has left in the project."""
+    reviewed = config.folder / NAMES
+    return reviewed if config.class_names is None and reviewed.is_file() else config.class_names
 
 
 def _has_stray_class(listings: list[Listing], config: BuildConfig) -> bool:
     """Where names or a teacher give the classes, a lone subfolder such as new/ is none, unless it is named."""
-    labels, reviewed = set(_labels(listings)) - {None}, config.folder / NAMES
-    names = reviewed if config.class_names is None and reviewed.is_file() else config.class_names
-    prompts = prompts_of(PromptConfig(class_names=names, other=config.other))
-    if len(labels) != 1 or not isinstance(label := labels.pop(), str) or not (prompts or config.teacher):
+    labels = set(_labels(listings)) - {None}
+    if len(labels) != 1 or not isinstance(label := labels.pop(), str):
         return False
-    return not prompts or canonical(label) not in map(canonical, prompts.names)
+    prompts = prompts_of(PromptConfig(class_names=names_of(config), other=config.other))
+    return canonical(label) not in map(canonical, prompts.names) if prompts else bool(config.teacher)
 
 
 def _validation(config: BuildConfig) -> list[Listing]:

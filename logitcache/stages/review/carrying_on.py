@@ -24,7 +24,7 @@ def commands(subject: Subject, classes: Classes, marks: Mapping[int, Mark], keep
         return []
     data = subject.labels
     if subject.own_labels:  # which the list does not repeat
-        write_list(data := data.with_suffix(".all.csv"), labels)
+        write_list(data := data.with_suffix(".all.csv"), {file: [label] for file, label in labels.items()})
     manifest, stem = subject.store.manifest, f"{subject.cache}-{key_of(labels, classes)[:4]}"
     flags = {"model": subject.teacher, "img_size": "x".join(map(str, manifest.size)), "class_names": names}
     flags |= {"other": classes.other, "data": data, "output": f"{stem}-probe"}
